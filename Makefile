@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+ENVIRONMENTS := .venv/.ready .venv-paddlenlp/.ready .venv-reference/.ready
+
+.PHONY: demo lint test test-slow test-rdma soak
+
+demo: .venv/.ready
+	$(BIN)/python -m harness.starter recipes/demo.yaml
+	rm -rf runs/demo
+	$(BIN)/python -m harness.run recipes/demo.yaml --local-nodes 2
+
+lint: .venv/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: $(ENVIRONMENTS)
+	$(PYTEST) -n 2 --dist loadgroup -m "not (slow or deploy or rdma or soak)"
+
+test-slow: $(ENVIRONMENTS)
+	$(PYTEST) -n 2 --dist loadgroup -m slow
+
+test-rdma: .venv/.ready
+	$(PYTEST) -m rdma
+
+soak: .venv/.ready
+	$(PYTEST) -m soak -s
+
+.venv/.ready: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -e ".[cpu,paddleformers,dev]"
+	touch $@
+
+# The two engines need different versions of one dependency.
+.venv-paddlenlp/.ready: setup.cfg
+	$(PYTHON) -m venv .venv-paddlenlp
+	.venv-paddlenlp/bin/pip install --quiet -e ".[cpu,paddlenlp]"
+	touch $@
+
+# The independent answer that losses and exported weights are compared with.
+.venv-reference/.ready: tests/reference-requirements.txt
+	$(PYTHON) -m venv .venv-reference
+	.venv-reference/bin/pip install --quiet -r $<
+	touch $@

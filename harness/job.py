@@ -1,0 +1,41 @@
+"""What an agent hands to the processes that it starts: the data preparation and the built-in trainer."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from harness.recipe.schema import Recipe
+
+
+class Shape(BaseModel):
+    """The hardware of a job, with every `auto` resolved."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    device: Literal["xpu", "cpu"]
+    nnodes: int
+    nproc_per_node: int
+
+    @property
+    def world_size(self) -> int:
+        return self.nnodes * self.nproc_per_node
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    version: int = 1
+    recipe: Recipe
+    shape: Shape
+    node_rank: int = 0
+    shared_storage: bool = True
+    """Whether all nodes see one `output_dir`."""
+    resume_step: int | None = None
+    """The checkpoint that all nodes agreed on."""
+    prepared: dict[str, Any] = {}
+    """The result of `harness.prepare` on this node, which the agent passes on unread."""
+
+    @classmethod
+    def read(cls, path: str | Path) -> "Job":
+        return cls.model_validate_json(Path(path).read_bytes())

@@ -1,0 +1,91 @@
+"""The recipe's `parallel`, `model` and `train` sections."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from harness.recipe.fields import Count, FolderOrHubName, FreeForm, Section
+
+
+class Parallel(Section):
+    """How the workers share the work. Data parallelism takes the workers that remain."""
+
+    tp: Count = 1
+    """Tensor-parallel degree."""
+    pp: Count = 1
+    """Pipeline stages."""
+    sharding: Count = 1
+    """Workers over which the optimizer's state is sharded."""
+    sharding_stage: int = Field(1, ge=1, le=3)
+    """1 shards the optimizer's state, 2 the gradients too, 3 the weights too."""
+    sequence_parallel: bool = False
+    """Split activations along the sequence inside each tensor-parallel group."""
+
+
+class Lora(Section):
+    """Train low-rank adapters in place of the weights."""
+
+    rank: Count = 8
+    """Rank of each adapter."""
+    alpha: float | None = Field(None, gt=0)
+    """Adapters are scaled by alpha / rank. Twice the rank unless given."""
+
+
+class Model(Section):
+    """The model to finetune."""
+
+    path: FolderOrHubName
+    """A folder or a hub name."""
+    hub: Literal["auto", "huggingface", "modelscope", "aistudio"] = "auto"
+    """Where a hub name is downloaded from. `auto` follows `DOWNLOAD_SOURCE`, else Hugging Face."""
+    engine: Literal["auto", "paddleformers", "paddlenlp"] = "auto"
+    """`auto` picks from the model's config."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is bfloat16 on XPU and float32 on CPU."""
+    attention: Literal["auto", "eager", "sdpa", "flashmask"] = "auto"
+    """`auto` is flashmask on XPU and eager on CPU."""
+    lora: Lora | None = None
+    """LoRA settings; full finetuning without them."""
+    config: FreeForm = Field(default_factory=dict)
+    """Settings passed to the model's config."""
+
+
+class Train(Section):
+    """The optimisation."""
+
+    epochs: float = Field(1, gt=0)
+    """Passes over the data."""
+    max_steps: Count | None = None
+    """Optimizer steps; wins over `epochs`."""
+    global_batch_size: Count = 32
+    """Sequences in one step over all workers, packed ones if packing is on."""
+    micro_batch_size: Count = 1
+    """Sequences in one forward pass."""
+    learning_rate: float = Field(1e-5, ge=0)
+    """Peak learning rate."""
+    lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """The learning rate after warm-up."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps of linear warm-up."""
+    weight_decay: float = Field(0, ge=0)
+    """AdamW's weight decay."""
+    max_grad_norm: float = Field(1, ge=0)
+    """Gradient clipping; 0 turns it off."""
+    recompute: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's state in host memory."""
+    save_steps: Count = 500
+    """Steps between checkpoints."""
+    keep_checkpoints: Count = 3
+    """Complete checkpoints to keep."""
+    eval_steps: Count | None = None
+    """Steps between evaluations. There is always one at the end if `data.eval` is set."""
+    log_to: Literal["none", "visualdl", "tensorboard"] = "none"
+    """Also write the Trainer's own logs, under `output_dir`."""
+    sample_prompts: list[str] = Field(default_factory=list)
+    """Prompts that the model answers on the console, before and after training."""
+    seed: int = Field(42, ge=0, lt=2**31)
+    """Seeds shuffling, dropout and new weights."""
+    extra: FreeForm = Field(default_factory=dict)
+    """Arguments passed to the library's Trainer."""

@@ -1,0 +1,1 @@
+"""Preflight for multi-node jobs."""

@@ -1,0 +1,85 @@
+"""Findings, and their stable codes. docs/codes.md has a section for each."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from netprobe.errors import Exit
+
+Severity = Literal["info", "warning", "error"]
+
+ABSENCE_CODES = ("master-unreachable", "node-missing", "node-lost")
+JOIN_CODES = (*ABSENCE_CODES, "rank-conflict", "job-mismatch", "bad-input")
+"""Without a whole job there is nothing to go on with, so these cannot be ignored."""
+CODES = (
+    *JOIN_CODES,
+    "port-busy",
+    "tcp-blocked",
+    "tcp-intercepted",
+    "mtu-black-hole",
+    "mtu-mismatch",
+    "nic-unusable",
+    "hostname-misleading",
+    "master-late",
+    "proxy-variable",
+    "version-drift",
+    "rdma-port-down",
+    "rdma-no-gid",
+    "rdma-no-device",
+    "rdma-unreachable",
+    "rdma-rails-differ",
+    "rdma-arp",
+    "memlock-low",
+    "shm-small",
+    "nofile-low",
+    "clock-skew",
+    "xpu-missing",
+    "xpu-busy",
+    "xpu-ecc",
+    "storage-not-shared",
+    "storage-low",
+    "not-checked",
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    nodes: list[int]
+    message: str
+    fix: str
+
+
+def name_nodes(ranks: Iterable[int]) -> str:
+    """`node 2`, or `nodes 0-3, 7`."""
+    ordered = sorted(set(ranks))
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and rank == runs[-1][1] + 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    spans = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"node {spans}" if len(ordered) == 1 else f"nodes {spans}"
+
+
+def merge_alike(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for all the nodes that have the same one; errors first."""
+    merged: dict[tuple[str, Severity, str, str], set[int]] = {}
+    for finding in findings:
+        merged.setdefault((finding.code, finding.severity, finding.message, finding.fix), set()).update(finding.nodes)
+    alike = [Finding(code, level, sorted(nodes), text, fix) for (code, level, text, fix), nodes in merged.items()]
+    return sorted(alike, key=lambda finding: ("error", "warning", "info").index(finding.severity))
+
+
+def demote(findings: Iterable[Finding], ignored: Iterable[str]) -> list[Finding]:
+    codes = set(ignored) - set(JOIN_CODES)
+    return [replace(f, severity="warning") if f.severity == "error" and f.code in codes else f for f in findings]
+
+
+def exit_code(findings: Iterable[Finding]) -> Exit:
+    errors = {finding.code for finding in findings if finding.severity == "error"}
+    if not errors:
+        return Exit.DONE
+    return Exit.PEER_ABSENT if errors <= set(ABSENCE_CODES) else Exit.PREFLIGHT_FAILED

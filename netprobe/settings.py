@@ -1,0 +1,52 @@
+"""What the caller asks of a preflight."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+DEFAULT_JOIN_TIMEOUT_S = 600.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    job_id: str = "netprobe"
+    """Nodes with another id are strangers. `HARNESS_JOB_ID` wins over it."""
+    join_timeout_s: float = DEFAULT_JOIN_TIMEOUT_S
+    socket_ifname: str | None = None
+    rdma: Literal["auto", "required", "off"] = "auto"
+    rdma_nics: list[str] = field(default_factory=list)
+    store_port: int | None = None
+    all_pairs: bool = False
+    ignore: list[str] = field(default_factory=list)
+    device: Literal["auto", "xpu", "cpu"] = "auto"
+    cards_needed: int | None = None
+    env: dict[str, str | None] = field(default_factory=dict)
+    """The operator's last word on variables; None unsets one."""
+    output_dir: Path | None = None
+    agreed: dict[str, str] = field(default_factory=dict)
+    """Anything else that must be the same on all nodes, by name."""
+    store_relay: bool = False
+    """Whether the caller protects the store's connections."""
+    skip_probes: bool = False
+    sysroot: Path | None = None
+    """A folder that holds `sys/`, `proc/` and `dev/`. It turns vendor and RDMA programs off."""
+
+
+def is_nic_name(name: str) -> bool:
+    # The kernel's rule, less the characters that NIC lists give a meaning to.
+    return bool(re.fullmatch(r"[^\s/,^=\x00-\x1f]{1,15}", name))
+
+
+def check_nic_name(name: str) -> str:
+    if not is_nic_name(name):
+        raise ValueError("give one network interface's name, such as eth0")
+    return name
+
+
+def nearest_hint(word: str, choices: Iterable[str]) -> str:
+    import difflib  # only a mistake pays for it
+
+    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
