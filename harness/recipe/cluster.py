@@ -34,9 +34,9 @@ Seconds = Annotated[float, Field(gt=0, le=10**7)]
 class Cluster(Section):
     """The nodes. The command line wins over the environment, and that over the recipe."""
 
-    nnodes: int | None = Field(None, ge=1, le=MAX_NODES)
+    nnodes: int | None = Field(default=None, ge=1, le=MAX_NODES)
     """Number of nodes. Unless given: `NNODES` or the platform's count, else 1."""
-    node_rank: int | None = Field(None, ge=0)
+    node_rank: int | None = Field(default=None, ge=0)
     """This node's rank, for the command line. Unless given: `NODE_RANK` or the platform's."""
     nproc_per_node: Count | Literal["auto"] = "auto"
     """Workers on each node. `auto` is one for each visible card; on CPU, as few as the layout needs."""
@@ -72,7 +72,7 @@ class Network(Section):
 class Recovery(Section):
     """What happens after a failure."""
 
-    max_restarts: int | None = Field(None, ge=0)
+    max_restarts: int | None = Field(default=None, ge=0)
     """Restarts before giving up. Unless given: 3, and 0 for `command`, which may not resume."""
     hang_timeout: Seconds = 1800
     """Seconds without progress that count as a hang."""

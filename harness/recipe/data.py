@@ -12,7 +12,7 @@ class Data(Section):
     """The training file."""
     eval: InputPath | None = None
     """The evaluation file."""
-    max_length: int = Field(8192, ge=2)
+    max_length: int = Field(default=8192, ge=2)
     """Tokens in one sequence."""
     packing: bool = True
     """Put several records in one sequence, without attention between them."""

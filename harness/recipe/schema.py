@@ -45,9 +45,9 @@ class Recipe(Section):
 
     version: Annotated[int, AfterValidator(_check_version)] = RECIPE_VERSION
     """The recipe format."""
-    name: Text = Field("job", min_length=1, max_length=200)
+    name: Text = Field(default="job", min_length=1, max_length=200)
     """Names the job. The recipe file's name unless given."""
-    output_dir: Text = Field("runs/job", min_length=1)
+    output_dir: Text = Field(default="runs/job", min_length=1)
     """The run's folder, relative to the working directory. `runs/<name>` unless given."""
     cluster: Cluster = Field(default_factory=Cluster)
     network: Network = Field(default_factory=Network)

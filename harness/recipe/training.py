@@ -16,7 +16,7 @@ class Parallel(Section):
     """Pipeline stages."""
     sharding: Count = 1
     """Workers over which the optimizer's state is sharded."""
-    sharding_stage: int = Field(1, ge=1, le=3)
+    sharding_stage: int = Field(default=1, ge=1, le=3)
     """1 shards the optimizer's state, 2 the gradients too, 3 the weights too."""
     sequence_parallel: bool = False
     """Split activations along the sequence inside each tensor-parallel group."""
@@ -27,7 +27,7 @@ class Lora(Section):
 
     rank: Count = 8
     """Rank of each adapter."""
-    alpha: float | None = Field(None, gt=0)
+    alpha: float | None = Field(default=None, gt=0)
     """Adapters are scaled by alpha / rank. Twice the rank unless given."""
 
 
@@ -53,7 +53,7 @@ class Model(Section):
 class Train(Section):
     """The optimisation."""
 
-    epochs: float = Field(1, gt=0)
+    epochs: float = Field(default=1, gt=0)
     """Passes over the data."""
     max_steps: Count | None = None
     """Optimizer steps; wins over `epochs`."""
@@ -61,15 +61,15 @@ class Train(Section):
     """Sequences in one step over all workers, packed ones if packing is on."""
     micro_batch_size: Count = 1
     """Sequences in one forward pass."""
-    learning_rate: float = Field(1e-5, ge=0)
+    learning_rate: float = Field(default=1e-5, ge=0)
     """Peak learning rate."""
     lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """The learning rate after warm-up."""
-    warmup_steps: int = Field(0, ge=0)
+    warmup_steps: int = Field(default=0, ge=0)
     """Steps of linear warm-up."""
-    weight_decay: float = Field(0, ge=0)
+    weight_decay: float = Field(default=0, ge=0)
     """AdamW's weight decay."""
-    max_grad_norm: float = Field(1, ge=0)
+    max_grad_norm: float = Field(default=1, ge=0)
     """Gradient clipping; 0 turns it off."""
     recompute: bool = False
     """Recompute activations in the backward pass, to save memory."""
@@ -85,7 +85,7 @@ class Train(Section):
     """Also write the Trainer's own logs, under `output_dir`."""
     sample_prompts: list[str] = Field(default_factory=list)
     """Prompts that the model answers on the console, before and after training."""
-    seed: int = Field(42, ge=0, lt=2**31)
+    seed: int = Field(default=42, ge=0, lt=2**31)
     """Seeds shuffling, dropout and new weights."""
     extra: FreeForm = Field(default_factory=dict)
     """Arguments passed to the library's Trainer."""
