@@ -1,0 +1,101 @@
+"""From a file and the command line to a valid recipe, or to all its mistakes at once."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from harness.recipe.document import Document, read_document
+from harness.recipe.fields import Section
+from harness.recipe.mistakes import describe, sections_in
+from harness.recipe.schema import Recipe
+from netprobe.errors import InputError
+from netprobe.place import Given, Hints, Place, find_place
+
+
+def load_recipe(path: Path | str | None, overrides: Iterable[str] = (), command: Sequence[str] = ()) -> Recipe:
+    return validate(assemble(path, overrides, command))
+
+
+def assemble(path: Path | str | None, overrides: Iterable[str] = (), command: Sequence[str] = ()) -> Document:
+    document = read_document(Path(path)) if path else Document("command line")
+    values = document.values
+    if path and isinstance(values.get("command"), list):
+        values["command"] = _find_script(values["command"], Path(path).absolute().parent)
+    for override in overrides:
+        document.override(override)
+    if command:
+        for replaced in ("model", "data", "train"):
+            values.pop(replaced, None)
+        values["command"] = list(command)
+        document.places[("command",)] = "command line"
+    _drop_empty_sections(values, Recipe)
+    name = values.setdefault("name", Path(path).stem if path else "job")
+    values.setdefault("output_dir", "runs/" + (re.sub(r"[/\0]", "-", str(name)).strip(".")[:80] or "job"))
+    return document
+
+
+def validate(document: Document) -> Recipe:
+    problems = [*document.problems, *_missing_or_mixed(document)]
+    try:
+        recipe = Recipe.model_validate(document.values)
+    except ValidationError as error:
+        problems += describe(error, document)
+    if problems:
+        raise InputError("\n".join(sorted(problems, key=_line_number)))
+    return recipe
+
+
+def place_of(document: Document, env: Mapping[str, str]) -> Place:
+    """Also for a recipe with mistakes elsewhere, so that this node can tell its peers about them."""
+    command_line: Hints = {}
+    in_file: Hints = {}
+    cluster = document.values.get("cluster")
+    for hint, key in (("nnodes", "nnodes"), ("rank", "node_rank"), ("master", "master")):
+        if isinstance(cluster, dict) and isinstance(cluster.get(key), str):
+            where = document.place(("cluster", key))
+            hints = command_line if where.startswith("command line") else in_file
+            hints[hint] = Given(cluster[key], f"cluster.{key} ({where})")
+    return find_place(env, command_line, in_file)
+
+
+def _find_script(words: list[Any], folder: Path) -> list[Any]:
+    """Like any input path in the file, the script is relative to the file."""
+    for index, word in enumerate(words):
+        if isinstance(word, str) and re.fullmatch(r"\./[^\0]+|[^\0]+\.(py|sh)", word) and len(word) < 256:
+            if (folder / word).is_file():
+                return [*words[:index], str(folder / word), *words[index + 1 :]]
+            break
+    return words
+
+
+def _drop_empty_sections(values: dict[str, Any], section: type[Section]) -> None:
+    """A section whose lines are all commented out reads as null."""
+    for name, field in section.model_fields.items():
+        if name in values and values[name] is None and field.default_factory:
+            del values[name]
+        elif isinstance(values.get(name), dict):
+            for inner in sections_in(field.annotation):
+                _drop_empty_sections(values[name], inner)
+
+
+def _missing_or_mixed(document: Document) -> list[str]:
+    given = {name for name, value in document.values.items() if value is not None}
+    if "command" in given:
+        return [
+            f"{document.place((name,))}: {name}: has no effect beside `command`; remove one of them"
+            for name in ("model", "data", "train")
+            if name in given
+        ]
+    return [
+        f"{document.source}: {key}: is required, unless the recipe gives `command`"
+        for key in ("model.path", "data.train")
+        if key.split(".")[0] not in given
+    ]
+
+
+def _line_number(problem: str) -> int:
+    match = re.search(r":([0-9]+): ", problem)
+    return int(match[1]) if match else 0
