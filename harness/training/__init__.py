@@ -1,0 +1,1 @@
+"""What runs inside the workers. Nothing outside this package imports Paddle."""
