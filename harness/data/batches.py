@@ -1,0 +1,131 @@
+"""The global batch of each step, as a pure function of data, seed and step, so that no layout or resume changes it."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from harness.data.store import MARK, Array, TokenFolder, map_array, read_summary
+from harness.job import Job
+
+NO_LOSS = -100
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """One row of a batch: no example (filling), one, or several packed ones. Its tokens stay on disk until collated."""
+
+    examples: tuple[Array, ...] = ()
+    length: int = 0
+    reply_tokens: int = 0
+    label: int = NO_LOSS
+    """The class, for classification."""
+
+
+class DataSet:
+    """The sequences of a data set folder, in their stored order."""
+
+    def __init__(self, folder: Path) -> None:
+        self.summary = read_summary(folder)
+        self._files = [TokenFolder(folder.parent / name) for name in self.summary["token_folders"]]
+        self._firsts = list(accumulate(map(len, self._files), initial=0))
+        self._members = map_array(folder / "members", "<i8")
+        self._ends = map_array(folder / "ends", "<i8")
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: int) -> Sequence:
+        examples, targets = [], 0
+        for member in self._members[self._ends[index - 1] if index else 0 : self._ends[index]].tolist():
+            file = bisect_right(self._firsts, member) - 1
+            examples.append(self._files[file].example(member - self._firsts[file]))
+            targets += int(self._files[file].targets[member - self._firsts[file]])
+        length = sum(map(len, examples))
+        if classes := self.summary["classes"]:
+            return Sequence(tuple(examples), length, label=classes[file][targets])
+        return Sequence(tuple(examples), length, reply_tokens=targets)
+
+    def batch(self, indices: Iterable[int], size: int) -> list[Sequence]:
+        sequences = [self[index] for index in indices]
+        return sequences + [Sequence()] * (size - len(sequences))
+
+
+class TrainingBatches:
+    def __init__(self, job: Job) -> None:
+        assert job.recipe.data
+        self._data = DataSet(Path(job.prepared["train"]))
+        self._size = job.recipe.train.global_batch_size
+        self._seed = job.recipe.train.seed
+        self._shuffle = job.recipe.data.shuffle
+        self._epoch, self._order = -1, np.arange(len(self._data))
+        self.total_steps: int = job.prepared["total_steps"]
+        self.steps_per_epoch = -(-len(self._data) // self._size)
+        self.longest: int = self._data.summary["longest"]
+
+    def sequences(self, step: int) -> list[Sequence]:
+        """The global batch of a step, counted from 1. Empty sequences fill an epoch's last one."""
+        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        if self._shuffle and epoch != self._epoch:
+            # RandomState, unlike Generator, promises the same stream in every NumPy release.
+            self._epoch, self._order = epoch, np.random.RandomState([self._seed, epoch]).permutation(len(self._data))
+        return self._data.batch(self._order[batch * self._size : (batch + 1) * self._size].tolist(), self._size)
+
+
+class EvaluationBatches:
+    """Every evaluation record once; no batch if the recipe has no `data.eval`."""
+
+    def __init__(self, job: Job) -> None:
+        self._data = DataSet(Path(job.prepared["eval"])) if job.prepared["eval"] else None
+        self._size = job.recipe.train.global_batch_size
+        self.longest: int = self._data.summary["longest"] if self._data else 0
+
+    def __len__(self) -> int:
+        return -(-len(self._data) // self._size) if self._data else 0
+
+    def sequences(self, index: int) -> list[Sequence]:
+        assert self._data
+        return self._data.batch(range(len(self._data))[index * self._size : (index + 1) * self._size], self._size)
+
+
+def collate(sequences: list[Sequence], length: int) -> dict[str, Array]:
+    """A causal model's inputs. Labels are shifted here, because the model does not shift them."""
+    shape = (len(sequences), length)
+    input_ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+    labels = np.full(shape, NO_LOSS, np.int64)
+    # For each key, the first query that may no longer see it. Padding sees itself, so no softmax row is empty.
+    hidden_from = np.full(shape, length, np.int32)
+    for row, sequence in enumerate(sequences):
+        start = 0
+        for example in sequence.examples:
+            end = start + len(example)
+            input_ids[row, start:end] = example & (MARK - 1)
+            labels[row, start : end - 1] = np.where(example[1:] >= MARK, input_ids[row, start + 1 : end], NO_LOSS)
+            positions[row, start:end] = np.arange(len(example))
+            hidden_from[row, start:end] = end
+            start = end
+    return {
+        "input_ids": input_ids,
+        "labels": labels,
+        "position_ids": positions,
+        "attn_mask_startend_row_indices": hidden_from[:, None, :, None],
+    }
+
+
+def collate_classification(sequences: list[Sequence]) -> dict[str, Array]:
+    """An encoder's inputs, padded to the longest row. A filling row attends to one token and has no label."""
+    shape = (len(sequences), max(1, *(sequence.length for sequence in sequences)))
+    marked, mask = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+    for row, sequence in enumerate(sequences):
+        mask[row, : max(sequence.length, 1)] = 1
+        if sequence.examples:
+            marked[row, : sequence.length] = sequence.examples[0]
+    return {
+        "input_ids": marked & (MARK - 1),
+        "token_type_ids": marked // MARK,
+        "attention_mask": mask,
+        "labels": np.array([sequence.label for sequence in sequences], np.int64),
+    }
