@@ -14,12 +14,14 @@ class Parallel(Section):
     """Tensor-parallel degree."""
     pp: Count = 1
     """Pipeline stages."""
+    pp_layers: list[Count] | None = None
+    """Decoder layers on each pipeline stage. Unless given: as even as can be, with fewer on the last and first."""
     sharding: Count = 1
     """Workers over which the optimizer's state is sharded."""
     sharding_stage: int = Field(default=1, ge=1, le=3)
     """1 shards the optimizer's state, 2 the gradients too, 3 the weights too."""
     sequence_parallel: bool = False
-    """Split activations along the sequence inside each tensor-parallel group."""
+    """Split activations along the sequence inside each tensor-parallel group. MoE experts are then split over it too."""
 
 
 class Lora(Section):
@@ -29,6 +31,16 @@ class Lora(Section):
     """Rank of each adapter."""
     alpha: float | None = Field(default=None, gt=0)
     """Adapters are scaled by alpha / rank. Twice the rank unless given."""
+    dropout: float = Field(default=0, ge=0, lt=1)
+    """Dropout on the adapters' inputs."""
+    targets: list[Literal["qkv_proj", "o_proj", "up_gate_proj", "down_proj"]] = Field(
+        default=["qkv_proj", "o_proj", "up_gate_proj", "down_proj"], min_length=1
+    )
+    """The projections that get an adapter, in every layer and expert."""
+
+    @property
+    def effective_alpha(self) -> float:
+        return self.alpha or 2 * self.rank
 
 
 class Model(Section):
@@ -63,12 +75,20 @@ class Train(Section):
     """Sequences in one forward pass."""
     learning_rate: float = Field(default=1e-5, ge=0)
     """Peak learning rate."""
+    min_learning_rate: float = Field(default=0, ge=0)
+    """Where the cosine and linear schedules end."""
     lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """The learning rate after warm-up."""
     warmup_steps: int = Field(default=0, ge=0)
     """Steps of linear warm-up."""
     weight_decay: float = Field(default=0, ge=0)
-    """AdamW's weight decay."""
+    """AdamW's weight decay. Norms and biases get none."""
+    adam_beta1: float = Field(default=0.9, ge=0, lt=1)
+    """Decay of AdamW's first moment."""
+    adam_beta2: float = Field(default=0.999, ge=0, lt=1)
+    """Decay of AdamW's second moment."""
+    adam_epsilon: float = Field(default=1e-8, gt=0)
+    """Added to AdamW's denominator."""
     max_grad_norm: float = Field(default=1, ge=0)
     """Gradient clipping; 0 turns it off."""
     recompute: bool = False
@@ -85,6 +105,8 @@ class Train(Section):
     """Also write the Trainer's own logs, under `output_dir`."""
     sample_prompts: list[str] = Field(default_factory=list)
     """Prompts that the model answers on the console, before and after training."""
+    sample_tokens: Count = 48
+    """The longest sample reply, in tokens."""
     seed: int = Field(default=42, ge=0, lt=2**31)
     """Seeds shuffling, dropout and new weights."""
     extra: FreeForm = Field(default_factory=dict)
