@@ -1,7 +1,7 @@
 """What the caller asks of a preflight."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -11,9 +11,6 @@ DEFAULT_JOIN_TIMEOUT_S = 600.0
 
 @dataclass(frozen=True)
 class Settings:
-    job_id: str = "netprobe"
-    """Nodes with another id are strangers. `HARNESS_JOB_ID` wins over it."""
-    join_timeout_s: float = DEFAULT_JOIN_TIMEOUT_S
     socket_ifname: str | None = None
     rdma: Literal["auto", "required", "off"] = "auto"
     rdma_nics: list[str] = field(default_factory=list)
@@ -32,6 +29,17 @@ class Settings:
     skip_probes: bool = False
     sysroot: Path | None = None
     """A folder that holds `sys/`, `proc/` and `dev/`. It turns vendor and RDMA programs off."""
+
+    @property
+    def root(self) -> Path:
+        return self.sysroot or Path("/")
+
+    def apply_env(self, base: Mapping[str, str]) -> dict[str, str]:
+        return with_changes(base, self.env)
+
+
+def with_changes(base: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in {**base, **changes}.items() if value is not None}
 
 
 def is_nic_name(name: str) -> bool:

@@ -114,7 +114,8 @@ class _Reader:
         for event in yaml.parse(text, yaml.BaseLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
-                raise InputError(f"{self._at(event.start_mark.line)}: a recipe has at most {MAX_DEPTH} levels")
+                line = event.start_mark.line if event.start_mark else 0
+                raise InputError(f"{self._at(line)}: a recipe has at most {MAX_DEPTH} levels")
 
     def _describe(self, error: yaml.MarkedYAMLError, text: str) -> str:
         marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark] or [0]

@@ -1,0 +1,86 @@
+"""One attempt to reach the hub, with the reason if it fails."""
+
+import asyncio
+import ipaddress
+import os
+import socket
+from dataclasses import dataclass, replace
+from typing import Any
+
+from netprobe.control.greeting import GREETING_TIMEOUT_S, Credentials, Greeted, Hello, greet, new_nonce
+from netprobe.control.link import small_segment_socket
+from netprobe.control.wire import ProtocolError
+from netprobe.place import Place
+from netprobe.waiting import NETWORK_ERRORS, in_thread
+
+RESOLVE_TIMEOUT_S = 10.0
+CONNECT_TIMEOUT_S = 2.0
+
+
+class NotReached(Exception):
+    def __init__(self, reason: str, *, unresolved: bool = False, foreign: bool = False) -> None:
+        super().__init__(reason)
+        self.unresolved = unresolved
+        self.foreign = foreign
+        """Something accepted the connection that is not a hub."""
+
+
+@dataclass(frozen=True)
+class Connection:
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    greeted: Greeted
+
+
+async def resolve(place: Place) -> list[tuple[int, Any]]:
+    try:
+        lookup = in_thread(socket.getaddrinfo, place.master_host, place.master_port, 0, socket.SOCK_STREAM)
+        found = await asyncio.wait_for(lookup, RESOLVE_TIMEOUT_S)
+    except (*NETWORK_ERRORS, UnicodeError):
+        raise NotReached(f"the name {place.master_host} does not resolve", unresolved=True) from None
+    return sorted({(int(family), address) for family, _, _, _, address in found})
+
+
+async def reach(addresses: list[tuple[int, Any]], hello: Hello, credentials: Credentials) -> Connection:
+    failures = []
+    for family, address in addresses:
+        try:
+            return await shake_hands(await _connect(family, address), hello, credentials)
+        except NotReached as failure:
+            failures.append(failure)
+    raise failures[0]
+
+
+async def _connect(family: int, address: Any) -> socket.socket:
+    sock = None
+    try:
+        sock = small_segment_socket(family)
+        await asyncio.wait_for(asyncio.get_running_loop().sock_connect(sock, address), CONNECT_TIMEOUT_S)
+        connected, sock = sock, None
+        return connected
+    except NETWORK_ERRORS as error:
+        number = getattr(error, "errno", None)
+        reason = os.strerror(number).lower() if number else "no answer, as from a firewall that drops"
+        loopback = ", which is this node's own loopback" if ipaddress.ip_address(address[0]).is_loopback else ""
+        raise NotReached(f"{reason} at {address[0]}{loopback}") from None
+    finally:
+        if sock:
+            sock.close()
+
+
+async def shake_hands(sock: socket.socket, hello: Hello, credentials: Credentials) -> Connection:
+    reader, writer = await asyncio.open_connection(sock=sock)
+    greeted = None
+    try:
+        greeting = greet(reader, writer, replace(hello, nonce=new_nonce()), credentials)
+        greeted = await asyncio.wait_for(greeting, GREETING_TIMEOUT_S)
+        return Connection(reader, writer, greeted)
+    except asyncio.TimeoutError:
+        raise NotReached("a program that accepts connections and stays silent", foreign=True) from None
+    except ProtocolError:
+        raise NotReached("a program that speaks another protocol", foreign=True) from None
+    except NETWORK_ERRORS:
+        raise NotReached("the connection was closed at once, as by a proxy with nothing behind it") from None
+    finally:
+        if not greeted:
+            writer.transport.abort()

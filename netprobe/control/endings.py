@@ -1,0 +1,87 @@
+"""The ways in which joining and staying joined go wrong, in the operator's words."""
+
+from collections.abc import Iterable
+
+from netprobe.control.greeting import PROTOCOL, Ending, Hello
+from netprobe.findings import Finding, exit_code, name_nodes
+from netprobe.place import Place
+
+
+class SessionEnded(Exception):
+    def __init__(self, ending: Ending) -> None:
+        super().__init__("; ".join(finding.message for finding in ending.findings))
+        self.ending = ending
+
+
+def error(code: str, nodes: Iterable[int], message: str, fix: str) -> Ending:
+    findings = [Finding(code, "error", sorted(set(nodes)), message, fix)]
+    return Ending(findings, int(exit_code(findings)))
+
+
+def node_lost(ranks: Iterable[int], how: str) -> Ending:
+    ranks = list(ranks)
+    fix = (
+        f"Check whether {name_nodes(ranks)} was evicted, killed or cut off (`kubectl describe pod`, `dmesg -T`),"
+        " then run the same command again."
+    )
+    return error("node-lost", ranks, f"{name_nodes(ranks)} {how}", fix)
+
+
+def node_missing(place: Place, ranks: list[int], turned_away: str) -> Ending:
+    return error(
+        "node-missing",
+        ranks,
+        f"{name_nodes(ranks)} of {place.nnodes} did not join in time{turned_away}",
+        f"Start the same command there with NNODES={place.nnodes} NODE_RANK={ranks[0]} MASTER_ADDR={place.master_host}"
+        f" MASTER_PORT={place.master_port}, and read its output. If it is only slow, raise cluster.join_timeout.",
+    )
+
+
+def master_unreachable(place: Place, reason: str) -> Ending:
+    return error(
+        "master-unreachable",
+        [0, place.rank],
+        f"node {place.rank} could not reach node 0 at {place.master}: {reason}",
+        f"Check that a node runs with NODE_RANK=0, that MASTER_ADDR is its address, and that TCP port"
+        f" {place.master_port} is open to it. If it is only slow to start, raise cluster.join_timeout.",
+    )
+
+
+def master_port_busy(place: Place, holder: str) -> Ending:
+    return error(
+        "port-busy",
+        [0],
+        f"the master port {place.master} is held by {holder}",
+        f"Stop it if it is left over (`ss -ltnp 'sport = :{place.master_port}'` on node 0 shows it),"
+        f" or set MASTER_PORT={place.master_port % 60000 + 100} on every node.",
+    )
+
+
+def other_job(place: Place, job_id: str) -> Ending:
+    return error(
+        "job-mismatch",
+        [0, place.rank],
+        f"{place.master} belongs to another job than {job_id!r}, or to one with another HARNESS_TOKEN",
+        "Give all nodes the same recipe name (or HARNESS_JOB_ID) and HARNESS_TOKEN. If two jobs share node 0, set"
+        f" MASTER_PORT={place.master_port % 60000 + 100} on every node of one.",
+    )
+
+
+def rank_conflict(first: Hello, second: Hello, unclaimed: list[int]) -> Ending:
+    spare = f", such as NODE_RANK={unclaimed[0]} on {second.hostname}" if unclaimed else ""
+    return error(
+        "rank-conflict",
+        [first.rank],
+        f"two nodes claim rank {first.rank}: {first.hostname} and {second.hostname}",
+        f"Give each node its own NODE_RANK from 0 to {first.nnodes - 1}{spare}; stop any left-over copy of the job.",
+    )
+
+
+def disagreement(place: Place, hello: Hello) -> Ending | None:
+    if hello.netprobe != PROTOCOL:
+        message = f"node {hello.rank} speaks protocol {hello.netprobe}, node 0 speaks {PROTOCOL}"
+        return error("version-drift", [0, hello.rank], message, "Use one image on all nodes.")
+    if hello.nnodes != place.nnodes:
+        message = f"node {hello.rank} ({hello.hostname}) expects {hello.nnodes} nodes, node 0 expects {place.nnodes}"
+        return error("job-mismatch", [0, hello.rank], message, f"Set one count on every node: NNODES={place.nnodes}.")
+    return None

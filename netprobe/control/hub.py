@@ -1,0 +1,226 @@
+"""Node 0's end of the control channel. It admits nodes, collects their values, and declares the lost ones."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from netprobe.control import endings
+from netprobe.control.greeting import GREETING_TIMEOUT_S, Answer, Credentials, Ending, Hello, challenge
+from netprobe.control.link import BEAT_S, Link, small_segment_socket
+from netprobe.control.wire import Message, ProtocolError, decode, frame
+from netprobe.place import Place
+from netprobe.waiting import NETWORK_ERRORS, cancel
+
+LINGER_S = 8.0
+"""How long a failed join waits for one more node, to tell it why."""
+FAREWELL_S = 3.0
+SPARE_GREETINGS = 256
+
+
+@dataclass
+class _Member:
+    hello: Hello
+    link: Link
+
+
+@dataclass
+class _Round:
+    values: dict[int, Any] = field(default_factory=dict)
+    complete: "asyncio.Future[None]" = field(default_factory=lambda: asyncio.get_running_loop().create_future())
+
+
+def listen(port: int) -> socket.socket:
+    """On IPv6 too, so that nodes without IPv4 can at least be told that Paddle needs it."""
+    dual = socket.has_dualstack_ipv6()
+    sock = small_segment_socket(socket.AF_INET6 if dual else socket.AF_INET)
+    try:
+        if dual:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(("", port))
+        sock.listen(socket.SOMAXCONN)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+class Hub:
+    def __init__(self, place: Place, credentials: Credentials) -> None:
+        self._place, self._credentials = place, credentials
+        self._members: dict[int, _Member] = {}
+        self._rounds: dict[str, _Round] = {}
+        self._greeting: dict[asyncio.StreamWriter, None] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._server: asyncio.Server | None = None
+        self._complete = False
+        self._ending: Ending | None = None
+        self._arrivals: set[str] = set()
+        self._expected_arrivals = place.nnodes
+        self._last_arrival = time.monotonic()
+        self._turned_away = ""
+        self._spawn(self._beat())
+
+    async def listen(self, listener: socket.socket) -> None:
+        self._server = await asyncio.start_server(self.accept, sock=listener, backlog=socket.SOMAXCONN)
+
+    def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._spawn(self._serve(reader, writer))
+
+    def statuses(self) -> dict[int, Any]:
+        return {rank: member.link.peer_status for rank, member in self._members.items()}
+
+    def round(self, name: str) -> _Round:
+        if name not in self._rounds:
+            self._rounds[name] = _Round()
+        return self._rounds[name]
+
+    def reply(self, name: str, replies: list[Any]) -> None:
+        del self._rounds[name]
+        frames: dict[int, bytes] = {}  # a value that goes to many nodes is encoded once
+        for rank, value in enumerate(replies):
+            if id(value) not in frames:
+                frames[id(value)] = frame({"type": "reply", "name": name, "value": value})
+            self._members[rank].link.send(frames[id(value)])
+
+    def end(self, ending: Ending, linger: bool = True) -> None:
+        if not linger:
+            self._expected_arrivals = 0
+        if not self._ending:
+            self._ending, self._last_arrival = ending, time.monotonic()
+            self._broadcast({"type": "end", "ending": ending})
+
+    async def close(self) -> None:
+        try:
+            while self._awaits_latecomers() and time.monotonic() < self._last_arrival + LINGER_S:
+                await asyncio.sleep(0.02)
+            deadline = time.monotonic() + FAREWELL_S
+            while any(member.link.connected for member in self._members.values()) and time.monotonic() < deadline:
+                await asyncio.sleep(0.002)
+        finally:
+            if self._server:
+                self._server.close()
+            await cancel(*self._tasks)
+
+    def _awaits_latecomers(self) -> bool:
+        faulty = self._ending is not None and self._ending.exit_code == 3
+        return faulty and not self._complete and len(self._arrivals) < self._expected_arrivals
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _missing(self) -> list[int]:
+        return [rank for rank in range(self._place.nnodes) if rank not in self._members]
+
+    def _broadcast(self, message: Message) -> None:
+        data = frame(message)
+        for member in self._members.values():
+            member.link.send(data)
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT_S)
+            missing = self._missing()[:64]
+            for member in self._members.values():
+                member.link.beat(missing)
+            lost = [rank for rank, member in self._members.items() if member.link.lost]
+            if lost and self._complete:
+                self.end(endings.node_lost(lost, "stopped answering on the control channel"))
+            for rank in lost:
+                self._members[rank].link.disconnect()
+                if not self._complete:
+                    del self._members[rank]
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            hello, proof = await self._challenge(reader, writer)
+
+            def answer(kind: Any, **fields: Any) -> None:
+                writer.write(frame(vars(Answer(kind, proof or "", clock=time.time(), **fields))))
+
+            known = self._members.get(hello.rank)
+            if proof is None:
+                self._turned_away = f"; {hello.hostname[:64]!r} called with another job id or token"
+                answer("stranger")
+            elif link := await self._admit(hello, answer):
+                await link.run(reader, writer, hello.received if known and known.link is link else 0)
+                member = self._members.get(hello.rank)
+                if member and member.link is link and not link.connected and not self._complete:
+                    del self._members[hello.rank]
+        except (*NETWORK_ERRORS, ProtocolError):
+            pass  # a health check or a port scan
+        finally:
+            writer.close()
+
+    async def _challenge(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> tuple[Hello, str | None]:
+        if len(self._greeting) >= self._place.nnodes + SPARE_GREETINGS:
+            oldest = next(iter(self._greeting))
+            del self._greeting[oldest]
+            oldest.transport.abort()
+        self._greeting[writer] = None
+        try:
+            return await asyncio.wait_for(challenge(reader, writer, self._credentials), GREETING_TIMEOUT_S)
+        finally:
+            self._greeting.pop(writer, None)
+
+    async def _admit(self, hello: Hello, answer: Callable[..., None]) -> Link | None:
+        member = self._members.get(hello.rank)
+        if member and member.hello.instance == hello.instance:
+            if hello.rank == 0:
+                answer("self")
+                return None
+            answer("resumed", received=member.link.received)
+            return member.link
+        if hello.instance not in self._arrivals and not self._complete:
+            self._arrivals.add(hello.instance)
+            self._last_arrival = time.monotonic()
+            self._expected_arrivals = max(self._expected_arrivals, hello.nnodes)
+
+        fault = endings.disagreement(self._place, hello)
+        if member and not fault and await self._is_alive(member):
+            fault = endings.rank_conflict(member.hello, hello, self._missing())
+        if fault and not self._complete:
+            self.end(fault)  # a job that is already running is not disturbed
+        fault = fault if self._complete else self._ending
+        if fault:
+            answer("refused", ending=fault)
+        elif self._complete or hello.rank in self._members:
+            answer("later")
+        else:
+            link = Link(partial(self._handle, hello.rank))
+            self._members[hello.rank] = _Member(hello, link)
+            answer("welcome")
+            if len(self._members) == self._place.nnodes:
+                self._complete = True
+                self._broadcast({"type": "joined"})
+            return link
+        return None
+
+    async def _is_alive(self, member: _Member) -> bool:
+        """Tells a second claimant from the replacement of a node that died without a word."""
+        heard, deadline = member.link.frames_heard, time.monotonic() + 3 * BEAT_S
+        while member.link.connected and not self._ending and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+            if member.link.frames_heard > heard:
+                return not self._ending
+        return False
+
+    def _handle(self, rank: int, message: Message) -> None:
+        kind = message.get("type")
+        if kind == "offer":
+            pending = self.round(decode(str, message.get("name")))
+            pending.values[rank] = message.get("value")
+            if len(pending.values) == self._place.nnodes and not pending.complete.done():
+                pending.complete.set_result(None)
+        elif kind == "notice":
+            self._broadcast({"type": "notice", "node": rank, "value": message.get("value")})
+        elif kind == "end":
+            self.end(decode(Ending, message.get("ending")))
+        elif kind == "expired" and not self._complete:
+            self.end(endings.node_missing(self._place, self._missing(), self._turned_away))

@@ -1,0 +1,97 @@
+"""Messages between two agents that arrive once and in order, however often the connection is replaced."""
+
+import asyncio
+import socket
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from netprobe.control.wire import Message, ProtocolError, decode, frame, read_frame
+from netprobe.waiting import NETWORK_ERRORS
+
+BEAT_S = 1.0
+# Silence is counted in our own beats, so that a node that was itself paused does not blame its peers.
+LOST_AFTER_SILENT_BEATS = 15
+LOST_AFTER_CLOSED_BEATS = 5
+"""A live peer redials at once when its connection is closed."""
+SEGMENT_BYTES = 536
+"""Small enough for any IPv4 path, so the channel can report an MTU black hole from inside it."""
+
+
+def small_segment_socket(family: int) -> socket.socket:
+    sock = socket.socket(family, socket.SOCK_STREAM)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, SEGMENT_BYTES)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setblocking(False)
+    return sock
+
+
+class Link:
+    def __init__(self, deliver: Callable[[Message], None]) -> None:
+        self._deliver = deliver
+        self._unconfirmed: deque[bytes] = deque()
+        self._confirmed = 0
+        self._writer: asyncio.StreamWriter | None = None
+        self._closed_beats = 0
+        self._closed_by_peer = False
+        self.received = 0
+        self.frames_heard = 0
+        self.silent_beats = 0
+        self.peer_status: Any = None
+        """What the peer's latest beat carried."""
+
+    @property
+    def connected(self) -> bool:
+        return self._writer is not None
+
+    @property
+    def lost(self) -> bool:
+        return self.silent_beats > LOST_AFTER_SILENT_BEATS or self._closed_beats > LOST_AFTER_CLOSED_BEATS
+
+    def send(self, message: Message | bytes) -> None:
+        data = message if isinstance(message, bytes) else frame(message)
+        self._unconfirmed.append(data)
+        self._write(data)
+
+    def beat(self, status: Any) -> None:
+        self.silent_beats += 1
+        self._closed_beats += self._closed_by_peer
+        self._write(frame({"type": "beat", "received": self.received, "status": status}))
+
+    def disconnect(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.transport.abort()
+
+    async def run(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer_received: int) -> None:
+        """Carry the link over this connection until it breaks or is replaced."""
+        self.disconnect()
+        self._writer, self._closed_by_peer, self._closed_beats, self.silent_beats = writer, False, 0, 0
+        try:
+            self._confirm(peer_received)
+            for data in self._unconfirmed:
+                self._write(data)
+            while (message := await read_frame(reader)) and self._writer is writer:
+                self.silent_beats = 0
+                self.frames_heard += 1
+                if message.get("type") == "beat":
+                    self._confirm(decode(int, message.get("received")))
+                    self.peer_status = message.get("status")
+                else:
+                    self.received += 1
+                    self._deliver(message)
+        except (*NETWORK_ERRORS, ProtocolError):
+            pass  # the owner notices through `connected` and `lost`
+        finally:
+            if self._writer is writer:
+                self._closed_by_peer = True
+                self.disconnect()
+
+    def _confirm(self, count: int) -> None:
+        while self._confirmed < count and self._unconfirmed:
+            self._unconfirmed.popleft()
+            self._confirmed += 1
+
+    def _write(self, data: bytes) -> None:
+        if self._writer and not self._writer.is_closing():
+            self._writer.write(data)

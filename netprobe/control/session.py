@@ -1,0 +1,280 @@
+"""A node's end of the control channel, from joining until a node leaves or is lost.
+
+Node 0 is a member like the others, over a socket pair to its own hub. After a loss, the nodes open a new session.
+"""
+
+import asyncio
+import errno
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from netprobe.control import dialer, endings
+from netprobe.control.dialer import Connection, NotReached
+from netprobe.control.endings import SessionEnded
+from netprobe.control.greeting import PROTOCOL, Credentials, Ending, Hello, new_nonce
+from netprobe.control.hub import FAREWELL_S, LINGER_S, Hub, listen
+from netprobe.control.link import BEAT_S, Link
+from netprobe.control.wire import Message, ProtocolError, decode
+from netprobe.findings import name_nodes
+from netprobe.observe.ports import port_holder
+from netprobe.place import Place
+from netprobe.waiting import cancel, first_of, in_thread
+
+Offer = TypeVar("Offer")
+Reply = TypeVar("Reply")
+T = TypeVar("T")
+
+EXCHANGE_TIMEOUT_S = 120.0
+REDIAL_AFTER_SILENT_BEATS = 4
+FOREIGN_FOR_S = 5.0
+"""How long another program must answer on the master port before we believe that it is there to stay."""
+
+
+class Session:
+    def __init__(self, place: Place, credentials: Credentials, say: Callable[[str], None]) -> None:
+        self.place, self._credentials, self._say = place, credentials, say
+        self._hello = Hello(PROTOCOL, credentials.job_id, place.rank, place.nnodes, socket.gethostname(), new_nonce())
+        loop = asyncio.get_running_loop()
+        self._joined: asyncio.Future[None] = loop.create_future()
+        self._replies: dict[str, asyncio.Future[Any]] = {}
+        self._link = Link(self._handle)
+        self._tasks: list[asyncio.Task[None]] = []
+        self._last_failure = "no attempt finished"
+        self._leaving: Ending | None = None
+        self.hub: Hub | None = None
+        self.ended: asyncio.Future[Ending] = loop.create_future()
+        self.on_notice: Callable[[int, Any], None] = lambda node, value: None
+        """Called with every node's notices, our own too, in one order on all nodes."""
+        self.status: Any = None
+        """Sent to node 0 with every beat."""
+        self.local_address = self.master_address = ""
+        self.clock_skew_s = 0.0
+        self.name_was_late = False
+
+    async def join(self, timeout_s: float) -> None:
+        await self._open()
+        started = time.monotonic()
+        pause_s = 1.5
+        while (left_s := started + timeout_s - time.monotonic()) > 0:
+            if await first_of(self._joined, self.ended, timeout_s=min(pause_s, left_s)):
+                break
+            self._say(f"{self._whom_we_wait_for()} ({time.monotonic() - started:.0f} of {timeout_s:g} s)")
+            pause_s = min(pause_s * 3, 30)
+        else:
+            self._link.send({"type": "expired"})
+            if not (self._link.connected and await first_of(self._joined, self.ended, timeout_s=FAREWELL_S)):
+                self._end(endings.master_unreachable(self.place, self._last_failure))
+        await self.unless_ended(self._joined)
+
+    async def exchange(
+        self,
+        name: str,
+        offer: Offer,
+        reply_type: type[Reply],
+        decide: Callable[[list[Offer]], list[Reply]],
+        timeout_s: float = EXCHANGE_TIMEOUT_S,
+    ) -> Reply:
+        """Every node makes an offer; on node 0, `decide` turns them into a reply for each node."""
+        reply = self._replies[name] = asyncio.get_running_loop().create_future()
+        try:
+            self._link.send({"type": "offer", "name": name, "value": offer})
+            if self.hub:
+                await self._decide(self.hub, name, type(offer), decide, timeout_s)
+            if not await first_of(reply, self.ended, timeout_s=timeout_s + EXCHANGE_TIMEOUT_S):
+                self.leave(endings.node_lost([0], f"did not finish the step {name!r} in time"))
+            return decode(reply_type, await self.unless_ended(reply))
+        except ProtocolError as error:
+            message = f"node {self.place.rank} cannot use the messages of the step {name!r}: {error}"
+            ending = endings.error("job-mismatch", [self.place.rank], message, "Use one image on all nodes.")
+            self.leave(ending)
+            raise SessionEnded(ending) from None
+        finally:
+            del self._replies[name]
+
+    async def agree(
+        self,
+        name: str,
+        offer: Offer,
+        reply_type: type[Reply],
+        decide: Callable[[list[Offer]], Reply],
+        timeout_s: float = EXCHANGE_TIMEOUT_S,
+    ) -> Reply:
+        """An exchange with one reply for all."""
+        return await self.exchange(name, offer, reply_type, lambda offers: [decide(offers)] * len(offers), timeout_s)
+
+    def announce(self, value: Any) -> None:
+        self._link.send({"type": "notice", "value": value})
+
+    async def unless_ended(self, work: Awaitable[T]) -> T:
+        task = asyncio.ensure_future(work)
+        try:
+            await first_of(task, self.ended)
+            if task.done():
+                return task.result()
+            raise SessionEnded(self.ended.result())
+        finally:
+            if task is not work:
+                await cancel(task)
+
+    def leave(self, ending: Ending) -> None:
+        """End the session on all nodes. The first ending to reach node 0 is the one that counts."""
+        if not self._leaving:
+            self._leaving = ending
+            self._link.send({"type": "end", "ending": ending})
+
+    async def close(self) -> None:
+        """A node with a fault of its own waits a little for its peers, so that they need not wait for it."""
+        try:
+            faulty = self._leaving is not None and self._leaving.exit_code == 3
+            self.leave(endings.node_lost([self.place.rank], "left the job"))
+            if faulty:
+                await self._open()
+            if faulty or self._link.connected:
+                await first_of(self.ended, timeout_s=LINGER_S if faulty else FAREWELL_S)
+        finally:
+            await cancel(*self._tasks)
+            if self.hub:
+                await self.hub.close()
+
+    async def _decide(self, hub: Hub, name: str, offer_type: Any, decide: Callable[..., Any], timeout_s: float) -> None:
+        pending = hub.round(name)
+        if not await first_of(pending.complete, self.ended, timeout_s=timeout_s):
+            late = [rank for rank in range(self.place.nnodes) if rank not in pending.values]
+            hub.end(endings.node_lost(late, f"did not finish the step {name!r} in {timeout_s:g} s"))
+        await self.unless_ended(pending.complete)
+        values = [pending.values[rank] for rank in range(self.place.nnodes)]
+        # In a thread, so that the beats go on while a large job is decided.
+        hub.reply(name, await in_thread(lambda: decide([decode(offer_type, value) for value in values])))
+
+    async def _open(self) -> None:
+        if self._tasks:
+            return
+        self._tasks.append(asyncio.create_task(self._beat()))
+        if self.place.rank:
+            self._tasks.append(asyncio.create_task(self._stay_connected()))
+            return
+        try:
+            listener = listen(self.place.master_port) if self.place.nnodes > 1 else None
+        except OSError as error:
+            self._tasks.append(asyncio.create_task(self._explain_busy_port(error)))
+            return
+        self.hub = Hub(self.place, self._credentials)
+        ours, theirs = socket.socketpair()
+        self.hub.accept(*await asyncio.open_connection(sock=theirs))
+        connection = await dialer.shake_hands(ours, self._hello, self._credentials)
+        self._tasks.append(asyncio.create_task(self._link.run(connection.reader, connection.writer, 0)))
+        if listener:
+            await self.hub.listen(listener)
+            self._tasks.append(asyncio.create_task(self._look_for_other_master()))
+
+    async def _explain_busy_port(self, error: OSError) -> None:
+        if error.errno != errno.EADDRINUSE:
+            self._end(endings.master_port_busy(self.place, f"the system ({error.strerror})"))
+            return
+        ending = endings.master_port_busy(self.place, await in_thread(port_holder, self.place.master_port))
+        try:
+            here = [(int(socket.AF_INET), ("127.0.0.1", self.place.master_port))]
+            connection = await asyncio.wait_for(dialer.reach(here, self._hello, self._credentials), 3 * BEAT_S)
+            connection.writer.close()
+            answer = connection.greeted.answer
+            if answer.kind == "stranger":
+                other = endings.other_job(self.place, self._credentials.job_id)
+                ending = replace(ending, findings=ending.findings + other.findings)
+            ending = answer.ending or ending
+        except (NotReached, asyncio.TimeoutError):
+            pass
+        self._end(ending)
+
+    async def _look_for_other_master(self) -> None:
+        """A node that wrongly believes itself rank 0 would otherwise wait alone."""
+        while not await first_of(self._joined, self.ended, timeout_s=BEAT_S):
+            try:
+                connection = await dialer.reach(await dialer.resolve(self.place), self._hello, self._credentials)
+            except NotReached:
+                continue
+            connection.writer.close()
+            answer = connection.greeted.answer
+            if answer.kind == "self":
+                return
+            if answer.ending and self.hub:
+                self._end(answer.ending)
+                self.hub.end(answer.ending, linger=False)
+
+    async def _stay_connected(self) -> None:
+        addresses: list[tuple[int, Any]] = []
+        started = not_foreign_at = time.monotonic()
+        while not self.ended.done():
+            try:
+                if not self._joined.done():  # a reconnect does not depend on DNS
+                    addresses = await dialer.resolve(self.place)
+                hello = replace(self._hello, received=self._link.received)
+                await self._use(await dialer.reach(addresses, hello, self._credentials))
+                not_foreign_at = time.monotonic()
+            except NotReached as failure:
+                self._last_failure = str(failure)
+                self.name_was_late |= failure.unresolved
+                if not failure.foreign:
+                    not_foreign_at = time.monotonic()
+                elif time.monotonic() - not_foreign_at > FOREIGN_FOR_S and not self._joined.done():
+                    self._end(endings.master_port_busy(self.place, str(failure)))
+            await asyncio.sleep(min(0.01 + (time.monotonic() - started) / 50, 0.25))
+
+    async def _use(self, connection: Connection) -> None:
+        answer, writer = connection.greeted.answer, connection.writer
+        try:
+            if self._joined.done() and answer.kind != "resumed":
+                self._end(endings.node_lost([0], "was restarted"))
+            elif answer.kind == "stranger":
+                self._end(endings.other_job(self.place, self._credentials.job_id))
+            elif answer.ending:
+                self._end(answer.ending)
+            elif answer.kind in ("welcome", "resumed"):
+                if answer.kind == "welcome":
+                    self._link = Link(self._handle)
+                    if self._leaving:
+                        self._link.send({"type": "end", "ending": self._leaving})
+                self.local_address = writer.get_extra_info("sockname")[0]
+                self.master_address = (writer.get_extra_info("peername") or [""])[0]
+                self.clock_skew_s = connection.greeted.clock_skew_s
+                await self._link.run(connection.reader, writer, answer.received)
+                self._last_failure = "it closed the connection"
+            else:
+                self._last_failure = "it still counts another process as this rank"
+        finally:
+            writer.close()
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(BEAT_S)
+            self._link.beat(self.status)
+            if self.place.rank and self._link.silent_beats > REDIAL_AFTER_SILENT_BEATS:
+                self._link.disconnect()
+            if self._link.lost and self._joined.done():
+                self._end(endings.node_lost([0], "stopped answering on the control channel"))
+
+    def _whom_we_wait_for(self) -> str:
+        if not self._link.connected:
+            return f"waiting for node 0 at {self.place.master}: {self._last_failure}"
+        missing = self._link.peer_status
+        known = isinstance(missing, list) and missing and all(isinstance(rank, int) for rank in missing)
+        return f"waiting for {name_nodes(missing) if known else 'the other nodes'} to join {self.place.master}"
+
+    def _end(self, ending: Ending) -> None:
+        if not self.ended.done():
+            self.ended.set_result(ending)
+
+    def _handle(self, message: Message) -> None:
+        kind = message.get("type")
+        if kind == "joined" and not self._joined.done():
+            self._joined.set_result(None)
+        elif kind == "reply":
+            reply = self._replies.get(decode(str, message.get("name")))
+            if reply and not reply.done():
+                reply.set_result(message.get("value"))
+        elif kind == "notice":
+            self.on_notice(decode(int, message.get("node")), message.get("value"))
+        elif kind == "end":
+            self._end(decode(Ending, message.get("ending")))

@@ -1,0 +1,1 @@
+"""Reads this node into plain records. Nothing here judges them."""

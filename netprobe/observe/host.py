@@ -1,0 +1,77 @@
+"""Limits, space, names and versions."""
+
+import asyncio
+import contextlib
+import os
+import re
+import resource
+import shutil
+import socket
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from netprobe.observe.sysfs import captured_or_live, read
+from netprobe.records import Host
+from netprobe.version import VERSION
+from netprobe.waiting import NETWORK_ERRORS, in_thread
+
+HOSTNAME_TIMEOUT_S = 1.0
+RDMA_PROGRAMS = ("ibv_rc_pingpong", "ib_write_bw")
+_CAP_IPC_LOCK = 14
+_ENOUGH_OPEN_FILES = 65536
+
+
+def raise_soft_limits() -> None:
+    """For the probes, and for the workers that inherit them."""
+    with contextlib.suppress(ValueError, OSError):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH_OPEN_FILES)), hard))
+        _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+
+
+async def resolve_hostname() -> str | None:
+    try:
+        return await asyncio.wait_for(in_thread(socket.gethostbyname, socket.gethostname()), HOSTNAME_TIMEOUT_S)
+    except (*NETWORK_ERRORS, UnicodeError):
+        return None
+
+
+def read_host(root: Path, env: Mapping[str, str], output_dir: Path | None, hostname_address: str | None) -> Host:
+    limits = read(captured_or_live(root, "proc/self/limits"))
+    capabilities = re.search(r"CapEff:\s*([0-9a-f]+)", read(captured_or_live(root, "proc/self/status")))
+    may_lock = capabilities and int(capabilities[1], 16) >> _CAP_IPC_LOCK & 1
+    memlock, open_files = (re.search(rf"Max {name}\s+([0-9]+)", limits) for name in ("locked memory", "open files"))
+    return Host(
+        memlock_bytes=int(memlock[1]) if memlock and not may_lock else None,
+        open_files=int(open_files[1]) if open_files else _ENOUGH_OPEN_FILES,
+        shm_bytes=_free_bytes(captured_or_live(root, "dev/shm")),
+        free_bytes=_free_bytes(output_dir) if output_dir else None,
+        hostname_address=hostname_address,
+        proxy_variables=sorted(name for name in env if re.fullmatch(r"(?i)(https?|all)_proxy", name) and env[name]),
+        no_proxy=",".join(filter(None, (env.get("no_proxy"), env.get("NO_PROXY")))),
+        rdma_programs=[name for name in RDMA_PROGRAMS if root == Path("/") and shutil.which(name)],
+    )
+
+
+def _free_bytes(folder: Path) -> int | None:
+    try:
+        return shutil.disk_usage(folder).free
+    except OSError:
+        return None
+
+
+def paddle_version(search_path: Iterable[str]) -> str | None:
+    """From the name of its metadata folder: importing Paddle takes seconds."""
+    for folder in search_path:
+        with contextlib.suppress(OSError):
+            for name in os.listdir(folder or "."):
+                if match := re.fullmatch(r"paddlepaddle(?:_\w+)?-(.+)\.dist-info", name):
+                    return match[1]
+    return None
+
+
+def read_versions() -> dict[str, str]:
+    python = ".".join(map(str, sys.version_info[:2]))
+    return {"fleet-harness": VERSION, "Python": python, "Paddle": paddle_version(sys.path) or "none"}

@@ -1,0 +1,74 @@
+"""RDMA ports, and the interface in this container that each one serves."""
+
+import ipaddress
+import re
+from pathlib import Path
+
+from netprobe.observe.sysfs import BUS_ID, children, read, read_int
+from netprobe.records import Nic, RdmaPort
+
+
+def read_rdma_ports(root: Path, nics: list[Nic]) -> list[RdmaPort]:
+    """A port that serves several interfaces (VLANs, macvlans) is listed once for each."""
+    ports = []
+    for device in children(root / "sys/class/infiniband"):
+        bus_id = (device / "device").resolve().name
+        for port in children(device / "ports"):
+            if not port.name.isdigit():
+                continue
+            rate = re.match(r"[0-9]+(\.[0-9]+)?", read(port / "rate"))
+            served: dict[str | None, int | None] = {
+                nic.name: None for nic in nics if nic.address and _stands_on(root, nic.name, device, int(port.name))
+            }
+            served.update(_slots_by_nic(port, nics))
+            ports += [
+                RdmaPort(
+                    device.name,
+                    int(port.name),
+                    state=read(port / "state").rpartition(" ")[2] or "UNKNOWN",
+                    ethernet=read(port / "link_layer") != "InfiniBand",
+                    rate_gbps=float(rate[0]) if rate else 0.0,
+                    netdev=netdev,
+                    gid_index=gid_index,
+                    device_node=_has_device_node(root, device),
+                    bus_id=bus_id if BUS_ID.fullmatch(bus_id) else "",
+                )
+                for netdev, gid_index in (served or {None: None}).items()
+            ]
+    return ports
+
+
+def _slots_by_nic(port: Path, nics: list[Nic]) -> dict[str, int | None]:
+    """By address: the table is sparse, and shows other pods' slots under the same interface name as ours."""
+    owners = {address: nic for nic in nics if not nic.loopback for address in nic.addresses}
+    slots: dict[str, int | None] = {}
+    for slot in children(port / "gids"):
+        try:
+            mapped = ipaddress.IPv6Address(read(slot)).ipv4_mapped
+        except ValueError:
+            continue
+        if nic := owners.get(str(mapped)):
+            slots.setdefault(nic.name, None)
+            better = slots[nic.name] is None or str(mapped) == nic.address
+            if better and slot.name.isdigit() and "v2" in read(port / "gid_attrs/types" / slot.name):
+                slots[nic.name] = int(slot.name)
+    return slots
+
+
+def _stands_on(root: Path, netdev: str, device: Path, port: int, depth: int = 0) -> bool:
+    """For a port without a GID, such as one that is down. A VLAN, bond or macvlan links to what is below it."""
+    folder = root / "sys/class/net" / netdev
+    if (folder / "device/infiniband" / device.name).exists() or (device / "device/net" / netdev).exists():
+        return len(children(device / "ports")) == 1 or read_int(folder / "dev_port") in (None, port - 1)
+    if read(device / "parent") == netdev:  # soft-RoCE
+        return True
+    lower = [path.name.removeprefix("lower_") for path in children(folder) if path.name.startswith("lower_")]
+    return depth < 4 and any(_stands_on(root, name, device, port, depth + 1) for name in lower)
+
+
+def _has_device_node(root: Path, device: Path) -> bool:
+    verbs = children(root / "sys/class/infiniband_verbs")
+    names = [entry.name for entry in verbs if read(entry / "ibdev") == device.name]
+    names += [entry.name for entry in children(device / "device/infiniband_verbs")]
+    present = [node.name for node in children(root / "dev/infiniband") if node.name.startswith("uverbs")]
+    return any(name in present for name in names) if names else bool(present)

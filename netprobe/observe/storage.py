@@ -1,0 +1,38 @@
+"""Whether all nodes see one output folder: node 0 leaves a mark there, and the others look for it."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+PATIENCE_S = 1.5
+"""A network file system may show a new file late."""
+
+
+@contextlib.contextmanager
+def marked(folder: Path | None) -> Iterator[str]:
+    if folder is None:
+        yield ""
+        return
+    mark = folder / f".shared-{os.urandom(8).hex()}"
+    with contextlib.suppress(OSError):  # a full disk is reported as such
+        mark.touch()
+    try:
+        yield mark.name
+    finally:
+        with contextlib.suppress(OSError):
+            mark.unlink()
+
+
+def sees_mark(folder: Path, mark: str) -> bool:
+    """The mark comes from the network, so it is compared with names and never opened."""
+    deadline = time.monotonic() + PATIENCE_S
+    with contextlib.suppress(OSError):
+        while mark not in os.listdir(folder):
+            if time.monotonic() > deadline:
+                return False
+            os.utime(folder)  # makes an NFS client drop its cached listing
+            time.sleep(0.1)
+        return True
+    return False

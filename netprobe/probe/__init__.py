@@ -1,0 +1,1 @@
+"""Tests of the paths between the job's own nodes."""

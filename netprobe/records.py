@@ -1,0 +1,214 @@
+"""What a node observes. These records cross the control channel, so they check what they will be trusted with."""
+
+import ipaddress
+import socket
+from dataclasses import dataclass, field
+from typing import Literal
+
+from netprobe.settings import check_nic_name
+
+
+def address_number(address: str) -> int:
+    try:
+        return int.from_bytes(socket.inet_pton(socket.AF_INET, address), "big")
+    except OSError:
+        raise ValueError(f"{address[:40]!r} is not an IPv4 address") from None
+
+
+def check_port(port: int) -> None:
+    if not 0 < port < 65536:
+        raise ValueError(f"{port} is not a port")
+
+
+@dataclass(frozen=True)
+class Nic:
+    name: str
+    address: str | None
+    """The first IPv4 address, which is the one that gloo takes."""
+    prefix: int = 24
+    up: bool = True
+    mtu: int = 1500
+    other_addresses: list[str] = field(default_factory=list)
+    has_ipv6: bool = False
+    default_route: bool = False
+    bridge: bool = False
+    arp_ignore: int | None = None
+    arp_announce: int | None = None
+    rp_filter: int | None = None
+
+    def __post_init__(self) -> None:
+        check_nic_name(self.name)
+        for address in self.addresses:
+            address_number(address)
+        if not 0 <= self.prefix <= 32:
+            raise ValueError("not a prefix length")
+
+    @property
+    def addresses(self) -> list[str]:
+        return [self.address, *self.other_addresses] if self.address else []
+
+    @property
+    def subnet(self) -> tuple[int, int]:
+        return address_number(self.address or "0.0.0.0") >> (32 - self.prefix), self.prefix
+
+    @property
+    def cidr(self) -> str:
+        return str(ipaddress.ip_network(f"{self.address}/{self.prefix}", strict=False))
+
+    @property
+    def loopback(self) -> bool:
+        return (self.address or "").startswith("127.")
+
+    @property
+    def defect(self) -> str | None:
+        if not self.up:
+            return "is down"
+        if not self.address:
+            return "has no IPv4 address"
+        return f"has only the link-local address {self.address}" if self.address.startswith("169.254.") else None
+
+
+@dataclass(frozen=True)
+class RdmaPort:
+    device: str
+    port: int = 1
+    state: str = "ACTIVE"
+    ethernet: bool = True
+    rate_gbps: float = 0.0
+    netdev: str | None = None
+    """The interface in this container that the port serves."""
+    gid_index: int | None = None
+    """The RoCE v2 slot that holds the interface's IPv4 address."""
+    device_node: bool = True
+    """Whether /dev/infiniband has its uverbs node."""
+    bus_id: str = ""
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int
+    """The runtime's number for it, as in XPU_VISIBLE_DEVICES."""
+    bus_id: str
+    distances: dict[str, int] = field(default_factory=dict)
+    """To each RDMA device: 0 PIX, 1 PXB, 2 PHB, 3 NODE, 4 SYS."""
+    used_mib: int | None = None
+    uncorrected_errors: int | None = None
+
+
+@dataclass(frozen=True)
+class Cards:
+    visible: list[Card] = field(default_factory=list)
+    on_bus: int = 0
+    problem: str | None = None
+    """Why cards that are asked for, or are on the bus, cannot be used."""
+    health_unchecked: str | None = None
+    driver: str | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    memlock_bytes: int | None = None
+    """None is unlimited, or lifted by IPC_LOCK."""
+    open_files: int = 65536
+    shm_bytes: int | None = None
+    free_bytes: int | None = None
+    """In the output folder."""
+    hostname_address: str | None = None
+    proxy_variables: list[str] = field(default_factory=list)
+    no_proxy: str = ""
+    rdma_programs: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What this node's recipe and environment ask for."""
+
+    pinned_nic: str | None = None
+    preferred_nic: str | None = None
+    preferred_by: str = ""
+    forced_nics: dict[str, str] = field(default_factory=dict)
+    """Socket variables that the recipe's `env` sets, whatever we find."""
+    pinned_rails: list[str] = field(default_factory=list)
+    preferred_rails: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Node:
+    rank: int
+    hostname: str
+    nics: list[Nic]
+    network_id: str = ""
+    """Equal for agents in one network namespace of one machine."""
+    rdma: list[RdmaPort] = field(default_factory=list)
+    cards: Cards = field(default_factory=Cards)
+    host: Host = field(default_factory=Host)
+    wishes: Wishes = field(default_factory=Wishes)
+    versions: dict[str, str] = field(default_factory=dict)
+    agreed: dict[str, str] = field(default_factory=dict)
+    control_address: str = ""
+    master_address: str = ""
+    """What this node dialled to reach node 0."""
+    master_name_was_late: bool = False
+    clock_skew_s: float = 0.0
+    ephemeral_ports: list[int] = field(default_factory=list)
+    store_ports: list[int] = field(default_factory=list)
+    busy_ports: dict[str, str] = field(default_factory=dict)
+    """Store ports that node 0 wanted, and who holds them."""
+    storage_mark: str = ""
+
+    def __post_init__(self) -> None:
+        for port in (*self.ephemeral_ports, *self.store_ports):
+            check_port(port)
+
+    def nic(self, name: str | None) -> Nic | None:
+        return next((nic for nic in self.nics if nic.name == name), None)
+
+
+Outcome = Literal["ok", "intercepted", "stalled", "timeout", "refused", "unreachable", "reset", "stranger"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """One peer's NIC, to be dialled on each of the ports."""
+
+    node: int
+    nic: str
+    address: str
+    ports: list[int]
+    rail: str | None = None
+    """Our own NIC to dial from, for evidence about RDMA. Otherwise the kernel chooses, as it does for gloo."""
+
+    def __post_init__(self) -> None:
+        number = address_number(self.address)
+        if number == 0 or number >= address_number("224.0.0.0") or self.address.startswith("169.254."):
+            raise ValueError(f"{self.address} is not a node's address")
+        for port in self.ports:
+            check_port(port)
+
+
+@dataclass(frozen=True)
+class Path:
+    """What became of one dial."""
+
+    source: int
+    node: int
+    nic: str
+    port: int
+    outcome: Outcome
+    detail: str = ""
+    rail: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome in ("ok", "intercepted")
+
+
+@dataclass(frozen=True)
+class RdmaTest:
+    source: int
+    node: int
+    rail: str
+    """The source's NIC."""
+    passed: bool | None
+    """None if the program could not use the device at all."""
+    detail: str = ""

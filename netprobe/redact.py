@@ -1,0 +1,43 @@
+"""Keeps secrets out of reports and logs."""
+
+import re
+from collections.abc import Mapping
+
+MASK = "***"
+_SECRET_WORDS = r"token|secret|password|passwd|credentials?|api[_-]?key|access[_-]?key|private[_-]?key"
+_SECRET_NAME = re.compile(rf"({_SECRET_WORDS})$|(^|[_-])(secret|password)[_-]|[_-](key|pass|pwd|ak|sk|auth)$", re.I)
+_URL_USER = re.compile(r"(?<=://)[^/\s]{1,500}@")
+_ASSIGNMENT = re.compile(r"(?i)((?:[a-z]_|-|\b)(?:secret|password|api[_-]?key|(?:access|auth|hf|hub)[_-]token)=)\S+")
+_SHORTEST_SECRET = 6  # masking every "1" or "true" would only ruin the text
+
+
+def is_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and not re.search(r"(?i)(pad|eos|bos|unk|sep|cls|mask)[_-]token$", name)
+
+
+class Redactor:
+    def __init__(self, *environments: Mapping[str, str | None]) -> None:
+        secrets = {
+            value
+            for environment in environments
+            for name, value in environment.items()
+            if value and len(value) >= _SHORTEST_SECRET and is_secret(name)
+        }
+        self._secrets = sorted(secrets, key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, MASK)
+        return _ASSIGNMENT.sub(rf"\1{MASK}", _URL_USER.sub(f"{MASK}@", text))
+
+    def variable(self, name: str, value: str) -> str:
+        if is_secret(name):
+            return MASK
+        if name.lower().endswith("_proxy") and "://" not in value:
+            return re.sub(r"^.*@", f"{MASK}@", value)
+        return self.text(value)
+
+
+def printable(text: str) -> str:
+    """Text from a peer or a log cannot steer the terminal."""
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)

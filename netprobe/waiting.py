@@ -1,0 +1,73 @@
+"""Waiting with a deadline on things that asyncio cannot cancel."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+NETWORK_ERRORS = (OSError, EOFError, asyncio.TimeoutError)
+
+
+def in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
+    """Unlike asyncio.to_thread, a call that is stuck in DNS or on a dead mount cannot keep the process alive."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[T] = loop.create_future()
+
+    def settle(setter: Callable[[Any], None], value: Any) -> None:
+        if not future.done():
+            setter(value)
+
+    def call() -> None:
+        outcome: tuple[Callable[[Any], None], Any]
+        try:
+            outcome = future.set_result, function(*arguments)
+        except Exception as error:
+            outcome = future.set_exception, error
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(settle, *outcome)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+async def first_of(*futures: "asyncio.Future[Any]", timeout_s: float | None = None) -> bool:
+    """Whether one finished in time. None is cancelled."""
+    done, _ = await asyncio.wait(futures, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+    return bool(done)
+
+
+async def cancel(*tasks: "asyncio.Future[Any]") -> None:
+    # Before Python 3.12, wait_for swallows a cancellation that meets its result, so insist.
+    while pending := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(pending, timeout=0.1)
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def run_program(command: Sequence[str], timeout_s: float) -> tuple[int | None, str]:
+    """The exit code and all output. The code is None if the program could not start or had to be killed."""
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            start_new_session=True,
+        )
+    except OSError as error:
+        return None, f"{command[0]}: {error.strerror}"
+    finished = asyncio.ensure_future(process.communicate())
+    try:
+        if await first_of(finished, timeout_s=timeout_s):
+            return process.returncode, finished.result()[0].decode(errors="replace")
+        return None, f"{os.path.basename(command[0])} did not finish in {timeout_s:g} s"
+    finally:
+        if not finished.done():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await first_of(finished, timeout_s=1)  # a program that is stuck in a driver does not even die
+            finished.cancel()
