@@ -1,0 +1,84 @@
+"""The files of a model folder: whether they are whole, and what they hold."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from harness.data.cache import digest, file_digest
+from harness.models.config import Engine, config_file, read_json_object
+from netprobe.errors import InputError
+
+_SAFETENSORS = ("model.safetensors.index.json", "model.safetensors")
+_WEIGHTS = {
+    "paddleformers": _SAFETENSORS,
+    "paddlenlp": ("model_state.pdparams", "model_state.pdparams.index.json", *_SAFETENSORS, "pytorch_model.bin"),
+}
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.txt",
+)
+_MAX_HEADER_BYTES = 100 << 20  # the format's own limit
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+
+
+def weight_files(folder: Path, engine: Engine) -> list[Path]:
+    found = next((folder / name for name in _WEIGHTS[engine] if (folder / name).exists()), None)
+    if found is None:
+        raise InputError(
+            f"model.path: {folder} holds no weights: looked for {', '.join(_WEIGHTS[engine])}. Fetch the whole model."
+        )
+    if found.suffix != ".json":
+        return [found]
+    names = read_json_object(found).get("weight_map")
+    if not isinstance(names, dict) or not names:
+        raise InputError(f"{found}: there is no weight_map. Fetch the file again.")
+    return [folder / name for name in sorted(set(map(str, names.values())))]
+
+
+def check_weights(folder: Path, engine: Engine) -> None:
+    """An interrupted copy is noticed here, and not by one rank minutes into the job."""
+    for path in weight_files(folder, engine):
+        try:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                start = file.read(8)
+                if start == b"version ":
+                    raise InputError(f"{path}: this is a Git LFS pointer. Fetch the weights with `git lfs pull`.")
+                if path.suffix == ".safetensors":
+                    header_bytes = int.from_bytes(start, "little")
+                    header = json.loads(file.read(min(header_bytes, _MAX_HEADER_BYTES, size)))
+                    ends = (tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__")
+                    whole = size >= 8 + header_bytes + max(ends)
+                else:
+                    file.seek(max(size - 1, 0))
+                    whole = path.suffix != ".pdparams" or file.read(1) == b"."  # a pickle's last opcode
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read: {error.strerror}. Fetch the whole model.") from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            whole = False
+        if not whole:
+            raise InputError(f"{path}: the file is cut off or damaged ({size} bytes). Fetch it again.")
+
+
+def tokenizer_digest(folder: Path) -> str:
+    return digest({name: file_digest(folder / name) for name in _TOKENIZER_FILES if (folder / name).exists()})
+
+
+def model_digest(folder: Path, engine: Engine) -> str:
+    """Samples the weights, which may be 600 GB. Training changes nearly all of them, so samples tell models apart."""
+    samples = hashlib.sha256()
+    for path in weight_files(folder, engine):
+        try:
+            size = path.stat().st_size
+            with path.open("rb", buffering=0) as file:
+                for index in range(_SAMPLES):
+                    file.seek(max(size - _SAMPLE_BYTES, 0) * index // (_SAMPLES - 1))
+                    samples.update(file.read(_SAMPLE_BYTES))
+        except OSError as error:
+            raise InputError(f"{path}: cannot be read: {error.strerror}. Fetch the whole model.") from None
+    return digest([read_json_object(config_file(folder)), tokenizer_digest(folder), samples.hexdigest()])

@@ -1,0 +1,164 @@
+"""Models by hub name. Each hub's own client downloads into its own cache, so a copy that is there already is used."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from harness import events
+from harness.data.cache import take_turns
+from harness.models.config import read_shape
+from harness.models.folder import check_weights
+from harness.recipe.training import Model
+from netprobe.errors import InputError
+from netprobe.files import write_json
+
+DOWNLOAD_TIMEOUT_S = 24 * 3600
+REPORT_EVERY_S = 30
+_HUBS = {"huggingface": "Hugging Face", "modelscope": "ModelScope", "aistudio": "AI Studio", "paddlenlp": "PaddleNLP"}
+_SMALL_FILES = ["*.json", "*.model", "*.jinja", "*.txt"]
+_WEIGHT_FILES = {"paddleformers": ["*.safetensors"], "paddlenlp": ["*.pdparams", "*.safetensors"]}
+
+
+def is_hub_name(model: Model) -> bool:
+    return not os.path.isabs(model.path)
+
+
+def hub_of(model: Model) -> str:
+    """A name without an owner, such as ernie-3.0-base-zh, is one of PaddleNLP's built-in models."""
+    if "/" not in model.path:
+        return "paddlenlp"
+    hub = os.environ.get("DOWNLOAD_SOURCE") or "huggingface" if model.hub == "auto" else model.hub
+    if hub not in ("huggingface", "modelscope", "aistudio"):
+        raise InputError(f"DOWNLOAD_SOURCE is {hub!r}. Set it, or model.hub, to huggingface, modelscope or aistudio.")
+    return hub
+
+
+def _cache_root(hub: str) -> Path:
+    get = os.environ.get
+    home = get("HF_HOME") or f"{get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    roots = {
+        "huggingface": get("HF_HUB_CACHE") or f"{home}/hub",
+        "modelscope": get("MODELSCOPE_CACHE") or "~/.cache/modelscope",
+        "aistudio": get("AISTUDIO_CACHE") or "~/.cache/aistudio",
+        "paddlenlp": get("PPNLP_HOME") or "~/.paddlenlp",
+    }
+    return Path(roots[hub]).expanduser().absolute()
+
+
+def _own_path(model: Model, suffix: str) -> Path:
+    return _cache_root(hub_of(model)) / ".fleet-harness" / (model.path.replace("/", "--") + suffix)
+
+
+def local_folder(model: Model) -> Path | None:
+    """The model's folder, if all of it is on this node. Uses no network."""
+    if not is_hub_name(model):
+        return Path(model.path)
+    candidates = []
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        candidates.append(_cache_root(hub_of(model)) / json.loads(_own_path(model, ".json").read_bytes())["folder"])
+    if hub_of(model) == "huggingface":
+        repository = _cache_root("huggingface") / f"models--{model.path.replace('/', '--')}"
+        with contextlib.suppress(OSError):
+            candidates.append(repository / "snapshots" / (repository / "refs/main").read_text().strip())
+    return next(filter(_is_whole, candidates), None)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        check_weights(folder, read_shape(folder, {}).engine)
+    except InputError:
+        return False
+    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.txt"))
+
+
+def fetch_description(model: Model) -> Path:
+    """Config and tokenizer only, so that a mistake in the recipe or the data shows before the weights are fetched."""
+    return local_folder(model) or _fetch(model, _SMALL_FILES)
+
+
+def fetch_weights(model: Model, engine: str) -> Path:
+    return local_folder(model) or _fetch(model, _SMALL_FILES + _WEIGHT_FILES[engine])
+
+
+def _fetch(model: Model, patterns: list[str]) -> Path:
+    hub = hub_of(model)
+    # The lock lies in the cache, so nodes take turns only if they share that disk.
+    with take_turns(_own_path(model, ".lock"), f"downloading {model.path}", DOWNLOAD_TIMEOUT_S):
+        if folder := local_folder(model):
+            return folder
+        if patterns != _SMALL_FILES or hub == "paddlenlp":
+            events.emit("note", message=f"downloading {model.path} from {_HUBS[hub]} into {_cache_root(hub)}")
+        try:
+            with _reporting(model.path):
+                folder = Path(_download(hub, model, patterns)).absolute()
+        except Exception as error:  # Each client, and the HTTP library under it, has exceptions of its own.
+            raise InputError(_explain(hub, model, error)) from None
+        with contextlib.suppress(OSError):
+            write_json(_own_path(model, ".json"), {"version": 1, "folder": os.path.relpath(folder, _cache_root(hub))})
+        return folder
+
+
+def _download(hub: str, model: Model, patterns: list[str]) -> str:
+    if hub == "huggingface":
+        import huggingface_hub
+
+        return huggingface_hub.snapshot_download(model.path, allow_patterns=patterns)
+    if hub == "modelscope":
+        from modelscope.hub.snapshot_download import snapshot_download as from_modelscope
+
+        return from_modelscope(repo_id=model.path, allow_patterns=patterns)
+    if hub == "aistudio":
+        from aistudio_sdk.snapshot_download import snapshot_download as from_aistudio
+
+        return from_aistudio(repo_id=model.path, allow_patterns=patterns)
+    # Only PaddleNLP knows where its built-in models are, and importing it imports Paddle.
+    folder = _own_path(model, "")
+    command = [sys.executable, "-m", "harness.training.paddlenlp_engine.download", model.path, str(folder)]
+    child = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=DOWNLOAD_TIMEOUT_S)
+    if child.returncode:
+        raise OSError(child.stderr.strip().rpartition("\n")[2])
+    return str(folder)
+
+
+def _explain(hub: str, model: Model, error: Exception) -> str:
+    start = f"model.path: {model.path} is not a folder here, and could not be downloaded from {_HUBS[hub]}"
+    by_hand = "download the model elsewhere, copy its folder to each node or a shared disk, and set model.path to it"
+    if isinstance(error, ImportError):
+        return f"{start}: its client is not installed ({error}). Choose another model.hub, or {by_hand}."
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404):
+        return (
+            f"{start}: the hub answered {status}. Check the name (the owner is baidu on Hugging Face, and PaddlePaddle "
+            "on ModelScope and AI Studio) and, for a private model, your token. Write a folder as ./name."
+        )
+    cause = " ".join(str(error).split())[:300]
+    return (
+        f"{start} ({type(error).__name__}: {cause}). If this node is offline, {by_hand}. "
+        "Otherwise try another model.hub, or a mirror in HF_ENDPOINT."
+    )
+
+
+@contextlib.contextmanager
+def _reporting(name: str) -> Iterator[None]:
+    """The clients share no progress interface, but all of them write what they receive."""
+
+    def report() -> None:
+        while not finished.wait(REPORT_EVERY_S):
+            with contextlib.suppress(psutil.Error, OSError):
+                processes = [psutil.Process(), *psutil.Process().children()]
+                written = sum(process.io_counters().write_chars for process in processes)
+                events.emit("note", message=f"downloading {name}: about {written / 2**30:.1f} GiB written so far")
+
+    finished = threading.Event()
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()

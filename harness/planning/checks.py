@@ -1,0 +1,114 @@
+"""Everything that refuses a finetuning job before its nodes join."""
+
+import difflib
+import os
+import re
+import stat
+from pathlib import Path
+
+from harness.job import Shape
+from harness.models import hub
+from harness.models.config import ModelShape, config_file, published_shape, read_json_object, read_shape
+from harness.models.folder import check_weights
+from harness.planning.installation import check_installation
+from harness.planning.layout import check_layout, check_worker_count
+from harness.planning.memory import memory_warnings
+from harness.recipe.data import Data
+from harness.recipe.schema import Recipe
+from harness.recipe.training import Model
+from netprobe.errors import InputError
+
+
+def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool = True) -> list[str]:
+    """Raises InputError for what is known to be wrong, and returns warnings about what is untested.
+
+    `installed` and `files` say whether this machine is meant to have the job's packages, and its model and data.
+    """
+    if not recipe.model or not recipe.data:
+        check_worker_count(recipe.parallel, shape)
+        return []
+    if files and (faults := [*_model_faults(recipe.model), *_data_faults(recipe.data)]):
+        raise InputError("\n".join(faults))
+    folder = hub.local_folder(recipe.model)
+    folder = folder if folder and (files or config_file(folder).exists()) else None
+    model = find_shape(recipe.model, folder)
+    if folder and model and files:
+        check_weights(folder, model.engine)
+    warnings = check_settings(recipe, shape, model, folder)
+    if installed:
+        engine = model.engine if model else "paddlenlp" if hub.hub_of(recipe.model) == "paddlenlp" else None
+        warnings += check_installation(engine if recipe.model.engine == "auto" else recipe.model.engine, shape.device)
+    return warnings
+
+
+def find_shape(model: Model, folder: Path | None) -> ModelShape | None:
+    """None for a hub model that is neither here nor known."""
+    return read_shape(folder, model.config) if folder else published_shape(model.path, model.config)
+
+
+def check_settings(recipe: Recipe, shape: Shape, model: ModelShape | None, folder: Path | None) -> list[str]:
+    assert recipe.model and recipe.data
+    if model and recipe.model.engine not in ("auto", model.engine):
+        raise InputError(f"model.engine: this model needs {model.engine}, not {recipe.model.engine}. Set it to auto.")
+    check_layout(recipe.parallel, shape, model, recipe.train)
+    if weighted := [file.path for file in recipe.data.eval or () if file.weight != 1]:
+        raise InputError(f"data.eval: evaluation reads each record once. Remove the weight of {weighted[0]}.")
+    if not model:
+        return []
+    warnings = memory_warnings(recipe, shape, model)
+    if shape.device == "xpu" and shape.nproc_per_node % recipe.parallel.tp:
+        warnings.append(
+            f"parallel.tp {recipe.parallel.tp} does not divide the {shape.nproc_per_node} cards of a node, so every "
+            "layer's activations cross the network. Keep tp inside a node, and use pp between nodes."
+        )
+    if model.engine == "paddlenlp":
+        from harness.training.paddlenlp_engine.settings import check as check_classifier
+
+        return warnings + check_classifier(recipe, shape)
+    if recipe.data.max_length > model.positions and "max_length" in recipe.data.model_fields_set:
+        warnings.append(f"data.max_length is beyond the {model.positions} positions that the model was trained for.")
+    from harness.training.paddleformers_engine.settings import check as check_chat_model
+
+    return warnings + check_chat_model(recipe, shape, read_json_object(config_file(folder)) if folder else None)
+
+
+def _similar(path: str) -> str:
+    folder, name = os.path.split(path)
+    try:
+        close = difflib.get_close_matches(name, os.listdir(folder), 1, 0.8)
+    except OSError:
+        close = []
+    if close:
+        return f"Did you mean {close[0]}?"
+    return "A path in a recipe is relative to the recipe's file; one on the command line, to the working directory."
+
+
+def _model_faults(model: Model) -> list[str]:
+    if hub.is_hub_name(model):
+        if "/" in model.path or re.match(r"(ernie|rocketqa|uie)[-a-z0-9.]+$", model.path):
+            return []
+        return [f"model.path: there is no folder {model.path}, and a hub name is written as owner/name."]
+    if not os.path.exists(model.path):
+        return [f"model.path: there is no folder {model.path}. {_similar(model.path)}"]
+    if not os.path.isdir(model.path):
+        return [f"model.path: {model.path} is a file. Name the model's folder."]
+    return []
+
+
+def _data_faults(data: Data) -> list[str]:
+    paths = [("data.train", file.path) for file in data.train] + [("data.eval", file.path) for file in data.eval or ()]
+    faults = []
+    for key, path in paths + ([("data.chat_template", data.chat_template)] if data.chat_template else []):
+        try:
+            mode = os.stat(path).st_mode
+            if stat.S_ISREG(mode):
+                open(path, "rb").close()
+            else:
+                kind = "a folder. List the files in it" if stat.S_ISDIR(mode) else "not a regular file. Save it as one"
+                faults.append(f"{key}: {path} is {kind}.")
+        except FileNotFoundError:
+            hint = "Patterns are not expanded: list the files." if "*" in path else _similar(path)
+            faults.append(f"{key}: there is no file {path}. {hint}")
+        except OSError as error:
+            faults.append(f"{key}: {path} cannot be read: {error.strerror}.")
+    return faults

@@ -1,0 +1,101 @@
+"""Whether Paddle and the engine are installed, in versions that work, read from metadata without importing them."""
+
+import json
+import shlex
+import sys
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.version import InvalidVersion, Version
+
+from netprobe.errors import InputError
+
+XPU_INDEX = "https://www.paddlepaddle.org.cn/packages/stable/xpu-p800/"
+_PADDLES = ("paddlepaddle-xpu", "paddlepaddle-gpu", "paddlepaddle")
+# The engines reach into their library's Trainer, so another release of it is another engine.
+_ENGINE_VERSIONS = {"paddleformers": "1.2.0", "paddlenlp": "3.0.0b4"}
+# paddleformers 1.2.0 fails to import on Paddle 3.1, and the vendor's guide installs a development build of 3.3.
+_OLDEST_PADDLE = {"paddleformers": (3, 3), "paddlenlp": (3, 0)}
+_TESTED_PADDLE = (3, 3)
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _release(version: str) -> tuple[int, ...] | None:
+    """None for a build from source, which calls itself 0.0.0."""
+    try:
+        release = Version(version).release
+    except InvalidVersion:
+        return None
+    return release if any(release) else None
+
+
+def pip_line(*extras: str) -> str:
+    """The command that adds extras to this installation. The project is not on PyPI, so it names the source."""
+    try:
+        origin = json.loads(metadata.distribution("fleet-harness").read_text("direct_url.json") or "{}")
+    except (metadata.PackageNotFoundError, ValueError):
+        origin = {}
+    chosen, checkout = f"[{','.join(extras)}]", Path(__file__).parents[2]
+    if origin.get("dir_info", {}).get("editable"):
+        arguments = ["-e", unquote(urlsplit(origin["url"]).path) + chosen]
+    elif (checkout / "setup.cfg").exists():
+        arguments = ["-e", f"{checkout}{chosen}"]
+    elif vcs := origin.get("vcs_info"):
+        arguments = [f"fleet-harness{chosen} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
+    else:
+        # pip finds the installed copy, and adds only what its extras need.
+        arguments = [f"fleet-harness{chosen}"]
+    index = ["--extra-index-url", XPU_INDEX] if "xpu" in extras else []
+    return shlex.join([sys.executable, "-m", "pip", "install", *arguments, *index])
+
+
+def check_installation(engine: str | None, device: str) -> list[str]:
+    """`engine` is None while the model is still to be downloaded: either will do then."""
+    engine = engine or next(filter(_version, _ENGINE_VERSIONS), "paddleformers")
+    paddles = {name: version for name in _PADDLES if (version := _version(name))}
+    library = _version(engine)
+    if missing := [extra for extra, there in ((device, paddles), (engine, library)) if not there]:
+        what = " and ".join("Paddle" if extra == device else extra for extra in missing)
+        rival = next((other for other in _ENGINE_VERSIONS if other != engine and _version(other)), None)
+        where = f" It cannot share a virtualenv with {rival}, so make another, and use its python" if rival else ""
+        raise InputError(
+            f"This job needs {what}, which {'are' if len(missing) > 1 else 'is'} not installed.{where or ' Run'}"
+            f"{' in' if where else ''}:\n  {pip_line(*((device, engine) if rival else missing))}"
+        )
+    if device == "xpu" and "paddlepaddle-xpu" not in paddles:
+        raise InputError(
+            f"The job runs on XPU, but the installed Paddle is {next(iter(paddles))}, which cannot use the cards. "
+            f"Uninstall it, and run:\n  {pip_line('xpu')}"
+        )
+    assert library
+    name, version = next(iter(paddles.items()))
+    warnings = _check_engine(engine, library) + _check_paddle(engine, name, version, device)
+    if len(paddles) > 1:
+        warnings.append(f"{' and '.join(paddles)} are both installed, and overwrite each other's files. Keep one.")
+    return warnings
+
+
+def _check_engine(engine: str, version: str) -> list[str]:
+    wanted, release = _ENGINE_VERSIONS[engine], _release(version)
+    if release and release[:2] != Version(wanted).release[:2]:
+        raise InputError(
+            f"{engine} {version} is installed, and this release needs {wanted}. Run:\n  {pip_line(engine)}"
+        )
+    return [] if version == wanted else [f"{engine} {version} is untested; {wanted} is the tested release."]
+
+
+def _check_paddle(engine: str, name: str, version: str, device: str) -> list[str]:
+    release = _release(version)
+    if release and release[:2] < _OLDEST_PADDLE[engine]:
+        oldest = ".".join(map(str, _OLDEST_PADDLE[engine]))
+        raise InputError(f"{name} {version} is too old: {engine} needs {oldest} or later. Run:\n  {pip_line(device)}")
+    if not release or release[:2] != _TESTED_PADDLE:
+        return [f"{name} {version} is untested with {engine}; Paddle {'.'.join(map(str, _TESTED_PADDLE))} is tested."]
+    return []

@@ -1,0 +1,132 @@
+"""Which parallel layouts a model, a batch and a number of workers allow."""
+
+from collections.abc import Iterable, Iterator
+from math import log
+
+from harness.job import Shape
+from harness.models.config import ModelShape
+from harness.recipe.training import Parallel, Train
+from netprobe.errors import InputError
+
+SUGGESTIONS = 4
+
+
+def data_parallel(parallel: Parallel, shape: Shape) -> int:
+    return shape.world_size // (parallel.tp * parallel.pp * parallel.sharding)
+
+
+def replicas(parallel: Parallel, shape: Shape) -> int:
+    """Copies of the model that each take a part of the batch."""
+    return shape.world_size // (parallel.tp * parallel.pp)
+
+
+def describe(parallel: Parallel, shape: Shape) -> str:
+    stage = f" (stage {parallel.sharding_stage})" if parallel.sharding > 1 else ""
+    return (
+        f"dp {data_parallel(parallel, shape)} x sharding {parallel.sharding}{stage} x "
+        f"pp {parallel.pp} x tp {parallel.tp}"
+    )
+
+
+def as_overrides(parallel: Parallel, current: Parallel) -> str:
+    """The command line that turns the current layout into this one."""
+    always = ("tp", "pp", "sharding")
+    values = {key: value for key, value in parallel if key in always or value != getattr(current, key)}
+    return " ".join(f"parallel.{key}={'null' if v is None else str(v).lower()}" for key, v in values.items())
+
+
+def _worker_faults(parallel: Parallel, shape: Shape) -> Iterator[str]:
+    needed = parallel.tp * parallel.pp * parallel.sharding
+    if shape.world_size % needed:
+        yield (
+            f"tp {parallel.tp} x pp {parallel.pp} x sharding {parallel.sharding} needs {needed} workers or a multiple, "
+            f"and the job has {shape.world_size} ({shape.nnodes} x {shape.nproc_per_node} a node)"
+        )
+
+
+def _model_faults(parallel: Parallel, model: ModelShape) -> Iterator[str]:
+    if model.engine == "paddlenlp":
+        if parallel.tp > 1 or parallel.pp > 1:
+            yield "ERNIE 1.0 to 3.0 have no tensor or pipeline parallelism: tp and pp must be 1"
+        return
+    sizes = {
+        "attention heads": model.heads,
+        "key/value heads": model.kv_heads,
+        "feed-forward units": model.ffn,
+        "vocabulary entries": model.vocabulary,
+        "experts": model.experts,
+    }
+    if uneven := [f"{size} {name}" for name, size in sizes.items() if size % parallel.tp]:
+        yield f"tp {parallel.tp} does not divide the model's {', '.join(uneven)}"
+    if parallel.pp > model.layers:
+        yield f"pp {parallel.pp} is more than the model's {model.layers} layers"
+
+
+def _batch_faults(parallel: Parallel, shape: Shape, train: Train) -> Iterator[str]:
+    if shape.world_size % (parallel.tp * parallel.pp):
+        return
+    unit = replicas(parallel, shape) * train.micro_batch_size
+    if train.global_batch_size % unit:
+        below = train.global_batch_size // unit * unit
+        yield (
+            f"train.global_batch_size {train.global_batch_size} is not a multiple of {unit}: "
+            f"{replicas(parallel, shape)} data-parallel workers (dp x sharding) x train.micro_batch_size "
+            f"{train.micro_batch_size}; {f'{below} or ' if below else ''}{below + unit} would work"
+        )
+
+
+def _faults(parallel: Parallel, shape: Shape, model: ModelShape | None, train: Train | None) -> list[str]:
+    return [
+        *_worker_faults(parallel, shape),
+        *(_model_faults(parallel, model) if model else ()),
+        *(_batch_faults(parallel, shape, train) if train else ()),
+    ]
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def workable(current: Parallel, shape: Shape, model: ModelShape | None, train: Train | None) -> Iterator[Parallel]:
+    """The layouts without a fault. On cards, a tensor-parallel group stays inside a node."""
+    for tp in _divisors(shape.nproc_per_node if shape.device == "xpu" else shape.world_size):
+        for pp in _divisors(shape.world_size // tp):
+            for sharding in _divisors(shape.world_size // tp // pp):
+                moe = bool(model and model.experts)
+                candidate = current.model_copy(
+                    update={
+                        "tp": tp,
+                        "pp": pp,
+                        "sharding": sharding,
+                        "sharding_stage": min(current.sharding_stage, 1 if pp > 1 else 2 if tp > 1 else 3),
+                        "sequence_parallel": tp > 1 and (current.sequence_parallel or moe),
+                        "pp_layers": current.pp_layers if pp == current.pp else None,
+                    }
+                )
+                offload_allowed = not (train and train.offload_optimizer and data_parallel(candidate, shape) > 1)
+                if offload_allowed and not _faults(candidate, shape, model, train):
+                    yield candidate
+
+
+def nearest(candidates: Iterable[Parallel], current: Parallel) -> list[Parallel]:
+    def distance(other: Parallel) -> float:
+        return sum(abs(log(getattr(other, key) / getattr(current, key))) for key in ("tp", "pp", "sharding"))
+
+    return sorted(candidates, key=distance)
+
+
+def check_layout(parallel: Parallel, shape: Shape, model: ModelShape | None, train: Train | None) -> None:
+    if not (faults := _faults(parallel, shape, model, train)):
+        return
+    lines = ["parallel: this layout is impossible:", *(f"  {fault}" for fault in faults)]
+    if options := nearest(workable(parallel, shape, model, train), parallel)[:SUGGESTIONS]:
+        lines.append(f"Layouts that would work on {shape.world_size} worker{'s' * (shape.world_size > 1)}:")
+        lines += [f"  {as_overrides(option, parallel)}  (dp {data_parallel(option, shape)})" for option in options]
+    if any(_worker_faults(parallel, shape)):
+        lines.append("Or change the number of workers: cluster.nnodes, cluster.nproc_per_node or --local-nodes.")
+    raise InputError("\n".join(lines))
+
+
+def check_worker_count(parallel: Parallel, shape: Shape) -> None:
+    """The part of the layout's check that needs no model, and so holds for `command` too."""
+    check_layout(parallel, shape, None, None)

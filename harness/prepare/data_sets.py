@@ -1,0 +1,188 @@
+"""The recipe's data files into the cache: tokenised one by one, then mixed and packed."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.data.cache import build_once, digest, file_digest
+from harness.data.chat import ChatTokenizer
+from harness.data.labelled import label_name
+from harness.data.packing import choose, pack
+from harness.data.records import BadRecord, list_names
+from harness.data.store import CACHE_VERSION, TokenFolder
+from harness.data.tokenise import tokenise_chat, tokenise_labelled
+from harness.data.wordpiece import WordPiece
+from harness.models.config import ModelShape
+from harness.models.folder import tokenizer_digest
+from harness.planning.memory import sequence_limit
+from harness.prepare.remarks import skipped_records
+from harness.recipe.data import DataFile
+from harness.recipe.schema import Recipe
+from netprobe.errors import InputError
+from netprobe.version import VERSION
+
+# How long to wait for another node that tokenises the same file, before doing it too.
+PATIENCE_S = 3600
+_SHORTEST_ENCODER_INPUT = 5  # [CLS] a [SEP] b [SEP]
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    file: DataFile
+    folder: Path
+    summary: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Split:
+    """The training or the evaluation data."""
+
+    files: list[Tokenised]
+    folder: Path
+    summary: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: Split
+    eval: Split | None
+    limit: int
+    steps_per_epoch: int
+    total_steps: int
+    labels: list[str]
+    stop_ids: list[int]
+
+
+class Preparation:
+    def __init__(self, recipe: Recipe, model: ModelShape, model_dir: Path, cache: Path) -> None:
+        assert recipe.data
+        self._data, self._train, self._model = recipe.data, recipe.train, model
+        self._model_dir, self._cache = model_dir, cache
+        self._classifies = model.engine == "paddlenlp"
+        self._limit = sequence_limit(recipe, model)
+
+    @cached_property
+    def tokenizer(self) -> ChatTokenizer | WordPiece:
+        """Loaded only when a file is not in the cache."""
+        if self._classifies:
+            return WordPiece(self._model_dir)
+        return ChatTokenizer(self._model_dir, self._data.chat_template)
+
+    def run(self) -> PreparedData:
+        if self._classifies and self._limit < _SHORTEST_ENCODER_INPUT:
+            raise InputError(f"data.max_length: {self._limit} leaves no room for text beside [CLS] and [SEP].")
+        train_files = [self._tokenise(file) for file in self._data.train]
+        eval_files = [self._tokenise(file) for file in self._data.eval or ()]
+        labels = self._labels(train_files, eval_files) if self._classifies else []
+        train = self._group(train_files, labels, self._train.seed, shuffle=self._data.shuffle)
+        steps = math.ceil(train.summary["sequences"] / self._train.global_batch_size)
+        return PreparedData(
+            train=train,
+            eval=self._group(eval_files, labels, 0, shuffle=False) if eval_files else None,
+            limit=self._limit,
+            steps_per_epoch=steps,
+            total_steps=self._train.max_steps or math.ceil(Fraction(str(self._train.epochs)) * steps),
+            labels=labels,
+            stop_ids=train_files[0].summary.get("stop_ids", []),
+        )
+
+    @cached_property
+    def _settings(self) -> list[object]:
+        """All but the file itself that its tokens depend on."""
+        template = self._data.chat_template and file_digest(self._data.chat_template)
+        reading = self._data.model_dump(include={"too_long", "encoding", "columns"})
+        tokenizer = tokenizer_digest(self._model_dir)
+        return [VERSION, CACHE_VERSION, self._model.engine, tokenizer, template, self._limit, reading]
+
+    def _tokenise(self, file: DataFile) -> Tokenised:
+        content = file_digest(file.path)
+        folder = self._cache / f"tokens-{digest([content, self._settings])}"
+        summary = build_once(folder, partial(self._write_tokens, file.path, content), PATIENCE_S)
+        if summary["largest_id"] >= self._model.vocabulary:
+            raise InputError(
+                f"{self._model_dir}: the tokenizer gives token {summary['largest_id']}, beyond the model's vocabulary "
+                f"of {self._model.vocabulary}. Copy the model's own tokenizer files here."
+            )
+        if not summary["sizes"]["ends"]:
+            reasons = skipped_records(file.path, summary, self._limit)
+            raise InputError("\n".join([f"{file.path}: no record is left to train or evaluate on.", *reasons]))
+        return Tokenised(file, folder, summary)
+
+    def _write_tokens(self, path: str, content: str, folder: Path) -> dict[str, Any]:
+        if isinstance(self.tokenizer, WordPiece):
+            summary = tokenise_labelled(path, self._data, self._limit, self.tokenizer, folder)
+        else:
+            summary = tokenise_chat(path, self._data, self._limit, self.tokenizer, folder)
+            try:
+                summary["stop_ids"] = self.tokenizer.stop_ids
+            except BadRecord:  # The template insists on more than a user's turn and a reply.
+                summary["stop_ids"] = []
+        if file_digest(path) != content:
+            raise InputError(f"{path}: the file changed while it was read. Run the job again once it is complete.")
+        return summary | {"version": CACHE_VERSION}
+
+    def _labels(self, train: list[Tokenised], evaluation: list[Tokenised]) -> list[str]:
+        seen = {label for file in train for label in file.summary["labels"]}
+        if self._data.labels:
+            labels, source = [_label(label) for label in self._data.labels], "data.labels"
+        elif seen <= set(self._model.labels):
+            labels, source = self._model.labels, "the model's labels"
+        else:
+            numbered = all(label.removeprefix("-").isdecimal() and len(label) < 20 for label in seen)
+            labels, source = sorted(seen, key=int if numbered else str), "the training data's labels"
+        if len(seen) < 2:
+            raise InputError(f"{train[0].file.path}: every record has the label {list_names(seen)}; two are needed.")
+        known = set(labels)
+        for file in train + evaluation:
+            for label, found in file.summary["labels"].items():
+                if label not in known:
+                    raise InputError(
+                        f"{file.file.path}:{found['line']}: the label {label[:40]!r} is not among {source} "
+                        f"({list_names(labels)}). Correct it, or list all classes in data.labels."
+                    )
+        return labels
+
+    def _group(self, files: list[Tokenised], labels: list[str], seed: int, *, shuffle: bool) -> Split:
+        packing = self._data.packing and not self._classifies
+        names, weights = [file.folder.name for file in files], [file.file.weight for file in files]
+        index_of = {label: index for index, label in enumerate(labels)}
+
+        def write(folder: Path) -> dict[str, Any]:
+            stores = [TokenFolder(file.folder) for file in files]
+            lengths = np.concatenate([store.lengths() for store in stores])
+            members = choose([len(store) for store in stores], weights, seed)
+            if packing:
+                if shuffle:
+                    np.random.RandomState([seed, 0, 2]).shuffle(members)
+                members, ends = pack(members, lengths, self._limit, keep_order=not shuffle)
+            else:
+                ends = np.arange(1, len(members) + 1)
+            for name, array in (("members", members), ("ends", ends)):
+                (folder / name).write_bytes(array.astype("<i8", copy=False).data)
+            chosen = lengths[members]
+            return {
+                "version": CACHE_VERSION,
+                "token_folders": names,
+                "classes": [[index_of[label] for label in file.summary["labels"]] for file in files]
+                if labels
+                else None,
+                "examples": len(members),
+                "sequences": len(ends),
+                "tokens": int(chosen.sum()),
+                "longest": int(np.add.reduceat(chosen, np.concatenate([[0], ends[:-1]])).max()),
+            }
+
+        folder = self._cache / f"set-{digest([names, weights, labels, seed, shuffle, packing])}"
+        return Split(files, folder, build_once(folder, write, PATIENCE_S))
+
+
+def _label(name: str) -> str:
+    try:
+        return label_name(name)
+    except BadRecord:
+        raise InputError(f"data.labels: {name!r} cannot name a class: it stands for a missing value.") from None

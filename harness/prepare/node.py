@@ -1,0 +1,41 @@
+"""The preparation of a real run."""
+
+from typing import Any
+
+from harness import events
+from harness.job import Job
+from harness.models import hub
+from harness.models.config import read_shape
+from harness.models.folder import check_weights
+from harness.planning.checks import check_settings
+from harness.planning.installation import check_installation
+from harness.prepare.data_sets import Preparation
+from harness.prepare.remarks import data_warnings, summary_line
+
+
+def prepare(job: Job) -> dict[str, Any]:
+    recipe = job.recipe
+    assert recipe.model
+    was_here = hub.local_folder(recipe.model) is not None
+    folder = hub.fetch_description(recipe.model)
+    model = read_shape(folder, recipe.model.config)
+    if not was_here:  # The agent could not see this model's config.
+        check_settings(recipe, job.shape, model, folder)
+        check_installation(model.engine, job.shape.device)
+
+    data = Preparation(recipe, model, folder, recipe.run_dir / "cache").run()
+    events.emit("note", message=summary_line(data))
+    for warning in data_warnings(recipe, data):
+        events.emit("warning", message=warning)
+
+    folder = hub.fetch_weights(recipe.model, model.engine)
+    check_weights(folder, model.engine)
+    return {
+        "engine": model.engine,
+        "model_dir": str(folder),
+        "total_steps": data.total_steps,
+        "train": str(data.train.folder),
+        "eval": str(data.eval.folder) if data.eval else None,
+        "labels": data.labels,
+        "stop_ids": data.stop_ids,
+    }

@@ -1,0 +1,86 @@
+"""The plan that `--dry-run` prints. It also works on a bare install or without the model, and says what it left out."""
+
+import tempfile
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+
+from harness.data.conversations import read_conversations
+from harness.data.labelled import read_labelled
+from harness.data.text import open_text
+from harness.job import Job
+from harness.models import hub
+from harness.models.config import ModelShape
+from harness.planning import layout, memory
+from harness.planning.checks import find_shape
+from harness.prepare.remarks import counted
+
+Rows = list[tuple[str, str]]
+
+
+def describe_plan(job: Job) -> str:
+    assert job.recipe.model
+    folder = hub.local_folder(job.recipe.model)
+    model = find_shape(job.recipe.model, folder)
+    rows = [_model_row(job, model), *_layout_rows(job), *_memory_rows(job, model)]
+    if folder and model and all(map(find_spec, ("numpy", "tokenizers", "sentencepiece"))):
+        from harness.prepare.statistics import data_rows
+
+        with tempfile.TemporaryDirectory(prefix="fleet-harness-") as cache:
+            rows += data_rows(job.recipe, model, folder, Path(cache))
+    else:
+        reason = "the engine's tokenizer is not installed" if folder else "the model is not downloaded yet"
+        rows += [*_record_rows(job, model), ("tokens", f"lengths and steps are not checked: {reason}")]
+    return "".join(f"{name:<9}{text.replace(chr(10), chr(10) + ' ' * 9)}\n" for name, text in rows)
+
+
+def _model_row(job: Job, model: ModelShape | None) -> tuple[str, str]:
+    assert job.recipe.model
+    if not model:
+        return "model", f"{job.recipe.model.path}: not downloaded yet, so its shape is not checked"
+    size = f"{model.parameters / 1e9:.1f}B" if model.parameters >= 1e9 else f"{model.parameters / 1e6:.1f}M"
+    experts = f", {model.experts} experts" if model.experts else ""
+    method = f"LoRA of rank {job.recipe.model.lora.rank}" if job.recipe.model.lora else "all weights trained"
+    return "model", (
+        f"{job.recipe.model.path}\n{size} parameters, {model.layers} layers, {model.heads} heads, {model.kv_heads} "
+        f"key/value heads{experts}; {method}; engine {model.engine}"
+    )
+
+
+def _layout_rows(job: Job) -> Rows:
+    parallel, train, shape = job.recipe.parallel, job.recipe.train, job.shape
+    replicas = layout.replicas(parallel, shape)
+    passes = train.global_batch_size // (replicas * train.micro_batch_size)
+    workers = f"{counted(shape.nnodes, 'node')} x {counted(shape.nproc_per_node, 'worker')} on {shape.device}"
+    batch = f"{replicas} data-parallel x {passes} accumulated x {train.micro_batch_size} a micro-batch"
+    return [
+        ("layout", f"{layout.describe(parallel, shape)}; {workers}"),
+        ("batch", f"{counted(train.global_batch_size, 'sequence')} a step: {batch}"),
+    ]
+
+
+def _memory_rows(job: Job, model: ModelShape | None) -> Rows:
+    if not model:
+        return []
+    needed = memory.estimate(job.recipe, job.shape, model)
+    parts = ", ".join(f"{name} {size / memory.GIB:.1f}" for name, size in asdict(needed).items())
+    text = f"an estimate: {needed.total / memory.GIB:.1f} GiB on the fullest card, of a P800's 96 GiB\n{parts}"
+    if not needed.fits:
+        better = memory.suggest(job.recipe, job.shape, model)
+        text += f"\nthat does not fit; try {better or 'a lower data.max_length or train.micro_batch_size'}"
+    return [("memory", text)]
+
+
+def _record_rows(job: Job, model: ModelShape | None) -> Rows:
+    data, recipe_model = job.recipe.data, job.recipe.model
+    assert data and recipe_model
+    engine = model.engine if model else "paddlenlp" if hub.hub_of(recipe_model) == "paddlenlp" else recipe_model.engine
+    if engine == "auto":
+        return [("data", "not checked: set model.engine to say whether it holds conversations or labelled texts")]
+    rows = []
+    for name, files in (("train", data.train), ("eval", data.eval or [])):
+        for file in files:
+            with open_text(file.path, data.encoding) as text:
+                records = read_labelled(text, data.columns) if engine == "paddlenlp" else read_conversations(text)
+                rows.append((name, f"{file.path}: {counted(sum(1 for _ in records), 'record')}"))
+    return rows

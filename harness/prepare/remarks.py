@@ -1,0 +1,85 @@
+"""What the operator should know about the data: nothing is cut or left out in silence."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from harness.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from harness.prepare.data_sets import PreparedData
+
+_NOTES = {
+    "truncated": "too long, and truncated to {limit} tokens (data.max_length); the longest has {longest}",
+    "too-long": "too long for {limit} tokens (data.max_length), and skipped; the longest has {longest}",
+    "prompt-too-long": "too long, and skipped: the prompt alone fills {limit} tokens (data.max_length)",
+    "no-reply": "skipped: no reply to train on",
+    "no-text": "skipped: no text",
+}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def skipped_records(path: str, summary: dict[str, Any], limit: int) -> list[str]:
+    remarks = []
+    for what, note in summary["notes"].items():
+        lines = ", ".join(map(str, note["lines"])) + (", ..." if note["count"] > len(note["lines"]) else "")
+        reason = _NOTES[what].format(limit=limit, longest=summary["longest_record"])
+        remarks.append(
+            f"{path}: {note['count']:,} of {counted(summary['records'], 'record')} {reason} "
+            f"(line{'s' * (note['count'] > 1)} {lines})."
+        )
+    return remarks
+
+
+def summary_line(data: PreparedData) -> str:
+    train = data.train.summary
+    return (
+        f"data: {counted(train['examples'], 'record')}, {counted(train['tokens'], 'token')} in "
+        f"{counted(train['sequences'], 'sequence')}; {counted(data.steps_per_epoch, 'step')} an epoch, "
+        f"{data.total_steps:,} in all"
+    )
+
+
+def data_warnings(recipe: Recipe, data: PreparedData) -> list[str]:
+    warnings = []
+    for file in data.train.files + (data.eval.files if data.eval else []):
+        warnings += skipped_records(file.file.path, file.summary, data.limit)
+    train, size = data.train.summary, recipe.train.global_batch_size
+    if train["sequences"] < size:
+        packed = train["sequences"] < train["examples"]
+        warnings.append(
+            f"The training data is less than one batch: {counted(train['examples'], 'record')}"
+            f"{' packed into ' + counted(train['sequences'], 'sequence') if packed else ''}, and "
+            f"train.global_batch_size is {size}. Each step trains on all of it. For more steps, lower the batch size"
+            f"{', or set data.packing to false' if packed else ''}."
+        )
+    if recipe.train.warmup_steps >= data.total_steps:
+        warnings.append(
+            f"train.warmup_steps is {recipe.train.warmup_steps} and the run has {counted(data.total_steps, 'step')}, "
+            "so the learning rate never reaches train.learning_rate."
+        )
+    return list(dict.fromkeys(warnings + _label_warnings(data)))
+
+
+def class_counts(data: PreparedData) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for file in data.train.files:
+        counts.update({label: found["count"] for label, found in file.summary.get("labels", {}).items()})
+    return counts
+
+
+def _label_warnings(data: PreparedData) -> list[str]:
+    counts, warnings = class_counts(data), []
+    if len(counts) > max(20, counts.total() // 2):
+        warnings.append(
+            f"{len(counts):,} classes in {counts.total():,} records: is data.columns.label the right column?"
+        )
+    first_spelling: dict[str, str] = {}
+    for label in counts:
+        if (other := first_spelling.setdefault(label.casefold(), label)) != label:
+            warnings.append(f"The labels {other!r} and {label!r} differ only in case, and count as two classes.")
+    return warnings

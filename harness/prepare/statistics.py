@@ -1,0 +1,71 @@
+"""The plan's rows about tokenised data: lengths, steps, and one example as the model will see it."""
+
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from harness.data.chat import ChatTokenizer
+from harness.data.store import MARK, TokenFolder
+from harness.models.config import ModelShape
+from harness.prepare.data_sets import Preparation, PreparedData, Tokenised
+from harness.prepare.remarks import class_counts, counted, data_warnings
+from harness.recipe.schema import Recipe
+
+_SHOWN_CHARACTERS = 400
+_SHOWN_PARTS = 8
+_SHOWN_CLASSES = 20
+
+
+def data_rows(recipe: Recipe, model: ModelShape, model_dir: Path, cache: Path) -> list[tuple[str, str]]:
+    preparation = Preparation(recipe, model, model_dir, cache)
+    data = preparation.run()
+    rows = [("train", _describe_file(file, data)) for file in data.train.files]
+    rows += [("eval", _describe_file(file, data)) for file in (data.eval.files if data.eval else ())]
+    if data.labels:
+        counts = class_counts(data)
+        shown = ", ".join(f"{_visible(label)} ({counts[label]:,})" for label in data.labels[:_SHOWN_CLASSES])
+        rows.append(("classes", f"{len(data.labels)}: {shown}{', ...' * (len(data.labels) > _SHOWN_CLASSES)}"))
+    train = data.train.summary
+    filled = train["tokens"] / (train["sequences"] * data.limit)
+    steps = (
+        f"{data.total_steps:,} in all, {data.steps_per_epoch:,} an epoch; an epoch is "
+        f"{counted(train['examples'], 'record')} in {counted(train['sequences'], 'sequence')}, "
+        f"which fill {filled:.0%} of {data.limit:,} tokens"
+    )
+    rows += [("steps", steps), ("example", _example(preparation, data))]
+    return rows + [("warning", warning) for warning in data_warnings(recipe, data)]
+
+
+def _describe_file(file: Tokenised, data: PreparedData) -> str:
+    store = TokenFolder(file.folder)
+    lengths = store.lengths()
+    least, median, p95, most = np.percentile(lengths, [0, 50, 95, 100], method="higher")
+    weight = f", weight {file.file.weight:g}" if file.file.weight != 1 else ""
+    trained = "" if data.labels else f", {store.targets.sum():,} of them trained"
+    return (
+        f"{file.file.path}: {counted(file.summary['records'], 'record')}{weight}\n"
+        f"{counted(len(store.tokens), 'token')}{trained}; length min {least}, median {median}, p95 {p95}, max {most}"
+    )
+
+
+def _example(preparation: Preparation, data: PreparedData) -> str:
+    file, tokenizer = data.train.files[0], preparation.tokenizer
+    store = TokenFolder(file.folder)
+    tokens = store.example(0).tolist()
+    if not isinstance(tokenizer, ChatTokenizer):
+        label = list(file.summary["labels"])[store.targets[0]]
+        return f"{_visible(tokenizer.decode([token % MARK for token in tokens]))}\nlabel: {_visible(label)}"
+    parts = []
+    for trained, run in groupby(tokens, lambda token: token >= MARK):
+        text = _visible(tokenizer.decode([token % MARK for token in run], specials=True))
+        parts.append(f"[[{text}]]" if trained else text)
+    more = " ..." * (len(parts) > _SHOWN_PARTS)
+    return f"the first record, with its trained tokens in [[ ]]:\n{''.join(parts[:_SHOWN_PARTS])}{more}"
+
+
+def _visible(text: str) -> str:
+    """Control characters are spelled out, so that a record cannot drive the terminal."""
+    if len(text) > _SHOWN_CHARACTERS:
+        text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -1,0 +1,85 @@
+"""Copying a shipped recipe and its sample data to the user, without overwriting anything of theirs."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from harness.data.conversations import read_conversations
+from harness.data.labelled import read_labelled
+from harness.data.text import open_text
+from harness.recipe.data import Data
+from harness.recipe.load import load_recipe
+from harness.starter.tiny_encoder import write_tiny_encoder
+from harness.starter.tiny_model import write_tiny_model
+from netprobe.errors import InputError
+from netprobe.settings import nearest_hint
+
+SHIPPED = Path(__file__).parents[1] / "shipped"
+
+
+def _write_chat_model(folder: Path, data: Data) -> None:
+    with open_text(data.train[0].path) as file:
+        corpus = [turn["content"] for _, record in read_conversations(file) for turn in record.messages]
+    corpus += ["User", "Assistant"] * len(corpus)
+    write_tiny_model(folder, corpus=corpus, vocab_size=640, num_hidden_layers=2, initializer_range=0.05)
+
+
+def _write_encoder(folder: Path, data: Data) -> None:
+    with open_text(data.train[0].path) as file:
+        write_tiny_encoder(folder, corpus=[record.text for _, record in read_labelled(file, data.columns)])
+
+
+_DEMO_MODELS = {"demo": _write_chat_model, "ernie3-demo": _write_encoder}
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def init(name: str, folder: Path) -> Path:
+    """Writes `folder/NAME.yaml` and the files that it names. Files that are there already must be the same."""
+    name = name.removesuffix(".yaml")
+    if name not in names():
+        raise InputError(
+            f"There is no shipped recipe {name!r}{nearest_hint(name, names())}\nThere are: {', '.join(names())}"
+        )
+    source = SHIPPED / f"{name}.yaml"
+    data = load_recipe(source, []).data
+    files = [source, *(Path(file.path) for file in (data.train + (data.eval or []) if data else ()))]
+    copies = {folder / file.resolve().relative_to(SHIPPED.resolve()): file.read_bytes() for file in files}
+    try:
+        if taken := [str(path) for path, content in copies.items() if _holds_other(path, content)]:
+            raise InputError(
+                f"{', '.join(taken)}: already exists with other content, so nothing was written. "
+                "Move it away, or run init in another folder."
+            )
+        # The recipe comes last: where it stands, its files do too.
+        for path, content in reversed(copies.items()):
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("xb") as file:
+                    file.write(content)
+    except OSError as error:
+        raise InputError(f"{error.filename or folder}: {error.strerror}. Run init in another folder.") from None
+    if name in _DEMO_MODELS:
+        make_missing_model(folder / source.name)
+    return folder / source.name
+
+
+def _holds_other(path: Path, content: bytes) -> bool:
+    return os.path.lexists(path) and not (path.is_file() and path.read_bytes() == content)
+
+
+def make_missing_model(recipe_file: Path) -> None:
+    recipe = load_recipe(recipe_file, [])
+    if recipe_file.stem not in _DEMO_MODELS or not recipe.model or not recipe.data:
+        raise InputError(f"{recipe_file}: only the recipes {' and '.join(_DEMO_MODELS)} have a model to make.")
+    target = Path(recipe.model.path)
+    if os.path.lexists(target):
+        return
+    try:
+        with tempfile.TemporaryDirectory(prefix=".model-", dir=target.parent) as scratch:
+            _DEMO_MODELS[recipe_file.stem](Path(scratch, "model"), recipe.data)
+            Path(scratch, "model").rename(target)
+    except OSError as error:
+        raise InputError(f"{target}: the demo's model cannot be written: {error.strerror}.") from None
