@@ -21,7 +21,7 @@ class Parallel(Section):
     sharding_stage: int = Field(default=1, ge=1, le=3)
     """1 shards the optimizer's state, 2 the gradients too, 3 the weights too."""
     sequence_parallel: bool = False
-    """Split activations along the sequence inside each tensor-parallel group. MoE experts are then split over it too."""
+    """Split activations along the sequence, and MoE experts, inside each tensor-parallel group."""
 
 
 class Lora(Section):

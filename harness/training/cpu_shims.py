@@ -19,6 +19,7 @@ from paddle.distributed.fleet.meta_parallel.pp_utils import p2p_communication
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_optimizer_stage2, group_sharded_stage3
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_storage import ParamStorage
 from paddle.distributed.fleet.utils import hybrid_parallel_util
+from paddle.distributed.fleet.utils.sequence_parallel_utils import AllGatherOp, ReduceScatterOp
 
 FIRST_PAIR_GROUP_ID = 1_000_000  # far above the ids that Paddle hands out
 
@@ -125,10 +126,56 @@ def _private_rendezvous() -> None:
     core.ProcessGroupGloo.create = staticmethod(create_apart)
 
 
+def _reduce_scatter() -> None:
+    """For sequence parallelism and `split_param`: an all-reduce, of which each rank keeps its part."""
+
+    def reduce_scatter(self: Any, output: Any, tensor: Any, op: Any = core.ReduceOp.SUM, sync_op: bool = True) -> Any:
+        total = tensor.detach().clone()
+        task = self.all_reduce(total, op, True)
+        paddle.assign(total.split(self.size())[self.rank()], output)
+        return task
+
+    core.ProcessGroupGloo.reduce_scatter_tensor = reduce_scatter
+    core.ProcessGroupGloo.reduce_scatter_tensor_on_calc_stream = reduce_scatter
+
+
+def _mixture_of_experts(self: Any, hidden: Any) -> tuple[Any, Any, Any, Any]:
+    """The block's routing in plain operators. Every local expert sees every token, most of them with weight zero."""
+    shape, hidden = hidden.shape, hidden.reshape([-1, hidden.shape[-1]])
+    logits = self.gate(hidden)[0]
+    probabilities = self.gate.act(logits)
+    bias = self.moe_statics.e_score_correction_bias[0].detach() if self.use_correction_bias else 0.0
+    chosen = paddle.nn.functional.one_hot((probabilities + bias).topk(self.k)[1], logits.shape[-1]).sum(1)
+    weights = probabilities * chosen
+    if self.gate.norm_gate_logits:
+        weights = weights / weights.sum(-1, keepdim=True).clip(min=self.norm_min)
+    spread = self.world_size > 1
+    tokens, all_weights = (AllGatherOp.apply(hidden), AllGatherOp.apply(weights)) if spread else (hidden, weights)
+    mine = [(index, expert) for index, expert in enumerate(self.experts) if expert is not None]
+    output = paddle.add_n([expert(tokens) * all_weights[:, index : index + 1] for index, expert in mine])
+    if spread:
+        output = ReduceScatterOp.apply(output)
+    if self.shared_experts is not None:
+        output = output + self.shared_experts(hidden)
+    return output.reshape(shape), weights, None, logits
+
+
+def _is_cpu_build() -> bool:
+    return not (paddle.is_compiled_with_xpu() or paddle.is_compiled_with_cuda())
+
+
+def install_experts() -> None:
+    """paddleformers dispatches tokens to experts with fused operators that have no CPU kernels."""
+    if _is_cpu_build():
+        modeling = importlib.import_module("paddleformers.transformers.ernie4_5_moe.modeling")
+        modeling.Ernie4_5_MoeSparseMoeBlock.forward = _mixture_of_experts
+
+
 @functools.cache
 def install() -> None:
-    if paddle.is_compiled_with_xpu() or paddle.is_compiled_with_cuda():
+    if not _is_cpu_build():
         return
+    _reduce_scatter()
     _device_calls()
     _tensor_parallel_operators()
     _pipeline_transfers()

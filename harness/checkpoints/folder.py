@@ -1,0 +1,124 @@
+"""A checkpoint on disk.
+
+Ranks write into a hidden folder, which gets its manifest and its name `checkpoint-<step>` once all have finished.
+The manifest lists every node's files. Without shared storage, each node's folder holds only its own.
+"""
+
+import json
+import re
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.job import Job
+from netprobe.errors import InputError
+from netprobe.files import write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+class DamagedError(Exception):
+    """The folder cannot be resumed from. The text says why."""
+
+
+@dataclass(frozen=True)
+class SavedFile:
+    name: str
+    size_bytes: int
+    node: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    save_id: str
+    """Tells two saves of one step apart, whose files must not be mixed."""
+    layout: dict[str, Any]
+    per_node: bool
+    """Each node's files hold all that its own ranks need in this layout."""
+    files: list[SavedFile]
+    engine: str
+    details: dict[str, Any]
+    """What the engine needs to export it."""
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / MANIFEST, {"version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        try:
+            fields = json.loads((folder / MANIFEST).read_bytes())
+            if (version := fields.pop("version")) != FORMAT_VERSION:
+                raise InputError(
+                    f"{folder} has format {version}, and this release reads format {FORMAT_VERSION}; "
+                    "upgrade fleet-harness"
+                )
+            return cls(**{**fields, "files": [SavedFile(**file) for file in fields["files"]]})
+        except FileNotFoundError:
+            raise DamagedError(f"{MANIFEST} is missing") from None
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            raise DamagedError(f"{MANIFEST} cannot be read") from None
+
+    def faults(self, folder: Path) -> dict[int, str]:
+        """For each node whose files are not all in this folder, the first thing that is wrong."""
+        faults: dict[int, str] = {}
+        for file in self.files:
+            try:
+                if (size := (folder / file.name).stat().st_size) != file.size_bytes:
+                    faults.setdefault(file.node, f"{file.name} has {size} of its {file.size_bytes} bytes")
+            except OSError:
+                faults.setdefault(file.node, f"{file.name} is missing")
+        return faults
+
+
+def layout_of(job: Job) -> dict[str, Any]:
+    """All that decides which rank holds which part of the state."""
+    return {"nnodes": job.shape.nnodes, "nproc_per_node": job.shape.nproc_per_node, **job.recipe.parallel.model_dump()}
+
+
+def checkpoint_dir(run_dir: Path, step: int) -> Path:
+    return run_dir / f"checkpoint-{step}"
+
+
+def partial_dir(run_dir: Path, step: int) -> Path:
+    return run_dir / f".checkpoint-{step}.partial"
+
+
+def _steps(run_dir: Path, pattern: str) -> list[int]:
+    matches = (re.fullmatch(pattern, path.name) for path in run_dir.glob("*checkpoint-*") if path.is_dir())
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def saved_steps(run_dir: Path) -> list[int]:
+    return _steps(run_dir, r"checkpoint-([1-9][0-9]*)")
+
+
+def partial_steps(run_dir: Path) -> list[int]:
+    return _steps(run_dir, r"\.checkpoint-([1-9][0-9]*)\.partial")
+
+
+def remove(run_dir: Path, step: int) -> None:
+    """The manifest goes first, so that a removal that is cut short leaves nothing that looks complete."""
+    folder = checkpoint_dir(run_dir, step)
+    (folder / MANIFEST).unlink(missing_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def prune(run_dir: Path, newest: int, keep: int, node: int) -> None:
+    """Remove what is older than the last `keep` good checkpoints up to `newest`. Damaged ones do not count."""
+    for step in reversed([step for step in saved_steps(run_dir) if step <= newest]):
+        if keep <= 0:
+            remove(run_dir, step)
+        elif _is_good(checkpoint_dir(run_dir, step), node):
+            keep -= 1
+
+
+def _is_good(folder: Path, node: int) -> bool:
+    try:
+        manifest = Manifest.read(folder)
+    except DamagedError:
+        return False
+    faults = manifest.faults(folder)
+    return node not in faults if manifest.per_node else not faults

@@ -1,0 +1,115 @@
+"""Each node surveys its checkpoints, and all draw the same conclusion from the surveys."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.checkpoints.folder import DamagedError, Manifest, checkpoint_dir, layout_of, partial_steps, saved_steps
+from harness.job import Job
+from netprobe.errors import InputError
+
+Survey = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Resume:
+    step: int | None
+    """None starts from the beginning."""
+    warnings: list[str]
+
+
+def survey(run_dir: Path) -> Survey:
+    """What this node sees, as JSON."""
+    run_dir = Path(run_dir)
+    return {
+        "saved": {str(step): _describe(checkpoint_dir(run_dir, step)) for step in saved_steps(run_dir)},
+        "partial": partial_steps(run_dir),
+    }
+
+
+def _describe(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = Manifest.read(folder)
+    except DamagedError as error:
+        return {"damage": str(error)}
+    return {
+        "save_id": manifest.save_id,
+        "layout": manifest.layout,
+        "per_node": manifest.per_node,
+        "faults": {str(node): fault for node, fault in manifest.faults(folder).items()},
+    }
+
+
+def agree(surveys: list[Survey], job: Job) -> Resume:
+    """The newest checkpoint that every node can use. `surveys` is ordered by node rank."""
+    layout = layout_of(job)
+    steps = sorted({int(step) for seen in surveys for step in seen["saved"]}, reverse=True)
+    warnings, chosen = [], None
+    for step in steps:
+        _check_layout(surveys, step, layout)
+        if not (problem := _problem(surveys, step, layout)):
+            chosen = step
+            break
+        warnings.append(f"checkpoint-{step} is skipped: {problem}")
+    if chosen is None:
+        _check_nothing_is_lost(surveys, steps, job)
+    interrupted = {step for seen in surveys for step in seen["partial"] if step > (chosen or 0)} - set(steps)
+    warnings += [f"checkpoint-{step} is skipped: its save was interrupted" for step in sorted(interrupted)]
+    return Resume(chosen, warnings)
+
+
+def _problem(surveys: list[Survey], step: int, layout: dict[str, Any]) -> str | None:
+    entries = [seen["saved"].get(str(step)) for seen in surveys]
+    for node, entry in enumerate(entries):
+        if entry is None:
+            interrupted = step in surveys[node]["partial"]
+            return f"its save was interrupted on node {node}" if interrupted else f"node {node} does not have it"
+        if "damage" in entry:
+            return f"{entry['damage']} on node {node}"
+        own_files_suffice = entry["per_node"] and entry["layout"] == layout
+        for owner, fault in entry["faults"].items():
+            if int(owner) == node or not own_files_suffice:
+                return f"{fault} on node {node}"
+    if len({entry["save_id"] for entry in entries}) > 1:
+        return "the nodes hold different saves of it"
+    return None
+
+
+def _check_layout(surveys: list[Survey], step: int, layout: dict[str, Any]) -> None:
+    """Another layout needs every file on every node. Falling back to an older step would not help."""
+    for node, seen in enumerate(surveys):
+        entry = seen["saved"].get(str(step), {})
+        if entry.get("per_node") and entry["layout"] != layout and set(entry["faults"]) - {str(node)}:
+            changes = ", ".join(
+                f"{key} was {old} and is {layout.get(key)}"
+                for key, old in entry["layout"].items()
+                if old != layout.get(key)
+            )
+            raise InputError(
+                f"checkpoint-{step} was saved without shared storage, so node {node} has only a part of it, and the "
+                f"layout has changed ({changes}). Go back to that layout, or first copy all nodes' files of "
+                f"checkpoint-{step} into that folder on every node"
+            )
+
+
+def _check_nothing_is_lost(surveys: list[Survey], steps: list[int], job: Job) -> None:
+    """A node without any trace of what the others saved has lost its disk, or has another node's rank."""
+    for step in steps:
+        entries = [seen["saved"].get(str(step)) for seen in surveys]
+        holders = [node for node, entry in enumerate(entries) if entry and "save_id" in entry]
+        strangers = [
+            node
+            for node, entry in enumerate(entries)
+            if (entry is None and step not in surveys[node]["partial"]) or (entry and _is_anothers(entry, node))
+        ]
+        if holders and strangers:
+            raise InputError(
+                f"the nodes have no checkpoint in common: node {strangers[0]} lacks its part of checkpoint-{step} in "
+                f"{job.recipe.output_dir}. Give each node its old rank and disk, or copy that folder back. To start "
+                "again, choose another output_dir, on shared storage if nodes can be replaced"
+            )
+
+
+def _is_anothers(entry: dict[str, Any], node: int) -> bool:
+    faults = entry.get("faults", {})
+    return bool(entry.get("per_node")) and str(node) in faults and len(faults) < entry["layout"]["nnodes"]

@@ -1,0 +1,44 @@
+"""A LoRA adapter in PEFT's format. Projections that were trained fused share their `lora_A`."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from harness.export.pieces import PieceReader
+from harness.export.source import SourceModel, part_names
+from harness.export.tensor_files import Array, PendingTensor, write_tensors
+from netprobe.files import write_json
+
+
+def adapter_names(weight_name: str) -> tuple[str, str]:
+    layer = weight_name.removesuffix(".weight")
+    return f"{layer}.lora_A", f"{layer}.lora_B"
+
+
+def write_adapter(folder: Path, pieces: PieceReader, source: SourceModel, details: dict[str, Any]) -> None:
+    tensors, targets = [], set()
+    for name in pieces.names():
+        whole = pieces.whole(name)
+        parts = part_names(name)
+        values = source.unfuse(name, whole) if name.endswith("lora_B") else [whole] * len(parts)
+        for part, value in zip(parts, values, strict=True):
+            fetch = functools.partial(_transposed, value)
+            tensors.append(PendingTensor(f"base_model.model.{part}.weight", pieces.tag(name), value.T.shape, fetch))
+            targets.add(part.split(".")[-2])
+    folder.mkdir(exist_ok=True)
+    write_tensors(folder / "adapter_model.safetensors", tensors, {"format": "pt"})
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": details["model_path"],
+        "r": details["lora"]["rank"],
+        "lora_alpha": details["lora"]["alpha"],
+        "lora_dropout": details["lora"]["dropout"],
+        "target_modules": sorted(targets),
+        "bias": "none",
+    }
+    write_json(folder / "adapter_config.json", config)
+
+
+def _transposed(array: Array) -> Array:
+    return array.T

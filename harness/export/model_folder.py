@@ -1,0 +1,112 @@
+"""A checkpoint as a model folder: the base model's own files and names, with the trained values in them."""
+
+import functools
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.checkpoints.folder import Manifest
+from harness.export.adapter import adapter_names, write_adapter
+from harness.export.pieces import PieceReader
+from harness.export.source import INDEX, SourceModel
+from harness.export.tensor_files import TAGS, Array, PendingTensor, StoredTensor, write_tensors
+from netprobe.errors import InputError
+from netprobe.files import write_json
+
+WEIGHTS_PREFIX = "weights-"
+# Other copies of the old weights must not travel with the new ones.
+_NOT_COPIED = re.compile(r"^\.|^config\.json$|\.(safetensors|bin|pt|pth|pdparams|gguf|onnx|h5|msgpack|index\.json)$")
+
+
+class ModelWriter:
+    def __init__(
+        self, checkpoint: Path, manifest: Manifest, base: Path | None = None, collected: Path | None = None
+    ) -> None:
+        self._details = manifest.details
+        folder = base or checkpoint.parent / self._details["model_dir"]
+        if not Path(folder).is_dir():
+            raise InputError(
+                f"the model that this run started from ({self._details['model_path']}) is not at {folder}; "
+                "give its folder with --base"
+            )
+        self._source = SourceModel(folder)
+        self._pieces = PieceReader(checkpoint, collected, WEIGHTS_PREFIX)
+        self._trained = set(self._details["trained"])
+        stored = {self._source.trained_name(name) for file in self._source.files.values() for name in file}
+        for name in sorted(self._trained):
+            if not self._pieces.has(name):
+                raise self._pieces.lacks(name)
+            if re.sub(r"lora_[AB]$", "weight", name) not in stored:
+                raise InputError(f"{folder} has no {name}, so it is not the model that this run started from")
+        # Query, key and value come from one parameter, and sorted names put the output projection between them.
+        self._value = functools.lru_cache(2)(self._merged)
+
+    def write(self, out_dir: Path, share: int = 0, shares: int = 1, alive: Callable[[], None] = lambda: None) -> None:
+        """Several processes can each write a share of the files."""
+        for file in list(self._source.files)[share::shares]:
+            write_tensors(out_dir / file, self._tensors(file), self._source.metadata[file] or {"format": self._format})
+            alive()
+        if share == 0:
+            self._write_small_files(out_dir)
+            if self._details["lora"]:
+                write_adapter(out_dir / "adapter", self._pieces, self._source, self._details)
+
+    @property
+    def _format(self) -> str:
+        return "np" if self._source.paddle_format else "pt"
+
+    def _tensors(self, file: str) -> list[PendingTensor]:
+        return [self._pending(name, stored) for name, stored in sorted(self._source.files[file].items())]
+
+    def _pending(self, stored_name: str, stored: StoredTensor) -> PendingTensor:
+        name = self._source.trained_name(stored_name)
+        if name in self._trained:
+            tag = self._pieces.tag(name)
+        elif adapter_names(name)[0] in self._trained:
+            tag = TAGS[self._details["dtype"]]
+        else:
+            return PendingTensor(stored_name, stored.tag, stored.shape, stored.whole)
+
+        def fetch() -> Array:
+            array = self._source.to_stored(stored_name, self._value(name))
+            if array.shape != stored.shape:
+                raise InputError(
+                    f"{stored_name} in {self._source.folder} has shape {stored.shape}, not {array.shape}, "
+                    "so it is not the model that this run started from"
+                )
+            return array
+
+        keeps_uint16 = tag == "BF16" and self._source.paddle_format and stored.tag != "BF16"
+        return PendingTensor(stored_name, "U16" if keeps_uint16 else tag, stored.shape, fetch)
+
+    def _merged(self, name: str) -> Array:
+        if name in self._trained:
+            return self._pieces.whole(name)
+        down, up = (self._pieces.whole(part).astype(np.float32) for part in adapter_names(name))
+        lora = self._details["lora"]
+        return self._source.read(name).astype(np.float32) + (down @ up) * np.float32(lora["alpha"] / lora["rank"])
+
+    def _write_small_files(self, out_dir: Path) -> None:
+        for path in self._source.folder.iterdir():
+            if path.is_file() and not _NOT_COPIED.search(path.name):
+                shutil.copyfile(path, out_dir / path.name)
+                with (out_dir / path.name).open("rb") as copy:
+                    os.fsync(copy.fileno())
+        write_json(out_dir / "config.json", self._config())
+        if (self._source.folder / INDEX).exists():
+            tensors = [(file, tensor) for file in self._source.files for tensor in self._tensors(file)]
+            index = {
+                "metadata": {"total_size": sum(tensor.size_bytes for _, tensor in tensors)},
+                "weight_map": {tensor.name: file for file, tensor in tensors},
+            }
+            write_json(out_dir / INDEX, index)
+
+    def _config(self) -> dict[str, Any]:
+        config = {**self._source.config, **self._details["config"]}
+        keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
+        return config | dict.fromkeys(keys, self._details["dtype"])

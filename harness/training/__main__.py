@@ -1,0 +1,46 @@
+"""`python -m harness.training JOB.json`: one worker of the built-in trainer."""
+
+import importlib
+import os
+import sys
+import traceback
+
+from harness.events import emit
+from harness.job import Job
+from harness.training import stopping
+from harness.training.failure import TrainingFailure
+from netprobe.errors import Exit, InputError
+
+
+def run(job: Job) -> Exit:
+    try:
+        emit("phase", name="load")
+        with stopping.importing_paddle():
+            from harness.training import cpu_shims
+        cpu_shims.install()
+        importlib.import_module(f"harness.training.{job.prepared['engine']}_engine").train(job)
+    except stopping.Stopped:
+        return Exit.TERMINATED
+    except InputError as error:
+        print(error, file=sys.stderr)
+        emit("error", code="bad-input", message=str(error), fix="", retry=False)
+        return Exit.BAD_INPUT
+    except TrainingFailure as failure:
+        print(f"{failure.code}: {failure.message}", file=sys.stderr)
+        emit("error", code=failure.code, message=failure.message, fix=failure.fix, retry=failure.retry)
+        return Exit.TRAINING_FAILED
+    except Exception:
+        if not stopping.requested():
+            raise
+        # A peer that had nothing to save has left, and a collective broke. That is no failure of this job.
+        print(f"stopping on SIGTERM without a new checkpoint:\n{traceback.format_exc(limit=-1)}", file=sys.stderr)
+        return Exit.TERMINATED
+    return Exit.DONE
+
+
+if __name__ == "__main__":
+    code = run(Job.read(sys.argv[1]))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Paddle's teardown takes a second, and can abort when a peer's store has gone first.
+    os._exit(code)

@@ -1,0 +1,64 @@
+"""Clipping by the global gradient norm, alike in every layout.
+
+Fleet has three clippers, of which only one reveals the norm, and that one counts a weight that two pipeline stages
+share twice. This one weighs each gradient by how many ranks hold it, and needs a single all-reduce.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle.nn.clip import _squared_l2_norm
+
+from harness.training.ranks import Ranks
+from harness.training.state import SLICE_PREFIX, wrappers
+
+EPSILON = 1e-6  # as in fleet and PyTorch
+
+
+class GlobalNormClip:
+    """`max_norm` 0 only measures. `on_two_stages` has the names of parameters that pipeline stages share."""
+
+    def __init__(self, max_norm: float, ranks: Ranks, sharding_stage: int, on_two_stages: Collection[str] = ()) -> None:
+        self._max_norm, self._ranks, self._on_two_stages = max_norm, ranks, on_two_stages
+        self._sharding_stage = sharding_stage
+        self._norm: Any = None
+
+    def attach(self, optimizer: Any) -> None:
+        """After fleet has wrapped it."""
+        wrappers(optimizer)[-1]._grad_clip = self
+
+    def take_norm(self) -> float | None:
+        """Of the last update, before clipping. None if there was no update since the last call."""
+        norm, self._norm = self._norm, None
+        return None if norm is None else norm.item()
+
+    def _copies(self, parameter: Any) -> int:
+        degrees = self._ranks.degrees
+        copies = degrees.dp * (1 if parameter.is_distributed else degrees.tp)
+        if self._sharding_stage == 3 and not parameter.name.startswith(SLICE_PREFIX):
+            copies *= degrees.sharding  # stage 3 leaves small parameters whole on every rank
+        return copies * (2 if parameter.name in self._on_two_stages else 1)
+
+    def __call__(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        gradients = [(parameter, gradient) for parameter, gradient in pairs if gradient is not None]
+        with paddle.no_grad():
+            total = paddle.zeros([], "float32")
+            if gradients:
+                squares = [_squared_l2_norm(_widened(gradient)).reshape([1]) for _, gradient in gradients]
+                copies = paddle.to_tensor([self._copies(parameter) for parameter, _ in gradients], dtype="float32")
+                total = (paddle.concat(squares) / copies).sum()
+            if self._ranks.count > 1:
+                dist.all_reduce(total)
+            self._norm = total.sqrt()
+            if self._max_norm:
+                factor = (self._max_norm / (self._norm + EPSILON)).clip(max=1.0)
+                for parameter, gradient in gradients:
+                    gradient.multiply_(factor if gradient.dtype == factor.dtype else factor.astype(gradient.dtype))
+                    parameter._reset_grad_inplace_version(True)
+        return pairs
+
+
+def _widened(gradient: Any) -> Any:
+    return gradient if gradient.dtype == paddle.float32 else gradient.astype("float32")

@@ -1,0 +1,35 @@
+"""This rank's micro-batches of a global batch."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import paddle
+
+from harness.data.batches import Sequence, collate
+from harness.job import Job
+from harness.training.paddleformers_engine.trainer import MicroBatch
+from harness.training.ranks import Ranks
+
+# Few distinct shapes keep a card's memory from fragmenting.
+LENGTH_MULTIPLE = {"xpu": 128, "cpu": 8}
+
+
+class Feeder:
+    def __init__(self, job: Job, ranks: Ranks, config: Any) -> None:
+        self._ranks, self._config = ranks, config
+        self._size = job.recipe.train.micro_batch_size
+        self._multiple = math.lcm(LENGTH_MULTIPLE[job.shape.device], ranks.degrees.tp)
+
+    def share(self, sequences: list[Sequence]) -> Iterator[MicroBatch]:
+        """Dealt out by length, so that the ranks finish together and a micro-batch needs little padding."""
+        mine = sorted(sequences, key=lambda sequence: -sequence.length)[self._ranks.data_rank :: self._ranks.data_ranks]
+        for start in range(0, len(mine), self._size):
+            # A pipeline sends all micro-batches of a step in one shape.
+            longest = mine[0 if self._ranks.degrees.pp > 1 else start].length
+            yield self.micro_batch(mine[start : start + self._size], longest)
+
+    def micro_batch(self, sequences: list[Sequence], longest: int) -> MicroBatch:
+        length = math.ceil(max(longest, 1) / self._multiple) * self._multiple
+        self._config.max_sequence_length = length  # sequence parallelism takes the shape from here
+        return {name: paddle.to_tensor(array) for name, array in collate(sequences, length).items()}

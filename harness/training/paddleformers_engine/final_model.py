@@ -1,0 +1,72 @@
+"""`model/`, from the last checkpoint. The ranks that share node 0's disk each write some of its files."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from harness.checkpoints.folder import Manifest, SavedFile
+from harness.events import emit
+from harness.export.model_folder import WEIGHTS_PREFIX, ModelWriter
+from harness.job import Job
+from harness.training.failure import writing
+from harness.training.ranks import Ranks
+from harness.training.saving import publish
+
+CHUNK_BYTES = 64 << 20
+
+
+def write_final_model(job: Job, ranks: Ranks, checkpoint: Path) -> None:
+    emit("phase", name="export")
+    run_dir = job.recipe.run_dir
+    final, partial, collected = run_dir / "model", run_dir / ".model.partial", run_dir / ".model.collected"
+    manifest = Manifest.read(checkpoint)
+    try:
+        with writing(final):
+            if ranks.rank == 0:
+                for folder in (partial, collected):
+                    shutil.rmtree(folder, ignore_errors=True)
+                    folder.mkdir()
+            wanted = ranks.meet(_absent_files(manifest, checkpoint) if ranks.rank == 0 else None)[0]
+            for file in (file for file in manifest.files if file.name in wanted):
+                _send_to_rank_0(file, checkpoint, collected, ranks, sender=file.node * job.shape.nproc_per_node)
+                ranks.meet()
+            if 0 in ranks.same_disk:
+                writer = ModelWriter(checkpoint, manifest, Path(job.prepared["model_dir"]), collected)
+                writer.write(partial, ranks.rank, len(ranks.same_disk), lambda: emit("alive"))
+            ranks.meet()
+            if ranks.rank == 0:
+                if final.exists():
+                    final.rename(collected / "replaced")
+                publish(partial, final)
+    finally:
+        if ranks.rank == 0:
+            for folder in (partial, collected):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _absent_files(manifest: Manifest, checkpoint: Path) -> list[str]:
+    """The weights that other nodes hold of the first replica of the model."""
+    nodes = manifest.details["model_nodes"]
+    files = [file for file in manifest.files if file.name.startswith(WEIGHTS_PREFIX) and file.node in nodes]
+    return [file.name for file in files if not (checkpoint / file.name).exists()]
+
+
+def _send_to_rank_0(file: SavedFile, checkpoint: Path, collected: Path, ranks: Ranks, sender: int) -> None:
+    if ranks.rank not in (0, sender):
+        return
+    with (collected / file.name).open("wb") if ranks.rank == 0 else (checkpoint / file.name).open("rb") as stream:
+        for offset in range(0, file.size_bytes, CHUNK_BYTES):
+            size = min(CHUNK_BYTES, file.size_bytes - offset)
+            words = -(-size // 4)  # every backend carries int32
+            if ranks.rank == 0:
+                chunk = paddle.empty([words], "int32")
+                dist.recv(chunk, sender)
+                stream.write(chunk.numpy().tobytes()[:size])
+            else:
+                data = os.pread(stream.fileno(), size, offset).ljust(4 * words, b"\0")
+                dist.send(paddle.to_tensor(np.frombuffer(data, np.int32)), 0)
+            emit("alive")

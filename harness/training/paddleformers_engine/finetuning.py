@@ -1,0 +1,177 @@
+"""One rank's run from start to end: load, train, save, evaluate, export."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+from paddleformers.trainer import set_seed
+
+from harness.checkpoints.folder import checkpoint_dir
+from harness.data.batches import EvaluationBatches, TrainingBatches
+from harness.events import emit
+from harness.export.source import SourceModel
+from harness.job import Job
+from harness.training import cpu_shims
+from harness.training.clipping import GlobalNormClip
+from harness.training.paddleformers_engine import model as models
+from harness.training.paddleformers_engine import settings
+from harness.training.paddleformers_engine.feeding import Feeder
+from harness.training.paddleformers_engine.final_model import write_final_model
+from harness.training.paddleformers_engine.loss import ReplyLoss
+from harness.training.paddleformers_engine.samples import show_samples
+from harness.training.paddleformers_engine.trainer import HarnessTrainer, MicroBatch, make_arguments
+from harness.training.saving import CheckpointSaver
+from harness.training.session import Session
+from harness.training.state import TrainingState, Weight, decay_by_name
+
+
+class _Done(Exception):
+    """Leaves the Trainer's loop, which cannot end without having made a step."""
+
+
+class Finetuning:
+    def __init__(self, job: Job) -> None:
+        recipe = job.recipe
+        assert recipe.model
+        self._job = job
+        paddle.set_device(job.shape.device)
+        cpu_shims.install_experts()
+        arguments = make_arguments(settings.trainer_arguments(recipe, job.shape, job.prepared["total_steps"]))
+        self._session = Session(job)
+        ranks = self._session.ranks
+        set_seed(recipe.train.seed)
+
+        source = SourceModel(job.prepared["model_dir"])
+        model_settings = settings.model_settings(recipe, job.shape, {**source.config, "head_dim": source.head_dim})
+        model = models.build_model(models.make_config(model_settings, ranks.place.tp))
+        if recipe.model.lora:
+            model = models.add_lora(model, recipe.model.lora)
+        weights = models.weights_of(model, ranks)
+        self._trained = trained = [weight for weight in weights if not weight.parameter.stop_gradient]
+        resume_from = checkpoint_dir(recipe.run_dir, job.resume_step) if job.resume_step else None
+        from_source = [weight for weight in weights if weight.parameter.stop_gradient or not resume_from]
+        models.load_weights(from_source, source, recipe.train.seed)
+        self._state = TrainingState(trained, ranks, resume_from)
+        self._state.restore_weights()
+
+        self._saver = CheckpointSaver(job, ranks, self._export_details(source, trained))
+        self._clip = GlobalNormClip(
+            recipe.train.max_grad_norm, ranks, recipe.parallel.sharding_stage, models.on_two_stages(model)
+        )
+        self._batches, self._evaluation = TrainingBatches(job), EvaluationBatches(job)
+        self._feeder, self._loss = Feeder(job, ranks, model.config), ReplyLoss(model.config)
+        self._has_dropout = bool(recipe.model.lora and recipe.model.lora.dropout) or any(
+            value for key, value in model_settings.items() if "dropout" in key
+        )
+        self._trainer = HarnessTrainer(
+            model, arguments, self._loss, self._micro_batches(), self._before_steps, self._after_step
+        )
+        self._tokens = self._reply_tokens = 0
+        self._learning_rate = 0.0
+
+    def _export_details(self, source: SourceModel, trained: list[Weight]) -> dict[str, Any]:
+        """This is also where the ranks wait for the slowest to load."""
+        job, ranks = self._job, self._session.ranks
+        model, run_dir, folder = job.recipe.model, job.recipe.run_dir, source.folder.absolute()
+        assert model
+        names = ranks.meet([weight.name for weight in trained] if ranks.data_rank == 0 else [])
+        sliced = job.recipe.parallel.sharding_stage == 3
+        first_replica = [rank for rank, at in enumerate(ranks.places) if at.dp == 0 and (sliced or at.sharding == 0)]
+        return {
+            "model_path": model.path,
+            # A download moves with the run's folder.
+            "model_dir": os.path.relpath(folder, run_dir) if folder.is_relative_to(run_dir) else str(folder),
+            "dtype": settings.dtype_of(job.recipe, job.shape),
+            "config": settings.architecture(source.config, model.config),
+            "lora": model.lora and {**model.lora.model_dump(), "alpha": model.lora.effective_alpha},
+            "model_nodes": sorted(set(map(ranks.node_of, first_replica))),
+            "trained": sorted({name for own in names for name in own}),
+        }
+
+    def run(self) -> None:
+        session, trainer = self._session, self._trainer
+        with contextlib.suppress(_Done):
+            trainer.train()
+        if not session.stopping:
+            show_samples("after training", session, trainer, self._feeder)
+        checkpoint = self._save()
+        trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
+        if session.stopping:
+            raise session.stop()
+        write_final_model(self._job, session.ranks, checkpoint)
+        session.ranks.part()
+
+    def _before_steps(self) -> None:
+        session, trainer = self._session, self._trainer
+        self._state.attach(trainer.optimizer, trainer.scaler if trainer.do_grad_scaling else None)
+        self._clip.attach(trainer.optimizer)
+        decay_by_name(trainer.optimizer, self._trained)
+        trainer.state.global_step = session.step
+        if session.step:
+            trainer.lr_scheduler.step(session.step)
+        else:
+            show_samples("before training", session, trainer, self._feeder)
+        session.begin()
+        # A checkpoint comes before its step's evaluation, which may not have been reached.
+        self._evaluate_or_end()
+
+    def _micro_batches(self) -> Iterator[MicroBatch]:
+        session, trainer = self._session, self._trainer
+        while True:
+            sequences = self._batches.sequences(session.step + 1)
+            self._tokens = sum(sequence.length for sequence in sequences)
+            self._reply_tokens = max(1, sum(sequence.reply_tokens for sequence in sequences))
+            self._learning_rate = trainer.lr_scheduler.get_lr()
+            # The Trainer and fleet average over micro-batches and replicas. This makes that a mean over tokens.
+            self._loss.scale = len(sequences) / self._job.recipe.train.micro_batch_size / self._reply_tokens
+            if self._has_dropout:
+                # Seeded by the step, dropout is the same after a resume without any saved generator state.
+                get_rng_state_tracker().reset()
+                set_seed(zlib.crc32(f"{self._job.recipe.train.seed} {session.step}".encode()) >> 2)
+            yield from self._feeder.share(sequences)
+
+    def _after_step(self) -> None:
+        session = self._session
+        share = self._loss.take_sum() / session.ranks.degrees.tp / self._reply_tokens
+        grad_norm = self._clip.take_norm()
+        loss = session.end_step(share, self._learning_rate, grad_norm, self._tokens)
+        self._log(loss=loss, learning_rate=self._learning_rate, grad_norm=grad_norm or 0.0)
+        if session.save_is_due:
+            self._save()
+            session.resume_training()
+        self._evaluate_or_end()
+
+    def _save(self) -> Path:
+        return self._saver.save(self._session.step, self._state.write)
+
+    def _evaluate_or_end(self) -> None:
+        session = self._session
+        if session.evaluation_is_due and not session.stopping:
+            self._evaluate()
+            session.resume_training()
+        if session.stopping or session.step >= session.total_steps:
+            raise _Done
+
+    def _evaluate(self) -> None:
+        session = self._session
+        emit("phase", name="evaluate")
+        total, reply_tokens = 0.0, 0
+        for index in range(len(self._evaluation)):
+            sequences = self._evaluation.sequences(index)
+            self._trainer.forward_only(self._feeder.share(sequences))
+            total += session.add_up([self._loss.take_sum() / session.ranks.degrees.tp])[0]
+            reply_tokens += sum(sequence.reply_tokens for sequence in sequences)
+            if session.stopping:
+                return
+        eval_loss = total / max(1, reply_tokens)
+        session.report_evaluation(eval_loss=eval_loss)
+        self._log(eval_loss=eval_loss)
+
+    def _log(self, **figures: float) -> None:
+        """To the worker's log, and to VisualDL or TensorBoard."""
+        self._trainer.log({**figures, "global_step": self._session.step})

@@ -1,0 +1,188 @@
+"""What this engine refuses because it is known to go wrong, and what it warns about because it is untested."""
+
+from typing import Any
+
+from harness.job import Shape
+from harness.recipe.schema import Recipe
+from netprobe.errors import InputError
+
+_OWN_CHECKPOINTS = "the harness saves and resumes; see train.save_steps and train.keep_checkpoints"
+_OWN_BATCHES = "the harness makes the batches; see the data section"
+_HIDES_STATE = "checkpoints would miss a part of the weights or of the optimizer's state"
+_NOT_WIRED = "this kind of parallelism is not supported; see the parallel section"
+
+
+def _reasons(reason: str, keys: str) -> dict[str, str]:
+    return dict.fromkeys(keys.split(), reason)
+
+
+def _recipe_keys(**keys: str) -> dict[str, str]:
+    return {key: f"set {ours} instead" for key, ours in keys.items()}
+
+
+_LAYOUT = _recipe_keys(
+    tensor_model_parallel_size="parallel.tp",
+    pipeline_model_parallel_size="parallel.pp",
+    sequence_parallel="parallel.sequence_parallel",
+) | _reasons(
+    _NOT_WIRED,
+    "sep_parallel_size context_parallel_size expert_model_parallel_size virtual_pipeline_model_parallel_size",
+)
+RESERVED_ARGUMENTS = {
+    **_LAYOUT,
+    **_recipe_keys(
+        output_dir="output_dir",
+        device="cluster.device",
+        seed="train.seed",
+        max_steps="train.max_steps",
+        num_train_epochs="train.epochs",
+        per_device_train_batch_size="train.micro_batch_size",
+        per_device_eval_batch_size="train.micro_batch_size",
+        gradient_accumulation_steps="train.global_batch_size",
+        max_grad_norm="train.max_grad_norm",
+        sharding="parallel.sharding_stage",
+        sharding_parallel_size="parallel.sharding",
+        bf16="model.dtype",
+        fp16="model.dtype",
+        tensorwise_offload_optimizer="train.offload_optimizer",
+        recompute_granularity="train.recompute",
+        do_eval="data.eval",
+        evaluation_strategy="train.eval_steps",
+        eval_steps="train.eval_steps",
+    ),
+    **_reasons(
+        _OWN_CHECKPOINTS,
+        "save_strategy save_steps save_total_limit save_last_step save_hf_steps resume_from_checkpoint "
+        "load_best_model_at_end enable_zero_cost_checkpoint save_checkpoint_format load_checkpoint_format",
+    ),
+    **_reasons(_OWN_BATCHES, "distributed_dataloader dataloader_shuffle dataloader_drop_last skip_data_intervals"),
+    **_reasons(
+        _HIDES_STATE,
+        "optim stage1_tensor_fusion stage1_broadcast_overlap stage1_allgather_overlap stage2_overlap "
+        "fuse_optimizer_states",
+    ),
+    **_reasons(_NOT_WIRED, "use_expert_parallel enable_auto_parallel use_dualpipev to_static"),
+    **_reasons("every step is reported", "logging_strategy logging_steps"),
+}
+RESERVED_SETTINGS = {
+    **_LAYOUT,
+    **_recipe_keys(
+        dtype="model.dtype",
+        _attn_implementation="model.attention",
+        pp_seg_method="parallel.pp_layers",
+        num_empty_layers_add_in_tail="parallel.pp_layers",
+        moe_group="parallel.sequence_parallel",
+    ),
+    **_reasons(_NOT_WIRED, "tensor_parallel_output tensor_parallel_rank"),
+    **_reasons("it follows each batch; see data.max_length", "max_sequence_length"),
+    **_reasons("the multi-token head is not trained", "num_nextn_predict_layers"),
+    **_reasons(
+        "the weights decide it",
+        "tie_word_embeddings num_hidden_layers num_attention_heads num_key_value_heads head_dim",
+    ),
+}
+_ROUTER_LOSSES = ("router_aux_loss_coef", "router_z_loss_coef", "moe_orthogonal_loss_lambda")
+
+
+def is_moe(config: dict[str, Any]) -> bool:
+    return config.get("model_type") == "ernie4_5_moe"
+
+
+def check(recipe: Recipe, shape: Shape, config: dict[str, Any] | None) -> list[str]:
+    """Raises all that is wrong at once, and returns warnings. `config` is config.json, if it is here yet."""
+    problems = _layout_problems(recipe, shape) + _setting_problems(recipe, shape)
+    if config:
+        problems += _model_problems(recipe, config)
+    if problems:
+        raise InputError("\n".join(problems))
+    return _warnings(recipe, shape, config or {})
+
+
+def _data_parallel(recipe: Recipe, shape: Shape) -> int:
+    return shape.world_size // (recipe.parallel.tp * recipe.parallel.pp * recipe.parallel.sharding)
+
+
+def _layout_problems(recipe: Recipe, shape: Shape) -> list[str]:
+    parallel, problems = recipe.parallel, []
+    stage = parallel.sharding_stage if parallel.sharding > 1 else 0
+    if parallel.pp > 1 and stage > 1:
+        problems.append(f"parallel.sharding_stage: stage {stage} does not combine with pp; use stage 1")
+    elif parallel.tp > 1 and stage == 3:
+        problems.append("parallel.sharding_stage: stage 3 does not combine with tp; use stage 1 or 2")
+    elif parallel.tp > 1 and stage == 2 and parallel.sequence_parallel:
+        problems.append("parallel.sharding_stage: stage 2 does not combine with sequence_parallel; use stage 1")
+    if parallel.pp_layers and len(parallel.pp_layers) != parallel.pp:
+        problems.append(f"parallel.pp_layers: {len(parallel.pp_layers)} stages are listed, and pp is {parallel.pp}")
+    if recipe.train.offload_optimizer and (dp := _data_parallel(recipe, shape)) > 1:
+        problems.append(
+            f"train.offload_optimizer: the library cannot offload under data parallelism (dp is {dp}); "
+            f"set parallel.sharding: {dp * parallel.sharding}"
+        )
+    return problems
+
+
+def _setting_problems(recipe: Recipe, shape: Shape) -> list[str]:
+    assert recipe.model
+    model, train = recipe.model, recipe.train
+    problems = [f"train.extra.{key}: {RESERVED_ARGUMENTS[key]}" for key in train.extra if key in RESERVED_ARGUMENTS]
+    problems += [f"model.config.{key}: {RESERVED_SETTINGS[key]}" for key in model.config if key in RESERVED_SETTINGS]
+    if shape.device == "cpu" and model.dtype in ("bfloat16", "float16"):
+        problems.append(f"model.dtype: Paddle cannot train in {model.dtype} on CPU; use auto or float32")
+    if shape.device == "cpu" and model.attention == "flashmask":
+        problems.append("model.attention: flashmask has no CPU kernel; use auto or eager")
+    if shape.device == "cpu":
+        problems += [f"model.config.{key}: it has no CPU kernel" for key in _ROUTER_LOSSES if model.config.get(key)]
+    float32 = model.dtype == "float32" or shape.device == "cpu"
+    problems += [
+        f"train.extra.{key}: it needs model.dtype bfloat16 or float16 on XPU; leave it out"
+        for key in ("amp_master_grad", "split_param")
+        if float32 and train.extra.get(key)
+    ]
+    if train.min_learning_rate > train.learning_rate:
+        problems.append(f"train.min_learning_rate: it is above train.learning_rate ({train.learning_rate})")
+    if model.config.get("use_filtered_label_loss") and train.micro_batch_size > 1:
+        problems.append("model.config.use_filtered_label_loss: it picks the wrong tokens unless micro_batch_size is 1")
+    return problems
+
+
+def _model_problems(recipe: Recipe, config: dict[str, Any]) -> list[str]:
+    parallel, problems = recipe.parallel, []
+    layers = config.get("num_hidden_layers")
+    if parallel.pp_layers and layers and sum(parallel.pp_layers) != layers:
+        problems.append(f"parallel.pp_layers: they add up to {sum(parallel.pp_layers)}, and the model has {layers}")
+    if config.get("use_bias"):
+        problems.append("model.path: paddleformers leaves out the MLP's biases of a model with use_bias")
+    if config.get("quantization_config"):
+        problems.append("model.path: quantised weights cannot be trained; use the bfloat16 release")
+    experts = config.get("moe_num_experts")
+    if is_moe(config) and parallel.sequence_parallel and isinstance(experts, int) and experts % parallel.tp:
+        problems.append(f"parallel.tp: {experts} experts cannot be split over {parallel.tp} workers; use a divisor")
+    return problems
+
+
+def _warnings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> list[str]:
+    assert recipe.model
+    parallel, warnings = recipe.parallel, []
+    if shape.device == "xpu":
+        warnings.append(
+            "training has been tested on CPU only, never on a P800 (docs/training.md lists what differs). Run --smoke "
+            "first, then compare a few steps with model.dtype=float32 model.attention=eager"
+        )
+        halved = recipe.model.dtype != "float32"
+        if halved and parallel.sharding > 1 and parallel.sharding_stage > 1 and _data_parallel(recipe, shape) > 1:
+            warnings.append(
+                f"sharding stage {parallel.sharding_stage} beside data parallelism adds up gradients in 16 bits; "
+                "shard over all replicas, or use stage 1, to keep them in float32"
+            )
+        if not halved and recipe.model.attention in ("auto", "flashmask"):
+            warnings.append("flashmask may have no float32 kernel; if it fails, set model.attention: eager")
+    if parallel.sequence_parallel and parallel.tp == 1:
+        warnings.append("parallel.sequence_parallel does nothing while tp is 1")
+    if is_moe(config) and parallel.tp > 1 and not parallel.sequence_parallel:
+        warnings.append("every tensor-parallel rank holds all experts; parallel.sequence_parallel: true splits them")
+    if any(recipe.model.config.get(key) for key in _ROUTER_LOSSES):
+        warnings.append(
+            "router losses steer the gradient but are not in the reported loss, and depend on the layout and "
+            "micro_batch_size"
+        )
+    return warnings

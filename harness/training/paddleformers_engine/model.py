@@ -1,0 +1,112 @@
+"""The library's ERNIE 4.5 for this rank, with its weights."""
+
+import math
+from typing import Any
+
+import numpy as np
+from paddleformers.peft import LoRAConfig, LoRAModel
+from paddleformers.transformers.ernie4_5 import modeling as dense
+from paddleformers.transformers.ernie4_5_moe import modeling as moe
+from paddleformers.transformers.model_utils import no_init_weights
+
+from harness.events import emit
+from harness.export.pieces import Split
+from harness.export.source import EMBEDDING, HEAD, SourceModel
+from harness.recipe.training import Lora
+from harness.training.paddleformers_engine.limits import is_moe
+from harness.training.ranks import Ranks
+from harness.training.state import Weight, assign
+from netprobe.errors import InputError
+
+
+class RotaryEmbedding(dense.Ernie4_5RotaryEmbedding):
+    """For the pipeline too, whose own reads neither `rope_parameters` nor any scaling."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        # Mixed precision would round the frequencies to 8 bits, which turns far positions by whole radians.
+        self._cast_to_low_precision = False
+
+
+class DensePipe(dense.Ernie4_5ForCausalLMPipe):
+    _rotary_emb_cls = RotaryEmbedding
+
+
+class MoePipe(moe.Ernie4_5_MoeForCausalLMPipe):
+    _rotary_emb_cls = RotaryEmbedding
+
+
+def make_config(settings: dict[str, Any], tp_rank: int) -> Any:
+    config = (moe.Ernie4_5_MoeConfig if is_moe(settings) else dense.Ernie4_5Config)(**settings)
+    # The constructors drop some of their arguments, such as those for recompute.
+    for key, value in {**settings, "tensor_parallel_rank": tp_rank}.items():
+        if key not in ("moe_layer_end_index", "rope_scaling", "torch_dtype"):
+            setattr(config, key, value)
+    return config
+
+
+def build_model(config: Any) -> Any:
+    """Its weights are not loaded yet."""
+    experts, pipeline = config.model_type == "ernie4_5_moe", config.pipeline_model_parallel_size > 1
+    with no_init_weights():
+        if pipeline:
+            return (MoePipe if experts else DensePipe)._from_config(config)
+        model = (moe.Ernie4_5_MoeForCausalLM if experts else dense.Ernie4_5ForCausalLM)._from_config(config)
+    model.model.rotary_emb = RotaryEmbedding(config)
+    return model
+
+
+def add_lora(model: Any, lora: Lora) -> Any:
+    config = LoRAConfig(
+        target_modules=[rf".*\.{target}" for target in lora.targets],
+        r=lora.rank,
+        lora_alpha=lora.effective_alpha,
+        lora_dropout=lora.dropout,
+        dtype=model.config.dtype,
+        tensor_model_parallel_size=model.config.tensor_model_parallel_size,
+    )
+    if hasattr(model, "shared_comm"):
+        model.shared_comm = {}  # or the stages would exchange a zero gradient for the frozen embedding at every step
+    return LoRAModel(model, config)
+
+
+def weights_of(model: Any, ranks: Ranks) -> list[Weight]:
+    """Each parameter once, under the name that it has without a pipeline."""
+    inner = model.model if isinstance(model, LoRAModel) else model
+    weights = {}
+    for name, parameter in inner.state_dict().items():
+        name = EMBEDDING if name == HEAD and inner.config.tie_word_embeddings else name
+        weights[name] = Weight.of(name, parameter, _split(name, parameter, ranks))
+    return list(weights.values())
+
+
+def _split(name: str, parameter: Any, ranks: Ranks) -> Split:
+    # Experts are distributed too, but each lies whole on one rank.
+    if not parameter.is_distributed or not hasattr(parameter, "split_axis"):
+        return Split()
+    return Split(parameter.split_axis, ranks.place.tp, ranks.degrees.tp, blocks=2 if ".up_gate_proj." in name else 1)
+
+
+def on_two_stages(model: Any) -> set[str]:
+    shared = getattr(model, "shared_comm", {}).values()
+    return {getattr(entry["layer"], name).name for entry in shared for name in entry["weight_attr"]}
+
+
+def load_weights(weights: list[Weight], source: SourceModel, seed: int) -> None:
+    for weight in weights:
+        shape = list(weight.shape)
+        shape[weight.split.axis] *= weight.split.count
+        if weight.name.endswith("lora_B"):
+            whole = np.zeros(shape)
+        elif weight.name.endswith("lora_A"):
+            # The library's own start depends on the layout. This is its distribution, drawn whole and by name.
+            bound = 1 / math.sqrt(shape[0])
+            whole = np.random.RandomState([seed, *weight.name.encode()]).uniform(-bound, bound, shape)
+        else:
+            whole = source.read(weight.name)
+        if list(whole.shape) != shape:
+            raise InputError(
+                f"model {source.folder}: {weight.name} has shape {list(whole.shape)}, and the config calls for {shape}"
+            )
+        assign(weight.parameter, weight.split.cut(whole))
+        emit("alive")

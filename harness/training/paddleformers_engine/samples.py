@@ -1,0 +1,55 @@
+"""Greedy replies to `train.sample_prompts`, through the training's own forward pass, which suits every layout."""
+
+import numpy as np
+
+from harness.data.batches import Sequence
+from harness.data.chat import ChatTokenizer
+from harness.data.store import MARK
+from harness.events import emit
+from harness.training.paddleformers_engine.feeding import Feeder
+from harness.training.paddleformers_engine.loss import BestToken
+from harness.training.paddleformers_engine.trainer import HarnessTrainer
+from harness.training.session import Session
+
+
+def show_samples(when: str, session: Session, trainer: HarnessTrainer, feeder: Feeder) -> None:
+    train = session.job.recipe.train
+    if not train.sample_prompts:
+        return
+    tokenizer = ChatTokenizer(session.job.prepared["model_dir"])
+    prompts = [list(tokenizer.prompt_ids(text)) for text in train.sample_prompts]
+    replies: list[list[int]] = [[] for _ in prompts]
+    unfinished = list(range(len(prompts)))
+    session.ranks.meet()
+    for _ in range(train.sample_tokens):
+        tokens = _next_tokens([prompts[row] + replies[row] for row in unfinished], session, trainer, feeder)
+        going_on = {
+            row: token for row, token in zip(unfinished, tokens, strict=True) if token not in tokenizer.stop_ids
+        }
+        for row, token in going_on.items():
+            replies[row].append(token)
+        unfinished = list(going_on)
+        if session.stopping:
+            return
+        if not unfinished:
+            break
+    if session.ranks.rank == 0:
+        for text, reply in zip(train.sample_prompts, replies, strict=True):
+            emit("note", message=f"{when}: {text!r} -> {tokenizer.decode(reply)!r}")
+
+
+def _next_tokens(rows: list[list[int]], session: Session, trainer: HarnessTrainer, feeder: Feeder) -> list[int]:
+    ranks, config = session.ranks, trainer.model.config
+    # A marked token after each row puts a label on the row's last position.
+    sequences = [Sequence((np.array([*row, MARK]),), len(row) + 1) for row in rows]
+    criterion, chooser = trainer.criterion, BestToken(ranks.place.tp)
+    fused_head, config.use_fused_head_and_loss_fn = config.use_fused_head_and_loss_fn, False
+    trainer.use_criterion(chooser)
+    trainer.forward_only([feeder.micro_batch(sequences, max(sequence.length for sequence in sequences))])
+    trainer.use_criterion(criterion)
+    config.use_fused_head_and_loss_fn = fused_head
+    table = np.zeros((ranks.degrees.tp, len(rows), 2))
+    if chooser.best and ranks.data_rank == 0:
+        table[ranks.place.tp] = chooser.best
+    table = np.reshape(session.add_up(table.ravel().tolist()), table.shape)
+    return [int(table[table[:, row, 0].argmax(), row, 1]) for row in range(len(rows))]

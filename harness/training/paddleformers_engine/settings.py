@@ -1,0 +1,164 @@
+"""A recipe as the library's Trainer arguments and model config. Imports no Paddle, so the agent can check it."""
+
+from typing import Any
+
+from harness.job import Shape
+from harness.recipe.schema import Recipe
+from harness.training.paddleformers_engine.limits import check, is_moe
+
+__all__ = ["check", "dtype_of", "model_settings", "stage_layers", "trainer_arguments"]
+
+# From the vendor's P800 recipes for ERNIE 4.5.
+_XPU_ARGUMENTS = {
+    "amp_custom_white_list": [
+        "lookup_table",
+        "lookup_table_v2",
+        "flash_attn",
+        "matmul",
+        "matmul_v2",
+        "fused_gemm_epilogue",
+    ],
+    "amp_custom_black_list": [
+        "reduce_sum",
+        "softmax_with_cross_entropy",
+        "c_softmax_with_cross_entropy",
+        "elementwise_div",
+        "sin",
+        "cos",
+    ],
+}
+_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+# What transformers assumes where config.json is silent. paddleformers assumes other values.
+_ARCHITECTURE_DEFAULTS = {"rms_norm_eps": 1e-5, "tie_word_embeddings": True, "max_position_embeddings": 131072}
+_MOE_DEFAULTS = {"moe_num_experts": 64, "moe_k": 6, "moe_intermediate_size": 1536}
+_ROPE_THETA = 500000.0
+
+
+def dtype_of(recipe: Recipe, shape: Shape) -> str:
+    assert recipe.model
+    if recipe.model.dtype == "auto":
+        return "bfloat16" if shape.device == "xpu" else "float32"
+    return recipe.model.dtype
+
+
+def trainer_arguments(recipe: Recipe, shape: Shape, total_steps: int) -> dict[str, Any]:
+    parallel, train, dtype = recipe.parallel, recipe.train, dtype_of(recipe, shape)
+    data_ranks = shape.world_size // (parallel.tp * parallel.pp)
+    stage = parallel.sharding_stage if parallel.sharding > 1 else 0
+    # Stages 2 and 3 cannot keep float32 gradients beside data parallelism.
+    master_grad = dtype != "float32" and not (stage > 1 and data_ranks > parallel.sharding)
+    master_grad = train.extra.get("amp_master_grad", master_grad)
+    return {
+        "output_dir": str(recipe.run_dir),
+        "device": shape.device,
+        "do_train": True,
+        "seed": train.seed,
+        "max_steps": total_steps,
+        "per_device_train_batch_size": train.micro_batch_size,
+        "gradient_accumulation_steps": train.global_batch_size // (data_ranks * train.micro_batch_size),
+        **_schedule(recipe),
+        "weight_decay": train.weight_decay,
+        "adam_beta1": train.adam_beta1,
+        "adam_beta2": train.adam_beta2,
+        "adam_epsilon": train.adam_epsilon,
+        "tensor_model_parallel_size": parallel.tp,
+        "pipeline_model_parallel_size": parallel.pp,
+        "sharding": f"stage{stage}" if stage else "",
+        "sharding_parallel_size": parallel.sharding if stage else -1,
+        "sequence_parallel": parallel.sequence_parallel and parallel.tp > 1,
+        "tensorwise_offload_optimizer": train.offload_optimizer,
+        **(_RECOMPUTE if train.recompute else {}),
+        "bf16": dtype == "bfloat16",
+        "fp16": dtype == "float16",
+        "fp16_opt_level": "O2",
+        "amp_master_grad": master_grad,
+        "split_param": master_grad and stage == 1,
+        # BKCL refuses several sends to one peer in a batch, and gloo has neither kind of transfer.
+        "batch_p2p_comm": False,
+        "partial_send_recv": False,
+        **(_XPU_ARGUMENTS if shape.device == "xpu" else {}),
+        "report_to": train.log_to,
+        "logging_dir": str(recipe.run_dir / train.log_to),
+        # The harness clips, reports and saves.
+        "max_grad_norm": 0.0,
+        "logging_strategy": "no",
+        "save_strategy": "no",
+        **train.extra,
+    }
+
+
+def _schedule(recipe: Recipe) -> dict[str, Any]:
+    train = recipe.train
+    # The library's `constant` ignores warm-up, its `linear` ignores a floor, and its `cosine` divides by the peak.
+    if train.lr_schedule == "constant" or train.learning_rate == train.min_learning_rate:
+        kind: dict[str, Any] = {"lr_scheduler_type": "constant_with_warmup"}
+    elif train.lr_schedule == "linear" and train.min_learning_rate:
+        kind = {"lr_scheduler_type": "polynomial", "power": 1.0, "lr_end": train.min_learning_rate}
+    else:
+        kind = {"lr_scheduler_type": train.lr_schedule, "min_lr": train.min_learning_rate}
+    return {"learning_rate": train.learning_rate, "warmup_steps": train.warmup_steps, **kind}
+
+
+def stage_layers(recipe: Recipe, layers: int) -> list[int]:
+    """Spare layers go to the middle first: the first stage also has the embedding, and the last has the logits."""
+    stages = recipe.parallel.pp
+    if recipe.parallel.pp_layers:
+        return recipe.parallel.pp_layers
+    each, spare = divmod(layers, stages)
+    longer = [*range(stages - 2, -1, -1)][:spare]
+    return [each + (stage in longer) for stage in range(stages)]
+
+
+def architecture(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The changes to config.json that alter the model itself, and so belong in the exported one too."""
+    changes = {key: value for key, value in overrides.items() if key in config or key.startswith("rope_")}
+    if "rope_theta" in overrides and config.get("rope_parameters"):
+        changes.setdefault("rope_parameters", {**config["rope_parameters"], "rope_theta": overrides["rope_theta"]})
+    return changes
+
+
+def model_settings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> dict[str, Any]:
+    """config.json with all that this run sets in it."""
+    assert recipe.model
+    parallel, on_xpu = recipe.parallel, shape.device == "xpu"
+    sequence_parallel = parallel.sequence_parallel and parallel.tp > 1
+    config = {**_ARCHITECTURE_DEFAULTS, **config, **architecture(config, recipe.model.config)}
+    # transformers 5 writes the base inside `rope_parameters`, and parts of paddleformers look only beside it.
+    rope = {"rope_type": "default", **(config.get("rope_parameters") or config.get("rope_scaling") or {})}
+    rope["rope_type"] = rope.pop("type", rope["rope_type"])
+    rope.setdefault("rope_theta", config.get("rope_theta", _ROPE_THETA))
+    attention = recipe.model.attention
+    settings = {
+        **config,
+        "num_key_value_heads": config.get("num_key_value_heads") or config["num_attention_heads"],
+        "dtype": dtype_of(recipe, shape),
+        "use_cache": False,
+        "_attn_implementation": ("flashmask" if on_xpu else "eager") if attention == "auto" else attention,
+        "fuse_rms_norm": on_xpu,
+        "apply_rope_fusion": False,
+        "tensor_model_parallel_size": parallel.tp,
+        "pipeline_model_parallel_size": parallel.pp,
+        "sequence_parallel": sequence_parallel,
+        **(_RECOMPUTE if recipe.train.recompute else {}),
+        # The multi-token head is for speculative decoding. It is exported as it came.
+        "num_nextn_predict_layers": 0,
+    }
+    if parallel.pp > 1:
+        counts = stage_layers(recipe, config["num_hidden_layers"])
+        # Where each stage starts in the list of layers, whose first entry is the embedding.
+        settings["pp_seg_method"] = [0, *(1 + sum(counts[:stage]) for stage in range(1, parallel.pp))]
+    if is_moe(config):
+        settings = _MOE_DEFAULTS | settings | _moe_settings(sequence_parallel)
+    return settings | recipe.model.config | {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
+
+
+def _moe_settings(sequence_parallel: bool) -> dict[str, Any]:
+    return {
+        "moe_group": "mp" if sequence_parallel else "dummy",
+        # What the library's command line sets. Without it every expert is padded to all the tokens.
+        "moe_multimodal_dispatch_use_allgather": "v2-alltoall-unpad",
+        # These are taken over each micro-batch, padding included, so they would make the result depend on the layout.
+        "router_aux_loss_coef": 0.0,
+        "router_z_loss_coef": 0.0,
+        "moe_orthogonal_loss_lambda": 0.0,
+    }

@@ -1,0 +1,94 @@
+"""The library's Trainer, fed with the harness's batches and calling back after each step."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import paddle
+from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
+
+from harness.events import emit
+from netprobe.errors import InputError
+from netprobe.settings import nearest_hint
+
+MicroBatch = dict[str, Any]
+
+
+def make_arguments(arguments: dict[str, Any]) -> Any:
+    """This also runs `fleet.init`."""
+    known = [field.name for field in dataclasses.fields(TrainingArguments)]
+    for key in arguments:
+        if key not in known:
+            raise InputError(f"train.extra.{key}: not an argument of paddleformers' Trainer{nearest_hint(key, known)}")
+    return TrainingArguments(**arguments)
+
+
+class _Hooks(TrainerCallback):
+    def __init__(self, trainer: "HarnessTrainer") -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._trainer.before_steps()
+
+    def on_optimizer_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The Trainer averages `grad` over the micro-batches, and misses where stage 3 keeps those of large weights.
+        for parameter in self._trainer.model.parameters():
+            if getattr(parameter, "bw_storage", None) is not None:
+                parameter.bw_storage.scale_(1 / args.gradient_accumulation_steps)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._trainer.after_step()
+
+
+class HarnessTrainer(Trainer):
+    def __init__(
+        self,
+        model: Any,
+        arguments: Any,
+        criterion: Any,
+        micro_batches: Iterable[MicroBatch],
+        before_steps: Callable[[], None],
+        after_step: Callable[[], None],
+    ) -> None:
+        self._micro_batches, self.before_steps, self.after_step = micro_batches, before_steps, after_step
+        self.pipeline = arguments.pipeline_model_parallel_size > 1
+        super().__init__(model=model, args=arguments, criterion=criterion, callbacks=[_Hooks(self)])
+
+    def get_train_dataloader(self, dense_tensor_idx: Any = None) -> Iterable[MicroBatch]:
+        return self._micro_batches
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self.use_criterion(self.criterion)
+        return super()._inner_training_loop(*args, **kwargs)
+
+    def training_step(self, model: Any, inputs: MicroBatch, step_control: int = 0) -> Any:
+        if self.pipeline and step_control == 0:
+            model._p2p_helper.clear_meta_cache()  # the stages remember shapes, and each step has its own length
+        loss = super().training_step(model, inputs, step_control)
+        emit("alive")
+        return loss
+
+    def _check_loss_valid(self, loss: Any) -> None:
+        """The session checks the global loss, so that all ranks fail alike."""
+
+    def use_criterion(self, criterion: Any) -> None:
+        self.criterion = criterion
+        if self.pipeline:
+            self.model_wrapped._layers._loss_fn = [criterion]
+
+    def forward_only(self, micro_batches: Iterable[MicroBatch]) -> None:
+        """Through the model and the criterion. The next training step turns dropout on again."""
+        model = self.model_wrapped
+        model.eval()
+        with paddle.no_grad(), self.autocast_smart_context_manager():
+            if not self.pipeline:
+                for inputs in micro_batches:
+                    self.compute_loss(model, inputs)
+                    emit("alive")
+                return
+            batches = list(micro_batches)
+            accumulate_steps, model.accumulate_steps = model.accumulate_steps, len(batches)
+            model._p2p_helper.clear_meta_cache()
+            model.eval_batch(model._prepare_pipeline_inputs_func(batches), compute_loss=True)
+            model.accumulate_steps = accumulate_steps
+            emit("alive")

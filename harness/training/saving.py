@@ -1,0 +1,83 @@
+"""Saving a checkpoint so that it appears whole or not at all, whenever a rank dies."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from harness.checkpoints import folder as folders
+from harness.checkpoints.folder import Manifest, SavedFile
+from harness.events import emit
+from harness.job import Job
+from harness.training.failure import writing
+from harness.training.ranks import Ranks
+
+
+class CheckpointSaver:
+    """`details` goes into each manifest, for export."""
+
+    def __init__(self, job: Job, ranks: Ranks, details: dict[str, Any]) -> None:
+        self._job, self._ranks, self._details = job, ranks, details
+        self._run_dir = job.recipe.run_dir
+        self._saved_step = job.resume_step
+
+    def save(self, step: int, write: Callable[[Path], list[Path]]) -> Path:
+        """All ranks call this. `write` puts this rank's files into the folder, flushed, and returns them."""
+        final, partial = folders.checkpoint_dir(self._run_dir, step), folders.partial_dir(self._run_dir, step)
+        if step == self._saved_step:
+            return final
+        emit("phase", name="save")
+        try:
+            with writing(final):
+                self._commit(step, write, partial, final)
+        except Exception:
+            # A full disk would also keep the agent from recording the failure.
+            for path in partial.glob(f"*-{self._ranks.rank}.*"):
+                path.unlink(missing_ok=True)
+            raise
+        self._saved_step = step
+        emit("checkpoint", step=step)
+        if self._ranks.keeps_disk:
+            folders.prune(self._run_dir, step, self._job.recipe.train.keep_checkpoints, self._ranks.node)
+        self._ranks.meet()
+        return final
+
+    def _commit(self, step: int, write: Callable[[Path], list[Path]], partial: Path, final: Path) -> None:
+        ranks = self._ranks
+        if ranks.keeps_disk:
+            for stale in folders.partial_steps(self._run_dir):
+                shutil.rmtree(folders.partial_dir(self._run_dir, stale), ignore_errors=True)
+            # A folder of this step is one that the job could not resume from.
+            folders.remove(self._run_dir, step)
+        save_id = ranks.meet(os.urandom(8).hex() if ranks.rank == 0 else None)[0]
+        partial.mkdir(parents=True, exist_ok=True)
+        sizes = ranks.meet({path.name: path.stat().st_size for path in write(partial)})
+        if ranks.keeps_disk:
+            files = [
+                SavedFile(name, size, ranks.node_of(rank))
+                for rank, own in enumerate(sizes)
+                for name, size in own.items()
+            ]
+            layout, per_node = folders.layout_of(self._job), not self._job.shared_storage
+            Manifest(step, save_id, layout, per_node, files, self._job.prepared["engine"], self._details).write(partial)
+        ranks.meet()
+        if ranks.keeps_disk:
+            publish(partial, final)
+        ranks.meet()
+
+
+def publish(partial: Path, final: Path) -> None:
+    """Give a finished folder its name, durably."""
+    try:
+        partial.rename(final)
+    except FileNotFoundError:
+        # Some nodes can share a disk although not all do, and another was first.
+        if not final.is_dir():
+            raise
+    for folder in (final, final.parent):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

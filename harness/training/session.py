@@ -1,0 +1,90 @@
+"""What every engine does around its steps: report them, notice a loss that is not finite, and agree when to stop."""
+
+import math
+import time
+
+from harness.events import emit
+from harness.job import Job
+from harness.training import stopping
+from harness.training.failure import TrainingFailure
+from harness.training.ranks import Ranks
+
+
+class Session:
+    """Make it after `fleet.init`. All ranks call each method together."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.ranks = Ranks(job)
+        self.step = job.resume_step or 0
+        """The last one done."""
+        self.total_steps: int = job.prepared["total_steps"]
+        self.stopping = False
+        """Some rank has had SIGTERM. It turns true on all ranks at once."""
+        self._started = time.monotonic()
+
+    def begin(self) -> None:
+        self.ranks.meet()
+        emit("begin", step=self.step, total_steps=self.total_steps)
+        self.resume_training()
+
+    def resume_training(self) -> None:
+        """After a save or an evaluation, whose time is not the next step's."""
+        emit("phase", name="train")
+        self._started = time.monotonic()
+
+    def add_up(self, values: list[float]) -> list[float]:
+        """Sums over all ranks. A request to stop travels with them."""
+        *sums, requests = self.ranks.add_up([*values, float(stopping.requested())])
+        self.stopping = requests > 0
+        return sums
+
+    def end_step(self, loss_share: float, learning_rate: float, grad_norm: float | None, tokens: int) -> float:
+        """The loss is the sum of all ranks' shares. `grad_norm` is None if float16's loss scaler skipped the update."""
+        stopping.defer()
+        now = time.monotonic()
+        loss, seconds = self.add_up([loss_share, now - self._started if self.ranks.rank == 0 else 0.0])
+        self._started = now
+        self.step += 1
+        for what, value in (("loss", loss), ("gradient's norm", grad_norm or 0.0)):
+            if not math.isfinite(value):
+                raise TrainingFailure(
+                    "loss-not-finite",
+                    f"the {what} is {value} at step {self.step}. Nothing of that step was saved",
+                    "lower train.learning_rate or add train.warmup_steps, in a new output_dir. At step 1, suspect the "
+                    "weights or model.dtype",
+                )
+        emit(
+            "step",
+            step=self.step,
+            loss=loss,
+            learning_rate=learning_rate,
+            grad_norm=grad_norm,
+            tokens=tokens,
+            seconds=seconds,
+        )
+        return loss
+
+    def report_evaluation(self, **figures: float) -> None:
+        if not all(map(math.isfinite, figures.values())):
+            raise TrainingFailure(
+                "loss-not-finite",
+                f"the evaluation at step {self.step} gives {figures}",
+                "lower train.learning_rate or add train.warmup_steps, in a new output_dir",
+            )
+        emit("evaluation", step=self.step, **figures)
+
+    @property
+    def save_is_due(self) -> bool:
+        return self.stopping or self.step == self.total_steps or self.step % self.job.recipe.train.save_steps == 0
+
+    @property
+    def evaluation_is_due(self) -> bool:
+        every = self.job.recipe.train.eval_steps
+        due = self.step == self.total_steps or bool(every and self.step and self.step % every == 0)
+        return due and bool(self.job.prepared["eval"])
+
+    def stop(self) -> stopping.Stopped:
+        """To raise once the checkpoint is saved."""
+        self.ranks.part()
+        return stopping.Stopped()

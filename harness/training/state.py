@@ -1,0 +1,188 @@
+"""The trainable weights and AdamW's state as a checkpoint's pieces, under any layout.
+
+The libraries' own checkpoints need shared storage, and resume wrongly under another tensor or pipeline degree.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+
+from harness.events import emit
+from harness.export.model_folder import WEIGHTS_PREFIX
+from harness.export.pieces import WEIGHT, PendingPiece, Piece, PieceReader, Split, write_pieces
+from harness.export.tensor_files import TAGS, Array, numpy_type
+from harness.training.ranks import Ranks
+
+MASTER = "master"
+LOSS_SCALE = Piece("float16", "loss_scale", Split(), (1,), 0, 1)
+SLICE_PREFIX = "slice@"  # how sharding stage 3 names a rank's part of a parameter
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    """The same in every layout."""
+    parameter: Any
+    shape: tuple[int, ...]
+    split: Split
+
+    @classmethod
+    def of(cls, name: str, parameter: Any, split: Split | None = None) -> "Weight":
+        return cls(name, parameter, tuple(parameter.shape), split or Split())
+
+    @property
+    def piece(self) -> Piece:
+        return Piece(self.name, WEIGHT, self.split, self.shape, 0, math.prod(self.shape))
+
+
+def _tag(tensor: Any) -> str:
+    return TAGS[str(tensor.dtype).removeprefix("paddle.")]
+
+
+def _fetch(tensor: Any, count: int) -> Array:
+    """Without the padding that sharding adds."""
+    return tensor.numpy().view(numpy_type(_tag(tensor))).reshape(-1)[:count]
+
+
+def assign(tensor: Any, values: Array) -> None:
+    """Zeros fill what `values` leaves of a padded tensor."""
+    flat = np.ascontiguousarray(values, numpy_type(_tag(tensor))).reshape(-1)
+    if padding := math.prod(tensor.shape) - flat.size:
+        flat = np.concatenate([flat, np.zeros(padding, flat.dtype)])
+    tensor.set_value((flat.view(np.uint16) if tensor.dtype == paddle.bfloat16 else flat).reshape(tensor.shape))
+
+
+def wrappers(optimizer: Any) -> list[Any]:
+    """Fleet's layers around an optimizer, from the outside in. The last is the optimizer itself."""
+    inner = vars(optimizer).get("_inner_opt") or vars(optimizer).get("_optim")
+    return [optimizer] if inner is None or inner is optimizer else [optimizer, *wrappers(inner)]
+
+
+def decay_by_name(optimizer: Any, weights: list[Weight]) -> None:
+    """No weight decay for norms and biases.
+
+    The Trainers mean the same, but go by names that change with the layout: a pipeline's last norm decays, and
+    nothing does that stage 3 has sliced.
+    """
+    decaying = {weight.parameter.name for weight in weights if "norm" not in weight.name and "bias" not in weight.name}
+    wrappers(optimizer)[-1]._apply_decay_param_fun = lambda name: name.removeprefix(SLICE_PREFIX) in decaying
+
+
+class TrainingState:
+    """Make it before fleet wraps the model, and `attach` the optimizer afterwards."""
+
+    def __init__(self, weights: list[Weight], ranks: Ranks, resume_from: Path | None) -> None:
+        self._ranks = ranks
+        self._weights = {weight.parameter.name: weight for weight in weights}
+        self._reader = PieceReader(resume_from) if resume_from else None
+        self._updated: dict[str, Weight] = {}
+        """What this rank's optimizer updates, by the name that it has there."""
+        self._optimizers: list[Any] = []
+        self._scaler: Any = None
+
+    def restore_weights(self) -> None:
+        if self._reader:
+            for weight in self._weights.values():
+                assign(weight.parameter, self._reader.read(weight.piece))
+                emit("alive")
+
+    def attach(self, optimizer: Any, scaler: Any = None) -> None:
+        """Each kind of sharding hands the optimizer its own parameters at the first update, so restore them there."""
+        self._scaler = scaler
+        if scaler and self._reader and self._reader.has(LOSS_SCALE.name, LOSS_SCALE.slot):
+            assign(scaler._scale, self._reader.read(LOSS_SCALE))
+        self._optimizers = wrappers(optimizer)
+        inner = self._optimizers[-1]
+        create_accumulators, first_update = inner._create_accumulators, True
+
+        def create_and_restore(block: Any, parameters: list[Any]) -> None:
+            nonlocal first_update
+            create_accumulators(block, parameters)
+            for name in [parameter.name for parameter in parameters if parameter.name not in self._updated]:
+                self._updated[name] = self._weights[name.removeprefix(SLICE_PREFIX)]
+                if self._reader:
+                    self._restore(self._reader, name)
+            if first_update and self._reader:
+                self._ranks.meet()
+            first_update = False
+
+        inner._create_accumulators = create_and_restore
+
+    def _restore(self, reader: PieceReader, name: str) -> None:
+        for piece, tensor in self._optimizer_state(name):
+            # A float32 checkpoint needs no master weights, and the parameter serves.
+            if piece.slot == MASTER and not reader.has(piece.name, MASTER):
+                piece = replace(piece, slot=WEIGHT)
+            place = tensor.place
+            assign(tensor, reader.read(piece))
+            if str(tensor.place) != str(place):  # offloaded state stays off the card
+                tensor._copy_to(place, True)._share_buffer_to(tensor)
+        emit("alive")
+
+    def _optimizer_state(self, name: str) -> Iterator[tuple[Piece, Any]]:
+        optimizer, piece = self._optimizers[-1], self._own_range(name)
+        if piece.start == piece.stop:
+            return
+        if (master := optimizer._master_weights.get(name)) is not None:
+            yield replace(piece, slot=MASTER), master
+        for slot, tensors in optimizer._accumulators.items():
+            tensor = tensors[name if master is None else master.name]
+            scalar = "_pow_" in slot
+            yield Piece(piece.name, slot, Split(), (1,), 0, 1) if scalar else replace(piece, slot=slot), tensor
+
+    def _own_range(self, name: str) -> Piece:
+        weight = self._weights[name.removeprefix(SLICE_PREFIX)]
+        start, stop = 0, weight.piece.stop
+        if name.startswith(SLICE_PREFIX):
+            length = weight.parameter.fw_storage.shape[0]
+            start, stop = self._ranks.place.sharding * length, (self._ranks.place.sharding + 1) * length
+        elif view := self._buffer_views.get(name):
+            start, stop = view._param_begin - view._index, view._param_end - view._index
+        return replace(weight.piece, start=min(start, weight.piece.stop), stop=min(stop, weight.piece.stop))
+
+    @functools.cached_property
+    def _buffer_views(self) -> dict[str, Any]:
+        """Stage 1 with `split_param` cuts fused buffers evenly, through the middle of parameters."""
+        buffers = [buffer for optimizer in self._optimizers for buffer in vars(optimizer).get("_comm_buffer_list", [])]
+        return {name: view for buffer in buffers for name, view in buffer._sharding_param_grad_view.items()}
+
+    def write(self, folder: Path) -> list[Path]:
+        """Replicas that share a disk take turns, so each piece is written to it once."""
+        weights, state = [], [(LOSS_SCALE, self._scaler._scale)] if self._scaler else []
+        for turn, (name, weight) in enumerate(self._weights.items()):
+            if sliced := hasattr(weight.parameter, "fw_storage"):
+                entry = self._own_range(SLICE_PREFIX + name), weight.parameter.fw_storage
+            else:
+                entry = weight.piece, weight.parameter
+            if self._is_my_turn(turn, sharded=sliced):
+                weights.append(entry)
+            if self._is_my_turn(turn, sharded=True):
+                updated = [known for known in (name, SLICE_PREFIX + name) if known in self._updated]
+                state += [entry for known in updated for entry in self._optimizer_state(known)]
+        paths = []
+        for prefix, entries in ((WEIGHTS_PREFIX, weights), ("optimizer-", state)):
+            paths.append(folder / f"{prefix}{self._ranks.rank}.safetensors")
+            write_pieces(paths[-1], (_pending(piece, tensor) for piece, tensor in entries))
+            emit("alive")
+        return paths
+
+    def _is_my_turn(self, turn: int, sharded: bool) -> bool:
+        replicas = self._replicas[sharded]
+        return replicas[turn % len(replicas)] == self._ranks.rank
+
+    @functools.cached_property
+    def _replicas(self) -> dict[bool, list[int]]:
+        """The ranks on this disk that hold the same as this one: of what is sharded, and of what is not."""
+        me, places = self._ranks.place, self._ranks.places
+        whole = [rank for rank in self._ranks.same_disk if (places[rank].pp, places[rank].tp) == (me.pp, me.tp)]
+        return {False: whole, True: [rank for rank in whole if places[rank].sharding == me.sharding]}
+
+
+def _pending(piece: Piece, tensor: Any) -> PendingPiece:
+    return PendingPiece(piece, _tag(tensor), functools.partial(_fetch, tensor, piece.stop - piece.start))

@@ -1,0 +1,147 @@
+"""The same finetuning in PyTorch and transformers, which share no code with Paddle or with the harness.
+
+Run by .venv-reference as a server: a JSON request a line on stdin, a JSON answer a line on stdout.
+"""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch.nn.utils import parametrize
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj", "gate_proj": "up_gate_proj"}
+FUSED["up_proj"] = "up_gate_proj"
+
+
+def load(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model, AutoTokenizer.from_pretrained(folder)
+
+
+def encode(tokenizer, messages):
+    """A reply's tokens are those that the template adds after the generation prompt."""
+
+    def render(turns, prompt):
+        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompt)
+
+    ids, labels, done = [], [], ""
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            for text, trained in (
+                (render(messages[:index], True), False),
+                (render(messages[: index + 1], False), True),
+            ):
+                assert text.startswith(done)
+                new = tokenizer(text[len(done) :], add_special_tokens=False)["input_ids"]
+                ids, labels, done = ids + new, labels + (new if trained else [-100] * len(new)), text
+    return torch.tensor(ids), torch.tensor(labels)
+
+
+def read(tokenizer, path):
+    return [encode(tokenizer, json.loads(line)["messages"]) for line in Path(path).read_text().splitlines()]
+
+
+def mean_loss(model, records):
+    """Each record goes through the model alone, with no padding and no mask."""
+    total = sum(
+        torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], labels[1:], reduction="sum")
+        for ids, labels in records
+    )
+    return total / sum((labels[1:] != -100).sum() for _, labels in records)
+
+
+class LowRank(torch.nn.Module):
+    def __init__(self, down, up, scale):
+        super().__init__()
+        self.down, self.up, self.scale = down, up, scale
+
+    def forward(self, weight):
+        return weight + self.up @ self.down * self.scale
+
+
+def add_lora(model, rank, alpha, seed):
+    """As in the harness, projections that Paddle fuses share their first matrix, which is drawn from its name."""
+    model.requires_grad_(False)
+    downs = {}
+    for name, layer in list(model.named_modules()):
+        parent, _, kind = name.rpartition(".")
+        if kind.endswith("_proj"):
+            key, bound = f"{parent}.{FUSED.get(kind, kind)}.lora_A", 1 / math.sqrt(layer.in_features)
+            start = np.random.RandomState([seed, *key.encode()]).uniform(-bound, bound, (layer.in_features, rank))
+            down = downs.setdefault(key, torch.nn.Parameter(torch.tensor(start.T, dtype=torch.float32)))
+            up = torch.nn.Parameter(torch.zeros(layer.out_features, rank))
+            parametrize.register_parametrization(layer, "weight", LowRank(down, up, alpha / rank))
+
+
+def finetune(model, train, eval, batch, settings, lora=None):
+    model, tokenizer = load(model)
+    if lora:
+        add_lora(model, lora["rank"], lora["alpha"], settings["seed"])
+    records = read(tokenizer, train)
+    batches = [records[start : start + batch] for start in range(0, len(records), batch)]
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    optimizer = torch.optim.AdamW(
+        [
+            {"params": [weight], "weight_decay": 0 if "norm" in name else settings["weight_decay"]}
+            for name, weight in trained.items()
+        ],
+        betas=(settings["adam_beta1"], settings["adam_beta2"]),
+        eps=settings["adam_epsilon"],
+    )
+    peak, floor, steps = settings["learning_rate"], settings["min_learning_rate"], []
+    for step in range(settings["max_steps"]):
+        rate = floor + (peak - floor) * (1 + math.cos(math.pi * step / settings["max_steps"])) / 2
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.zero_grad()
+        loss = mean_loss(model, batches[step % len(batches)])
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained.values(), settings["max_grad_norm"])
+        optimizer.step()
+        tokens = sum(len(ids) for ids, _ in batches[step % len(batches)])
+        steps.append({"loss": loss.item(), "grad_norm": norm.item(), "learning_rate": rate, "tokens": tokens})
+    with torch.no_grad():
+        return {"steps": steps, "eval_loss": mean_loss(model, read(tokenizer, eval)).item()}
+
+
+@torch.no_grad()
+def evaluate(model, data, adapter=None):
+    """`adapter` is applied as PEFT defines its files."""
+    model, tokenizer = load(model)
+    if adapter:
+        config = json.loads(Path(adapter, "adapter_config.json").read_text())
+        tensors = load_file(Path(adapter, "adapter_model.safetensors"))
+        for name, layer in model.named_modules():
+            if name.rpartition(".")[2] in config["target_modules"]:
+                down, up = (tensors.pop(f"base_model.model.{name}.lora_{side}.weight") for side in "AB")
+                layer.weight += up @ down * config["lora_alpha"] / config["r"]
+        assert not tensors
+    return mean_loss(model, read(tokenizer, data)).item()
+
+
+@torch.no_grad()
+def reply(model, prompt, tokens):
+    model, tokenizer = load(model)
+    text = tokenizer.apply_chat_template(
+        [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True
+    )
+    ids = torch.tensor([tokenizer(text, add_special_tokens=False)["input_ids"]])
+    output = model.generate(ids, max_new_tokens=tokens, do_sample=False)
+    return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        request = json.loads(line)
+        function = {"finetune": finetune, "evaluate": evaluate, "reply": reply}[request.pop("function")]
+        print(json.dumps(function(**request)), file=answers, flush=True)
