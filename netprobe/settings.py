@@ -26,6 +26,8 @@ class Settings:
     """Anything else that must be the same on all nodes, by name."""
     store_relay: bool = False
     """Whether the caller protects the store's connections."""
+    for_launcher: bool = False
+    """Also export what Paddle's own launcher needs."""
     skip_probes: bool = False
     sysroot: Path | None = None
     """A folder that holds `sys/`, `proc/` and `dev/`. It turns vendor and RDMA programs off."""

@@ -36,6 +36,7 @@ FOREIGN_FOR_S = 5.0
 class Session:
     def __init__(self, place: Place, credentials: Credentials, say: Callable[[str], None]) -> None:
         self.place, self._credentials, self._say = place, credentials, say
+        self.job_id = credentials.job_id
         self._hello = Hello(PROTOCOL, credentials.job_id, place.rank, place.nnodes, socket.gethostname(), new_nonce())
         loop = asyncio.get_running_loop()
         self._joined: asyncio.Future[None] = loop.create_future()
@@ -86,7 +87,7 @@ class Session:
             if not await first_of(reply, self.ended, timeout_s=timeout_s + EXCHANGE_TIMEOUT_S):
                 self.leave(endings.node_lost([0], f"did not finish the step {name!r} in time"))
             return decode(reply_type, await self.unless_ended(reply))
-        except ProtocolError as error:
+        except (ProtocolError, LookupError) as error:
             message = f"node {self.place.rank} cannot use the messages of the step {name!r}: {error}"
             ending = endings.error("job-mismatch", [self.place.rank], message, "Use one image on all nodes.")
             self.leave(ending)
@@ -124,6 +125,11 @@ class Session:
         if not self._leaving:
             self._leaving = ending
             self._link.send({"type": "end", "ending": ending})
+
+    def interrupt(self, ending: Ending) -> None:
+        """Leave, without waiting for node 0 to confirm it."""
+        self.leave(ending)
+        self._end(ending)
 
     async def close(self) -> None:
         """A node with a fault of its own waits a little for its peers, so that they need not wait for it."""
@@ -181,7 +187,7 @@ class Session:
             connection.writer.close()
             answer = connection.greeted.answer
             if answer.kind == "stranger":
-                other = endings.other_job(self.place, self._credentials.job_id)
+                other = endings.other_job(self.place, self.job_id)
                 ending = replace(ending, findings=ending.findings + other.findings)
             ending = answer.ending or ending
         except (NotReached, asyncio.TimeoutError):
@@ -228,7 +234,7 @@ class Session:
             if self._joined.done() and answer.kind != "resumed":
                 self._end(endings.node_lost([0], "was restarted"))
             elif answer.kind == "stranger":
-                self._end(endings.other_job(self.place, self._credentials.job_id))
+                self._end(endings.other_job(self.place, self.job_id))
             elif answer.ending:
                 self._end(answer.ending)
             elif answer.kind in ("welcome", "resumed"):

@@ -1,0 +1,137 @@
+"""`python -m netprobe`: the preflight alone."""
+
+import argparse
+import asyncio
+import json
+import math
+import os
+import shutil
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from netprobe import launcher
+from netprobe.control.endings import SessionEnded
+from netprobe.control.greeting import Credentials, Ending
+from netprobe.control.session import Session
+from netprobe.decide.verdict import Verdict
+from netprobe.errors import Exit, InputError
+from netprobe.exports import values_of
+from netprobe.findings import CODES, exit_code
+from netprobe.observe.host import raise_soft_limits
+from netprobe.observe.node import observe_node
+from netprobe.place import Place, find_place
+from netprobe.preflight import Result, run_preflight
+from netprobe.render import render_exports, render_findings, render_report, render_verdict, wants_colour
+from netprobe.report import unjoined_report
+from netprobe.settings import DEFAULT_JOIN_TIMEOUT_S, Settings, is_nic_name, nearest_hint, with_changes
+from netprobe.usage import Parser, split_command
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        "python -m netprobe",
+        "Tests the NICs and ports between a job's nodes, and chooses the BKCL environment. Run it on every node.",
+        usage="%(prog)s [options] [-- COMMAND ...]",
+        epilog="A node's place comes from NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT, or from the platform.\n"
+        "With `-- COMMAND`, a passed preflight runs COMMAND with the chosen environment.",
+    )
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print the report as JSON")
+    output.add_argument("--export", action="store_true", help="print the environment for a shell's eval")
+    add = parser.add_argument
+    add("--join-timeout", type=float, default=DEFAULT_JOIN_TIMEOUT_S, metavar="S", help="wait for all nodes (600)")
+    add("--socket-ifname", metavar="NIC", help="pin the NIC for TCP")
+    add("--store-port", type=int, metavar="PORT", help="pin the store's port")
+    add("--rdma", choices=("auto", "required", "off"), default="auto", help="`required` makes a dead rail an error")
+    add("--rdma-nics", type=_words, default=[], metavar="NIC,...", help="pin the rails")
+    add("--device", choices=("auto", "xpu", "cpu"), default="auto", help="whether cards are needed")
+    add("--all-pairs", action="store_true", help="test every pair, also beyond 16 nodes")
+    add("--ignore", type=_words, default=[], metavar="CODE,...", help="turn these errors into warnings")
+    add("--output-dir", type=Path, metavar="DIR", help="check that this folder is shared and has room")
+    add("--sysroot", type=Path, metavar="DIR", help="read sys/, proc/ and dev/ there; run no vendor or RDMA program")
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    own, command = split_command(arguments)
+    options = build_parser().parse_args(own)
+    settings = _settings(options)
+    if command and not shutil.which(command[0]):
+        raise InputError(f"{command[0]}: no such program; check the command after `--`")
+    place = find_place(os.environ, recipe=launcher.place_hints(command))
+    raise_soft_limits()
+    result, code = asyncio.run(_preflight(place, settings, options.join_timeout))
+    report = result.report
+    if options.json:
+        print(json.dumps(report.as_json(), indent=1, ensure_ascii=False))
+    elif options.export and report.ok:
+        print(render_exports(result.exports))
+    if options.json or options.export:
+        colour = wants_colour(sys.stderr)
+        _say("\n".join(filter(None, [render_findings(report.findings, colour), render_verdict(report, colour)])))
+    else:
+        stream = sys.stderr if command else sys.stdout
+        print(render_report(report, place.rank, wants_colour(stream)), file=stream)
+    if command and report.ok:
+        sys.stdout.flush()
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on
+        command = launcher.redirect(command, result.verdict)
+        try:
+            os.execvpe(command[0], command, with_changes(os.environ, values_of(result.exports)))
+        except OSError as error:
+            raise InputError(f"{command[0]}: {error.strerror}; check the command after `--`") from None
+    return code
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def _settings(options: argparse.Namespace) -> Settings:
+    if not 0 < options.join_timeout < math.inf:
+        raise InputError("--join-timeout takes seconds above 0")
+    if options.store_port is not None and not 0 < options.store_port < 65536:
+        raise InputError("--store-port takes a port from 1 to 65535")
+    for name in filter(None, [options.socket_ifname, *options.rdma_nics]):
+        if not is_nic_name(name):
+            raise InputError(f"{name!r} is not a network interface's name")
+    for code in options.ignore:
+        if code not in CODES:
+            raise InputError(f"--ignore: {code} is not a preflight code{nearest_hint(code, CODES)}")
+    for flag, folder in (("--sysroot", options.sysroot), ("--output-dir", options.output_dir)):
+        if folder and not folder.is_dir():
+            raise InputError(f"{flag}: {folder} is not a folder")
+    names = (
+        "socket_ifname",
+        "rdma",
+        "rdma_nics",
+        "store_port",
+        "all_pairs",
+        "ignore",
+        "device",
+        "output_dir",
+        "sysroot",
+    )
+    return Settings(**{name: getattr(options, name) for name in names}, for_launcher=True)
+
+
+async def _preflight(place: Place, settings: Settings, join_timeout_s: float) -> tuple[Result, int]:
+    session = Session(place, Credentials.from_env(os.environ, "netprobe"), _say)
+    for number, code in ((signal.SIGTERM, Exit.TERMINATED), (signal.SIGINT, Exit.INTERRUPTED)):
+        asyncio.get_running_loop().add_signal_handler(number, session.interrupt, Ending([], int(code)))
+    observing = asyncio.ensure_future(observe_node(place, settings, os.environ))
+    try:
+        await session.join(join_timeout_s)
+        result = await run_preflight(session, await session.unless_ended(observing), settings, os.environ)
+        return result, exit_code(result.report.findings)
+    except SessionEnded as ended:
+        report = unjoined_report(place.rank, socket.gethostname(), ended.ending.findings)
+        return Result(report, Verdict(report.findings), {}), ended.ending.exit_code
+    finally:
+        await session.close()

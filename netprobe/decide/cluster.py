@@ -1,0 +1,95 @@
+"""What the nodes' inventories say together: which NICs can carry sockets, and which are rails."""
+
+from collections import Counter, defaultdict
+from functools import cached_property
+
+from netprobe.records import Nic, Node, RdmaPort
+
+NEAR = 1
+"""PIX or PXB: behind the card's own PCIe switch."""
+
+
+class Cluster:
+    def __init__(self, nodes: list[Node], reachable_alone: bool = False) -> None:
+        """With `reachable_alone`, a single node names the NIC that it would offer to peers, not loopback."""
+        self.nodes = nodes
+        self.local = len({node.network_id for node in nodes}) == 1 and bool(nodes[0].network_id)
+        """All agents share one network stack."""
+        self.prefers_loopback = self.local and (len(nodes) > 1 or not reachable_alone)
+        owners: dict[str, set[str]] = defaultdict(set)
+        for node in nodes:
+            for nic in node.nics:
+                for address in nic.addresses:
+                    owners[address].add(node.network_id or str(node.rank))
+        self.shared_addresses = {address for address, stacks in owners.items() if len(stacks) > 1}
+        dialled = Counter(node.master_address for node in nodes[1:])
+        self._master_address = next((address for address, _ in dialled.most_common(1)), "")
+
+    def defect(self, nic: Nic) -> str | None:
+        """Why peers cannot use it, as far as is known without probing."""
+        if nic.loopback:
+            return None if self.local else "is the loopback interface"
+        if not nic.defect and nic.address in self.shared_addresses:
+            return f"has the address {nic.address}, which other nodes have too"
+        return nic.defect
+
+    def carries_control(self, node: Node, nic: Nic) -> bool:
+        return (node.control_address if node.rank else self._master_address) in nic.addresses
+
+    @cached_property
+    def behind_nat(self) -> bool:
+        """The others reach node 0 at an address that it does not have, as through a published Docker port."""
+        own = [address for nic in self.nodes[0].nics for address in nic.addresses]
+        return not self.local and "." in self._master_address and self._master_address not in own
+
+    @cached_property
+    def rails(self) -> list[dict[str, RdmaPort]]:
+        """Each node's rails by interface, working or not."""
+        return [self._rails_of(node) for node in self.nodes]
+
+    @cached_property
+    def candidates(self) -> list[list[Nic]]:
+        """Each node's possible socket NICs, best first."""
+        return [self._candidates_of(node) for node in self.nodes]
+
+    def _candidates_of(self, node: Node) -> list[Nic]:
+        wished = node.wishes.pinned_nic or node.wishes.preferred_nic
+        usable = [nic for nic in node.nics if not self.defect(nic)]
+        if self.local and len(self.nodes) > 1:  # nothing leaves the machine, so other NICs are used only on request
+            usable = [nic for nic in usable if nic.loopback or nic.name == wished or self.carries_control(node, nic)]
+        return sorted(
+            usable,
+            key=lambda nic: (
+                nic.name != wished,
+                nic.loopback != self.prefers_loopback,
+                nic.name in self.rails[node.rank],
+                not self.carries_control(node, nic),
+                not nic.default_route,
+                nic.bridge,
+            ),
+        )
+
+    def _rails_of(self, node: Node) -> dict[str, RdmaPort]:
+        # A bond has a port for each of its links: the best one stands for it.
+        best_last = sorted(reversed(node.rdma), key=lambda port: (port.state == "ACTIVE", port.gid_index is not None))
+        best = {port.netdev: port for port in best_last if port.ethernet}
+        capable = {nic.name: best[nic.name] for nic in node.nics if nic.name in best}
+        if node.wishes.pinned_rails:
+            return {name: capable[name] for name in node.wishes.pinned_rails if name in capable}
+        cards = node.cards.visible
+        near = {
+            name: port
+            for name, port in capable.items()
+            if any(card.distances.get(port.device, NEAR + 1) <= NEAR for card in cards)
+        }
+        plain = any(not nic.defect and not nic.loopback and not nic.bridge for nic in node.nics if nic.name not in best)
+        management = {
+            nic.name
+            for nic in node.nics
+            if nic.name not in near and (nic.default_route or (not plain and self.carries_control(node, nic)))
+        }
+        # Where all cards have a NIC on their own switch, a NIC that no card has there serves something else.
+        served = all(any(card.distances.get(port.device, NEAR + 1) <= NEAR for port in near.values()) for card in cards)
+        if near and served and len(cards) == node.cards.on_bus:
+            return near
+        return {name: port for name, port in capable.items() if name not in management}

@@ -1,0 +1,97 @@
+"""Findings about each node's limits and cards, and about what must be alike on all nodes."""
+
+from collections.abc import Iterator
+
+from netprobe.decide.nic_findings import spread
+from netprobe.findings import Finding, Severity
+from netprobe.records import Node
+from netprobe.settings import Settings
+
+GIB = 2**30
+MIN_MEMLOCK_BYTES = 16 * GIB
+"""RDMA pins its buffers. What BKCL needs is not published, so this only catches limits that nobody raised."""
+MIN_SHM_BYTES = GIB
+MIN_FREE_BYTES = GIB
+MIN_OPEN_FILES = 4096
+MAX_CLOCK_SKEW_S = 5.0
+BUSY_MIB = 1024
+
+
+def size(count: int) -> str:
+    unit, scale = ("GiB", GIB) if count >= GIB else ("MiB", 2**20) if count >= 2**20 else ("KiB", 2**10)
+    return f"{count / scale:.0f} {unit}"
+
+
+def mismatches(nodes: list[Node]) -> Iterator[Finding]:
+    """Reasons not even to probe."""
+    keys = dict.fromkeys(key for node in nodes for key in node.agreed)
+    differing = {key: found for key in keys if (found := spread({n.rank: n.agreed.get(key, "unset") for n in nodes}))}
+    if differing:
+        odd = sorted({rank for ranks, _ in differing.values() for rank in ranks})
+        details = ". ".join(f"{key} is {text}" for key, (_, text) in list(differing.items())[:5])
+        fix = "Run the same command with the same recipe and files on every node."
+        yield Finding("job-mismatch", "error", odd, f"the nodes do not run the same job: {details}", fix)
+
+
+def version_drift(nodes: list[Node]) -> Iterator[Finding]:
+    versions = [{**node.versions, "the XPU driver": node.cards.driver} for node in nodes]
+    for name in versions[0]:
+        known = {rank: value for rank, own in enumerate(versions) if (value := own.get(name))}
+        if found := spread(known):
+            severity: Severity = "error" if name in ("fleet-harness", "Paddle") else "warning"
+            fix = "Install one driver on all hosts." if "driver" in name else "Use one image on all nodes."
+            yield Finding("version-drift", severity, found[0], f"{name} is {found[1]}", fix)
+
+
+def host_findings(node: Node, uses_rdma: bool, required: bool) -> Iterator[Finding]:
+    host, here = node.host, [node.rank]
+    if uses_rdma and host.memlock_bytes is not None and host.memlock_bytes < MIN_MEMLOCK_BYTES:
+        message = f"RDMA must pin memory, but the limit is {size(host.memlock_bytes)} and IPC_LOCK is not granted"
+        fix = "Docker: `--ulimit memlock=-1`. Kubernetes: `securityContext.capabilities.add: [IPC_LOCK]`."
+        yield Finding("memlock-low", "error" if required else "warning", here, message, fix)
+    if host.shm_bytes is not None and host.shm_bytes < MIN_SHM_BYTES:
+        message = f"/dev/shm has only {size(host.shm_bytes)} free; data loaders die of SIGBUS when it fills"
+        fix = "Docker: `--shm-size 64g`. Kubernetes: an emptyDir with `medium: Memory` at /dev/shm."
+        yield Finding("shm-small", "warning", here, message, fix)
+    if host.open_files < MIN_OPEN_FILES:
+        message = f"only {host.open_files} files may be open, and rank 0 holds a connection for every worker"
+        yield Finding("nofile-low", "warning", here, message, "Docker: `--ulimit nofile=65536`.")
+    if host.free_bytes is not None and host.free_bytes < MIN_FREE_BYTES:
+        message = f"output_dir has only {size(host.free_bytes)} free"
+        yield Finding("storage-low", "warning", here, message, "Make room, or set output_dir to a larger volume.")
+    if abs(node.clock_skew_s) > MAX_CLOCK_SKEW_S:
+        message = f"the clock is {node.clock_skew_s:+.0f} s from node 0's, so the logs' times mislead"
+        yield Finding("clock-skew", "warning", here, message, "Turn on NTP on the hosts: `timedatectl set-ntp true`.")
+
+
+def card_findings(nodes: list[Node], settings: Settings) -> Iterator[Finding]:
+    most = max(len(node.cards.visible) for node in nodes)
+    if settings.device == "cpu" or not (settings.device == "xpu" or any(node.cards.on_bus for node in nodes)):
+        return
+    needed = settings.cards_needed or max(most, 1)
+    for node in nodes:
+        cards, here = node.cards, [node.rank]
+        if len(cards.visible) < needed:
+            message = cards.problem or f"{len(cards.visible)} P800 cards are visible, and the job needs {needed} a node"
+            fix = (
+                "Give the container its cards (`--device /dev/xpu0 ... --device /dev/xpuctrl`, or the resource"
+                " `kunlunxin.com/xpu`) and check XPU_VISIBLE_DEVICES. To run without cards, set cluster.device=cpu."
+            )
+            yield Finding("xpu-missing", "error", here, message, fix)
+        if busy := [card for card in cards.visible if (card.used_mib or 0) > BUSY_MIB]:
+            message = "in use by another process: " + ", ".join(f"card {c.index} ({c.used_mib} MiB)" for c in busy)
+            fix = "Find it with `xpu-smi` and stop it, or leave those cards out of XPU_VISIBLE_DEVICES."
+            yield Finding("xpu-busy", "error", here, message, fix)
+        if faulty := [f"card {card.index} ({card.bus_id})" for card in cards.visible if card.uncorrected_errors]:
+            fix = "Reset or replace the card, or leave it out of XPU_VISIBLE_DEVICES."
+            yield Finding("xpu-ecc", "error", here, f"uncorrected memory errors on {', '.join(faulty)}", fix)
+        if cards.visible and cards.health_unchecked:
+            message = f"the cards' health and use were not checked: {cards.health_unchecked}"
+            yield Finding("not-checked", "info", here, message, "Mount the host's xpu-smi into the container.")
+
+
+def storage_findings(sees_mark: list[bool]) -> Iterator[Finding]:
+    if apart := [rank for rank, sees in enumerate(sees_mark) if not sees]:
+        message = "output_dir is not the folder that node 0 has, so each node keeps its own part of a checkpoint"
+        fix = "Mount one shared volume there on all nodes; otherwise a replaced node cannot resume."
+        yield Finding("storage-not-shared", "warning", apart, message, fix)

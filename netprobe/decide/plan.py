@@ -1,0 +1,69 @@
+"""Who dials whom. The plan is data: nothing here sends anything."""
+
+from netprobe.decide.cluster import Cluster
+from netprobe.decide.rail_matching import Rail
+from netprobe.observe.host import RDMA_PROGRAMS
+from netprobe.probe.rdma import RdmaPlan, RdmaTask
+from netprobe.records import Target
+
+ALL_PAIRS_UP_TO = 16
+MAX_CANDIDATES = 16
+"""NICs that are probed on one node, best first."""
+
+
+def peers_of(rank: int, nnodes: int, all_pairs: bool = False) -> list[int]:
+    """Beyond 16 nodes: node 0, both neighbours, and the nodes an eighth, a third and half of the way round."""
+    if all_pairs or nnodes <= ALL_PAIRS_UP_TO:
+        return [peer for peer in range(nnodes) if peer != rank]
+    offsets = (1, -1, nnodes // 8, nnodes // 3, nnodes // 2)
+    return sorted({0, *((rank + offset) % nnodes for offset in offsets)} - {rank})
+
+
+def describe_coverage(nnodes: int, all_pairs: bool) -> str:
+    if nnodes == 1:
+        return "one node, so no path to test"
+    if all_pairs or nnodes <= ALL_PAIRS_UP_TO:
+        return "all pairs tested"
+    return "a sample tested: each node to node 0 and to five others"
+
+
+def plan_dials(cluster: Cluster, rails: list[Rail], all_pairs: bool) -> list[list[Target]]:
+    nodes = cluster.nodes
+    targets = [
+        [
+            Target(node.rank, nic.name, nic.address or "", node.store_ports + node.ephemeral_ports)
+            for nic in cluster.candidates[node.rank][:MAX_CANDIDATES]
+        ]
+        for node in nodes
+    ]
+    plan: list[list[Target]] = []
+    for node in nodes:
+        peers = peers_of(node.rank, len(nodes), all_pairs)
+        plan.append([target for peer in peers for target in targets[peer]])
+        for rail in rails:
+            for peer in peers:
+                ours, theirs = node.nic(rail.nics[node.rank]), nodes[peer].nic(rail.nics[peer])
+                if ours and theirs and theirs.address and not cluster.defect(ours) and not cluster.defect(theirs):
+                    plan[-1].append(Target(peer, theirs.name, theirs.address, nodes[peer].ephemeral_ports, ours.name))
+    return plan
+
+
+def common_rdma_program(cluster: Cluster) -> int | None:
+    everywhere = (all(name in node.host.rdma_programs for node in cluster.nodes) for name in RDMA_PROGRAMS)
+    return next((index for index, present in enumerate(everywhere) if present), None)
+
+
+def plan_rdma_tests(
+    cluster: Cluster, rails: list[Rail], addresses: list[str], ports: list[list[int]]
+) -> list[RdmaPlan]:
+    """A ring on each rail: every port sends and receives once."""
+    program = common_rdma_program(cluster) or 0
+    tasks: list[list[RdmaTask]] = [[] for _ in cluster.nodes]
+    for index, rail in enumerate(rails):
+        mtu = min(nic.mtu for node in cluster.nodes if (nic := node.nic(rail.nics[node.rank])))
+        path_mtu = next((size for size in (4096, 2048, 1024, 512) if size + 100 <= mtu), 256)  # less the headers
+        for rank, name in enumerate(rail.nics):
+            peer = (rank + 1) % len(addresses)
+            meeting = Target(peer, "", addresses[peer], [ports[peer][index]])
+            tasks[rank].append(RdmaTask(name or "", ports[rank][index], path_mtu, meeting))
+    return [RdmaPlan(program, own) for own in tasks]

@@ -1,0 +1,97 @@
+"""The choice of a socket NIC for each node, and of the store's port.
+
+Dials are unbound, so whether one passes depends on the dialled NIC alone, and each node can be decided by itself.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+
+from netprobe.decide.cluster import Cluster
+from netprobe.decide.plan import MAX_CANDIDATES
+from netprobe.records import Nic, Node, Path
+
+
+class Quality(IntEnum):
+    CLEAN = 0
+    INTERCEPTED = 1
+    FAILED = 2
+
+
+def quality_of(paths: Iterable[Path]) -> Quality:
+    outcomes = {path.outcome for path in paths}
+    if outcomes - {"ok", "intercepted"}:
+        return Quality.FAILED
+    return Quality.INTERCEPTED if "intercepted" in outcomes else Quality.CLEAN
+
+
+@dataclass(frozen=True)
+class Option:
+    """One NIC of one node, with the evidence."""
+
+    nic: Nic
+    quality: Quality
+    needed: list[Path]
+    """The dials that must pass if it is chosen."""
+    probed: list[Path]
+    ports: list[int]
+    """On node 0, the store's port, then the other ports, best first."""
+
+
+@dataclass(frozen=True)
+class SocketChoice:
+    options: list[list[Option]]
+    """For each node, in order of preference."""
+    chosen: list[Option | None]
+    """A failed option where nothing works, for an operator who overrules us. None without any usable NIC."""
+
+
+def choose_sockets(cluster: Cluster, paths: list[Path], store_pinned: bool) -> SocketChoice:
+    arriving: dict[tuple[int, str], list[Path]] = defaultdict(list)
+    for path in paths:
+        if path.rail is None:
+            arriving[path.node, path.nic].append(path)
+    options = [
+        [_assess(node, nic, arriving[node.rank, nic.name], store_pinned) for nic in nics[:MAX_CANDIDATES]]
+        for node, nics in zip(cluster.nodes, cluster.candidates, strict=True)
+    ]
+    equals = [_best_options(node, own) for node, own in zip(cluster.nodes, options, strict=True)]
+    chosen = [own[0] if own else None for own in equals]
+    if any(own and own[0] is not best for own, best in zip(options, chosen, strict=True)):
+        chosen = _on_one_network(equals) or chosen
+    return SocketChoice(options, chosen)
+
+
+def _assess(node: Node, nic: Nic, paths: list[Path], store_pinned: bool) -> Option:
+    ports: list[int] = []
+    if node.rank == 0:
+        by_port: dict[int, list[Path]] = defaultdict(list)
+        for path in paths:
+            by_port[path.port].append(path)
+        ports = sorted(node.store_ports + node.ephemeral_ports, key=lambda port: quality_of(by_port[port]))
+        if store_pinned:
+            ports.sort(key=lambda port: port not in node.store_ports)
+    needed = [path for path in paths if path.port in node.ephemeral_ports or path.port in ports[:1]]
+    return Option(nic, quality_of(needed), needed, paths, ports)
+
+
+def _best_options(node: Node, options: list[Option]) -> list[Option]:
+    if node.wishes.pinned_nic:
+        return [option for option in options if option.nic.name == node.wishes.pinned_nic]
+    best = min((option.quality for option in options), default=Quality.FAILED)
+    equals = [option for option in options if option.quality == best]
+    if best == Quality.FAILED:  # the nearest to working makes the smallest explanation
+        return sorted(equals, key=lambda option: len({path.source for path in option.needed if not path.passed}))[:1]
+    return equals[:1] if equals[0].nic.name == node.wishes.preferred_nic else equals
+
+
+def _on_one_network(equals: list[list[Option]]) -> list[Option | None] | None:
+    """When some nodes have to move, move all: that BKCL copes with a mixture is not known."""
+    for first in equals[0]:
+        by_subnet = [next((option for option in own if option.nic.subnet == first.nic.subnet), None) for own in equals]
+        by_name = [next((option for option in own if option.nic.name == first.nic.name), None) for own in equals]
+        for alike in (by_subnet, by_name):
+            if all(alike):
+                return alike
+    return None

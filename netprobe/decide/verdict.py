@@ -1,0 +1,103 @@
+"""All the evidence in, one verdict out."""
+
+from dataclasses import dataclass, field
+
+from netprobe.decide import host_findings as hosts
+from netprobe.decide.cluster import Cluster
+from netprobe.decide.nic_findings import nic_findings
+from netprobe.decide.path_findings import path_findings
+from netprobe.decide.rail_matching import Rail, assign_cards, match_rails
+from netprobe.decide.rails import choose_rails, wanted_rails
+from netprobe.decide.sockets import SocketChoice, choose_sockets
+from netprobe.findings import Finding, demote, merge_alike
+from netprobe.records import Node, Path, RdmaTest, address_number, check_port
+from netprobe.settings import Settings
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What one node found in the probes."""
+
+    paths: list[Path] = field(default_factory=list)
+    sees_storage_mark: bool = True
+    spare_ports: list[int] = field(default_factory=list)
+    """Free ports for the RDMA programs."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What one node is to use. It selects among the node's own NICs and cards, and supplies nothing else."""
+
+    socket_nic: str | None
+    address: str
+    cards: list[int]
+    rails: list[str]
+
+    def __post_init__(self) -> None:
+        address_number(self.address)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    findings: list[Finding]
+    assignments: list[Assignment] = field(default_factory=list)
+    ports: list[int] = field(default_factory=list)
+    """On node 0: the store's, then a spare one for a script's own rendezvous."""
+    shared_storage: bool = True
+
+    def __post_init__(self) -> None:
+        for port in self.ports:
+            check_port(port)
+
+
+class Judge:
+    """Node 0's view, which grows with each step of the preflight."""
+
+    def __init__(self, nodes: list[Node], settings: Settings) -> None:
+        self.cluster, self._settings = Cluster(nodes, settings.for_launcher or bool(nodes[0].cards.visible)), settings
+        self.mismatches = demote([*hosts.mismatches(nodes), *hosts.version_drift(nodes)], settings.ignore)
+        self.rails: list[Rail] = [] if settings.rdma == "off" else wanted_rails(self.cluster, match_rails(self.cluster))
+        self.evidence: list[Evidence] = []
+        self.paths: list[Path] = []
+        self.sockets = SocketChoice([], [])
+
+    def weigh(self, evidence: list[Evidence]) -> None:
+        self.evidence, self.paths = evidence, [path for own in evidence for path in own.paths]
+        self.sockets = choose_sockets(self.cluster, self.paths, self._settings.store_port is not None)
+
+    def addresses(self) -> list[str]:
+        """Where no NIC was chosen and the operator goes on regardless, the best guess."""
+        guesses = [self.cluster.nodes[-1].master_address, *(node.control_address for node in self.cluster.nodes[1:])]
+        return [
+            (option and option.nic.address) or (guess if "." in guess else "127.0.0.1")
+            for option, guess in zip(self.sockets.chosen, guesses, strict=True)
+        ]
+
+    def verdict(self, tests: list[RdmaTest]) -> Verdict:
+        cluster, settings, master = self.cluster, self._settings, self.cluster.nodes[0]
+        required = settings.rdma == "required"
+        live, findings = choose_rails(cluster, self.rails, self.paths, tests, required)
+        if settings.rdma == "off":
+            findings = []
+        findings += self.mismatches
+        findings += path_findings(cluster, self.sockets, settings.store_relay)
+        findings += nic_findings(cluster, self.sockets, settings.store_port is not None)
+        findings += hosts.card_findings(cluster.nodes, settings)
+        findings += hosts.storage_findings([own.sees_storage_mark for own in self.evidence])
+        for node in cluster.nodes:
+            findings += hosts.host_findings(node, bool(live) and len(cluster.nodes) > 1, required)
+        if settings.skip_probes:
+            skipped = Finding("not-checked", "info", [], "preflight was skipped", "Leave out --skip-preflight.")
+            findings = [skipped, *(finding for finding in findings if finding.code == "job-mismatch")]
+
+        assignments = [
+            Assignment(option.nic.name if option else node.wishes.pinned_nic, address, cards, rails)
+            for node, option, address, (cards, rails) in zip(
+                cluster.nodes, self.sockets.chosen, self.addresses(), assign_cards(cluster, live), strict=True
+            )
+        ]
+        ports = self.sockets.chosen[0].ports if self.sockets.chosen[0] else master.store_ports + master.ephemeral_ports
+        if settings.store_port:
+            ports = [settings.store_port, *(port for port in ports if port != settings.store_port)]
+        shared = all(own.sees_storage_mark for own in self.evidence)
+        return Verdict(merge_alike(demote(findings, settings.ignore)), assignments, ports[:2], shared)

@@ -1,0 +1,140 @@
+"""The steps of a preflight, which all nodes of a session take together."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from netprobe.control import endings
+from netprobe.control.endings import SessionEnded
+from netprobe.control.session import EXCHANGE_TIMEOUT_S, Session
+from netprobe.control.wire import ProtocolError
+from netprobe.decide.plan import ALL_PAIRS_UP_TO, common_rdma_program, plan_dials, plan_rdma_tests
+from netprobe.decide.rails import local_troubles
+from netprobe.decide.sockets import Quality
+from netprobe.decide.verdict import Evidence, Judge, Verdict
+from netprobe.exports import Exports, exports_for
+from netprobe.launcher import launcher_exports
+from netprobe.observe import storage
+from netprobe.probe.listeners import Listeners, reserve
+from netprobe.probe.rdma import RdmaPlan, run_rdma_tests
+from netprobe.probe.tcp import dial_all, node_tag
+from netprobe.records import Node, RdmaTest, Target
+from netprobe.redact import Redactor
+from netprobe.report import Report, build_report, own_entry
+from netprobe.settings import Settings
+from netprobe.waiting import in_thread
+
+STAGGER_S = 0.01
+"""In a large job the nodes start dialling one after the other, since all of them dial node 0."""
+
+
+@dataclass(frozen=True)
+class Result:
+    report: Report
+    verdict: Verdict
+    exports: Exports
+
+
+@dataclass(frozen=True)
+class _Plan:
+    targets: list[Target] = field(default_factory=list)
+    storage_mark: str = ""
+
+
+@dataclass(frozen=True)
+class _RdmaResults:
+    tests: list[RdmaTest]
+
+
+async def run_preflight(session: Session, node: Node, settings: Settings, inherited: Mapping[str, str]) -> Result:
+    """Raises SessionEnded if a node leaves meanwhile. Any other fault is in the report."""
+    chair = _Chair(settings)
+    with contextlib.ExitStack() as held:
+        listeners = Listeners(node_tag(session.job_id, node.rank))
+        held.callback(listeners.close)
+        await listeners.open_ephemeral()
+        # Jobs that have a machine to themselves would all want the same default port.
+        if node.rank == 0 and (session.place.nnodes > 1 or settings.store_port):
+            await listeners.open_store(session.place.master_port, settings.store_port)
+        node = replace(
+            node,
+            control_address=session.local_address,
+            master_address=session.master_address,
+            master_name_was_late=session.name_was_late,
+            clock_skew_s=session.clock_skew_s,
+            ephemeral_ports=listeners.ephemeral_ports,
+            store_ports=listeners.store_ports,
+            busy_ports=listeners.busy_ports,
+            storage_mark=held.enter_context(storage.marked(settings.output_dir if node.rank == 0 else None)),
+        )
+        plan = await session.exchange("inventory", node, _Plan, chair.plan)
+        evidence = await session.unless_ended(_gather_evidence(session, node, settings, plan))
+        # Dialling all pairs of a large job takes time in proportion to its size.
+        timeout_s = EXCHANGE_TIMEOUT_S + session.place.nnodes
+        rdma_plan = await session.exchange("probes", evidence, RdmaPlan, chair.plan_rdma, timeout_s)
+    tests = await session.unless_ended(run_rdma_tests(node, rdma_plan))
+    verdict = await session.agree("rdma", _RdmaResults(tests), Verdict, chair.decide)
+    try:
+        exports = exports_for(node, verdict, settings, inherited) if verdict.assignments else {}
+        if exports and settings.for_launcher:
+            exports |= launcher_exports(verdict, node.rank, inherited)
+    except (ProtocolError, IndexError) as error:
+        ending = endings.error("job-mismatch", [0, node.rank], str(error), "Use one image on all nodes.")
+        session.leave(ending)
+        raise SessionEnded(ending) from None
+    entry = own_entry(node, exports, Redactor(inherited, settings.env), session.place.nnodes)
+    report = await session.agree(
+        "report", entry, Report, lambda all_: build_report(chair.judge, verdict, all_, settings)
+    )
+    return Result(report, verdict, exports)
+
+
+async def _gather_evidence(session: Session, node: Node, settings: Settings, plan: _Plan) -> Evidence:
+    looking = None
+    if node.rank and settings.output_dir and plan.storage_mark:
+        looking = in_thread(storage.sees_mark, settings.output_dir, plan.storage_mark)
+    if session.place.nnodes > 4 * ALL_PAIRS_UP_TO:
+        await asyncio.sleep(node.rank * STAGGER_S)
+    addresses = {nic.name: nic.address for nic in node.nics if nic.address}
+    paths = await dial_all(session.job_id, node.rank, plan.targets, addresses)
+    with contextlib.ExitStack() as held:
+        spare: list[socket.socket] = [held.enter_context(reserve()) for _ in node.rdma]
+        return Evidence(paths, await looking if looking else True, [sock.getsockname()[1] for sock in spare])
+
+
+class _Chair:
+    """Node 0's part in each step."""
+
+    judge: Judge
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    @property
+    def _mismatched(self) -> bool:
+        return any(finding.severity == "error" for finding in self.judge.mismatches) and not self._settings.skip_probes
+
+    def plan(self, nodes: list[Node]) -> list[_Plan]:
+        if any(node.rank != rank for rank, node in enumerate(nodes)):
+            raise ProtocolError("an inventory gives another rank than its sender's")
+        judge = self.judge = Judge(nodes, self._settings)
+        if self._mismatched or self._settings.skip_probes:
+            return [_Plan(storage_mark=nodes[0].storage_mark)] * len(nodes)
+        dials = plan_dials(judge.cluster, judge.rails, self._settings.all_pairs)
+        return [_Plan(targets, nodes[0].storage_mark) for targets in dials]
+
+    def plan_rdma(self, evidence: list[Evidence]) -> list[RdmaPlan]:
+        judge = self.judge
+        judge.weigh(evidence)
+        connected = all(option and option.quality != Quality.FAILED for option in judge.sockets.chosen)
+        if not (connected and judge.paths) or common_rdma_program(judge.cluster) is None:
+            return [RdmaPlan()] * len(evidence)
+        sound = [rail for rail in judge.rails if not any(local_troubles(judge.cluster, rail))]
+        return plan_rdma_tests(judge.cluster, sound, judge.addresses(), [own.spare_ports for own in evidence])
+
+    def decide(self, results: list[_RdmaResults]) -> Verdict:
+        if self._mismatched:
+            return Verdict(self.judge.mismatches)
+        return self.judge.verdict([test for own in results for test in own.tests])

@@ -1,0 +1,78 @@
+"""The ports on which this node answers probes."""
+
+import asyncio
+import contextlib
+import errno
+import random
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+
+from netprobe.observe.ports import port_holder
+from netprobe.observe.sysfs import read
+from netprobe.probe.tcp import Responder
+
+STORE_CANDIDATES = 2
+_SEARCH_WIDTH = 100
+
+
+def reserve(port: int = 0) -> socket.socket:
+    """Keeps the kernel from giving the port to an outgoing connection; a server with SO_REUSEADDR can still take it."""
+    sock = socket.socket()
+    try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(("0.0.0.0", port))
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+class Listeners:
+    def __init__(self, tag: int) -> None:
+        self._tag = tag
+        self._servers: list[asyncio.Server] = []
+        self._transports: set[asyncio.Transport] = set()
+        self.ephemeral_ports: list[int] = []
+        self.store_ports: list[int] = []
+        self.busy_ports: dict[str, str] = {}
+
+    async def open_ephemeral(self) -> None:
+        """Near both ends and the middle of the range that gloo's listeners come from: a firewall may cover a part."""
+        bounds = read(Path("/proc/sys/net/ipv4/ip_local_port_range")).split() or ["32768", "60999"]
+        low, high = map(int, bounds)
+        width = min(_SEARCH_WIDTH * 4, high - low + 1)
+        for start in (low, (low + high + 1 - width) // 2, high + 1 - width):
+            self.ephemeral_ports += await self._open_first(random.sample(range(start, start + width), width), 1)
+
+    async def open_store(self, master_port: int, pinned: int | None) -> None:
+        wanted = range(pinned, pinned + 1) if pinned else range(master_port + 1, 65536)[:_SEARCH_WIDTH]
+        self.store_ports = await self._open_first(wanted, STORE_CANDIDATES)
+        if wanted and wanted[0] not in self.store_ports:
+            self.busy_ports.setdefault(str(wanted[0]), port_holder(wanted[0]))
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
+        for transport in list(self._transports):
+            transport.abort()
+
+    async def _open_first(self, ports: Iterable[int], count: int) -> list[int]:
+        opened: list[int] = []
+        for port in ports:
+            if len(opened) == count:
+                break
+            try:
+                with contextlib.ExitStack() as on_failure:
+                    sock = on_failure.enter_context(reserve(port))
+                    server = await asyncio.get_running_loop().create_server(
+                        lambda: Responder(self._tag, self._transports), sock=sock, backlog=socket.SOMAXCONN
+                    )
+                    on_failure.pop_all()
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    self.busy_ports[str(port)] = f"the system ({error.strerror})"
+                continue
+            self._servers.append(server)
+            opened.append(port)
+        return opened

@@ -1,0 +1,65 @@
+"""Proof that a rail carries RDMA, from rdma-core's or perftest's own programs."""
+
+import asyncio
+import re
+import time
+from dataclasses import dataclass
+
+from netprobe.observe.host import RDMA_PROGRAMS
+from netprobe.records import Node, RdmaPort, RdmaTest, Target
+from netprobe.waiting import cancel, run_program
+
+TIMEOUT_S = 6.0
+_MESSAGE_BYTES = 65536
+_SERVER_NOT_UP = re.compile(r"Couldn't connect to")
+_DEVICE_UNUSABLE = re.compile(
+    r"Failed to get IB devices|No IB devices found|IB device \S+ not found|Did not detect devices|"
+    r"Couldn't get context|Unable to find the Infiniband"
+)
+
+
+@dataclass(frozen=True)
+class RdmaTask:
+    """For one rail: serve the previous node on `port`, and call the next one."""
+
+    rail: str
+    port: int
+    path_mtu: int
+    next_node: Target
+    """Where the two programs meet over TCP, on the path that the probes have passed."""
+
+
+@dataclass(frozen=True)
+class RdmaPlan:
+    program: int = 0
+    """An index into RDMA_PROGRAMS."""
+    tasks: list[RdmaTask] | None = None
+
+
+async def run_rdma_tests(node: Node, plan: RdmaPlan) -> list[RdmaTest]:
+    program = RDMA_PROGRAMS[plan.program % len(RDMA_PROGRAMS)]
+    ports = {port.netdev: port for port in node.rdma if port.gid_index is not None and port.state == "ACTIVE"}
+    tasks = [task for task in plan.tasks or [] if task.rail in ports]
+    return await asyncio.gather(*(_test(node.rank, program, ports[task.rail], task) for task in tasks))
+
+
+async def _test(rank: int, program: str, port: RdmaPort, task: RdmaTask) -> RdmaTest:
+    gid_flag = "-g" if program == "ibv_rc_pingpong" else "-x"
+    command = [program, "-d", port.device, "-i", str(port.port), gid_flag, str(port.gid_index)]
+    command += ["-m", str(task.path_mtu), "-s", str(_MESSAGE_BYTES), "-n", "8"]
+    deadline = time.monotonic() + TIMEOUT_S
+    server = asyncio.ensure_future(run_program([*command, "-p", str(task.port)], TIMEOUT_S))
+    try:
+        call = [*command, "-p", str(task.next_node.ports[0]), task.next_node.address]
+        while True:
+            code, output = await run_program(call, round(max(deadline - time.monotonic(), 1), 1))
+            not_up = bool(code and _SERVER_NOT_UP.search(output))
+            if not not_up or time.monotonic() > deadline - 1:
+                break
+            await asyncio.sleep(0.05)
+        await server
+    finally:
+        await cancel(server)
+    last_line = (output.strip().splitlines() or [""])[-1].strip()[:200]
+    passed = None if not_up or _DEVICE_UNUSABLE.search(output) else code == 0
+    return RdmaTest(rank, task.next_node.node, task.rail, passed, "" if passed else f"{program}: {last_line}")

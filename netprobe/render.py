@@ -1,0 +1,118 @@
+"""A report as text for people, and exports as text for a shell."""
+
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+from netprobe.exports import Exports
+from netprobe.findings import Finding, name_nodes
+from netprobe.redact import printable
+from netprobe.report import NodeEntry, Report
+
+MAX_TABLE_NODES = 16
+_COLOURS = {"error": "1;31", "warning": "1;33", "info": "36", "ok": "1;32"}
+
+
+def wants_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def paint(text: str, level: str, colour: bool) -> str:
+    return f"\x1b[{_COLOURS[level]}m{text}\x1b[0m" if colour else text
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return printable("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def render_findings(findings: Iterable[Finding], colour: bool = False) -> str:
+    lines = []
+    for finding in findings:
+        label = paint(f"{finding.severity} [{printable(finding.code)}]", finding.severity, colour)
+        where = f" {name_nodes(finding.nodes)}:" if finding.nodes else ""
+        lines += [f"{label}{where} {printable(finding.message)}", f"  fix: {printable(finding.fix)}"]
+    return "\n".join(lines)
+
+
+def render_verdict(report: Report, colour: bool = False) -> str:
+    if not report.ok:
+        return paint("preflight failed", "error", colour)
+    if report.coverage == "nothing tested":
+        return f"preflight skipped; store at {report.store}"
+    warnings = sum(finding.severity == "warning" for finding in report.findings)
+    passed = "preflight passed" + (f" with {warnings} warning{'s' * (warnings > 1)}" if warnings else "")
+    return f"{paint(passed, 'ok', colour)}: {report.coverage}; store at {report.store}"
+
+
+def render_report(report: Report, rank: int, colour: bool = False) -> str:
+    own = next((node for node in report.nodes if node.rank == rank), None)
+    parts = [_nic_table(report), *([_rdma_table(own), _card_table(own), _environment(own)] if own else [])]
+    parts += [render_findings(report.findings, colour), render_verdict(report, colour)]
+    return "\n\n".join(filter(None, parts))
+
+
+def render_exports(exports: Exports) -> str:
+    return "\n".join(
+        f"# {printable(export.reason).splitlines()[0]}\n"
+        + (f"unset {name}" if export.value is None else f"export {name}={shlex.quote(export.value)}")
+        for name, export in exports.items()
+    )
+
+
+def _nic_table(report: Report) -> str:
+    troubled = {rank for finding in report.findings if finding.severity != "info" for rank in finding.nodes}
+    shown = sorted(report.nodes, key=lambda node: node.rank not in troubled)[:MAX_TABLE_NODES]
+    names = list(dict.fromkeys(nic.name for node in shown for nic in node.nics))
+    if not names:
+        return ""
+    rows = [["node", *names]]
+    for node in sorted(shown, key=lambda node: node.rank):
+        nics = {nic.name: nic for nic in node.nics}
+        rows.append([f"{node.rank} {node.hostname}", *(nics[n].address or "-" if n in nics else "-" for n in names)])
+        states = {
+            name: ("unusable" if nic.status.startswith(("is ", "has ")) else nic.status)
+            + f" ({nic.role})" * bool(nic.role)
+            for name, nic in nics.items()
+        }
+        rows.append(["", *(states.get(name, "") for name in names)])
+    hidden = len(report.nodes) - len(shown)
+    return table(rows) + (f"\n... and {hidden} more nodes (--json has all)" if hidden else "")
+
+
+def _rdma_table(node: NodeEntry) -> str:
+    rows = [
+        [
+            f"{port.device}/{port.port}",
+            port.netdev or "-",
+            port.state,
+            f"{port.rate_gbps:g} Gb/s",
+            "-" if port.gid_index is None else str(port.gid_index),
+        ]
+        for port in node.rdma
+    ]
+    return table([["RDMA port", "interface", "state", "rate", "GID index"], *rows]) if rows else ""
+
+
+def _card_table(node: NodeEntry) -> str:
+    rails = node.rails or ["-"] * len(node.cards)
+    rows = [
+        [
+            str(slot),
+            str(card.index),
+            card.bus_id,
+            rail,
+            "not checked" if card.used_mib is None else f"{card.used_mib} MiB",
+        ]
+        for slot, (card, rail) in enumerate(zip(node.cards, rails, strict=False))
+    ]
+    return table([["local rank", "card", "bus id", "rail", "memory used"], *rows]) if rows else ""
+
+
+def _environment(node: NodeEntry) -> str:
+    rows = [
+        [f"{name}={node.env[name]}" if name in node.env else f"{name} is unset", f"# {node.reasons.get(name, '')}"]
+        for name in node.reasons or node.env
+    ]
+    return table(rows) if rows else ""

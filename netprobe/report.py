@@ -1,0 +1,132 @@
+"""The report that `preflight.json` and `--json` hold. All nodes get the same one."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from netprobe.decide.plan import describe_coverage
+from netprobe.decide.sockets import Quality, quality_of
+from netprobe.decide.verdict import Judge, Verdict
+from netprobe.exports import Exports
+from netprobe.findings import Finding
+from netprobe.records import Card, Node, Path, RdmaPort
+from netprobe.redact import Redactor
+from netprobe.settings import Settings
+
+REPORT_VERSION = 1
+DETAIL_UP_TO_NODES = 128
+"""Beyond, a report holds only each node's choice and environment, to stay within one control message."""
+
+
+@dataclass(frozen=True)
+class NicEntry:
+    name: str
+    address: str | None
+    mtu: int
+    role: str
+    """socket, rail, socket+rail, or empty."""
+    status: str
+    """ok, intercepted, a way of failing, a defect, or `not probed`."""
+
+
+@dataclass(frozen=True)
+class NodeEntry:
+    rank: int
+    hostname: str
+    env: dict[str, str] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    """For each variable that is set, or unset."""
+    address: str | None = None
+    nics: list[NicEntry] = field(default_factory=list)
+    rdma: list[RdmaPort] = field(default_factory=list)
+    cards: list[Card] = field(default_factory=list)
+    """In the order of local ranks."""
+    rails: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PathEntry:
+    """The worst outcome over the ports, from one node to another's NIC."""
+
+    source: int
+    node: int
+    nic: str
+    outcome: str
+
+
+@dataclass(frozen=True)
+class Report:
+    version: int
+    ok: bool
+    findings: list[Finding]
+    nodes: list[NodeEntry]
+    store: str | None = None
+    coverage: str = "nothing tested"
+    paths: list[PathEntry] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        return json.loads(json.dumps(self, default=vars))
+
+
+def own_entry(node: Node, exports: Exports, redactor: Redactor, nnodes: int) -> NodeEntry:
+    detailed = nnodes <= DETAIL_UP_TO_NODES
+    env = {name: redactor.variable(name, each.value) for name, each in exports.items() if each.value is not None}
+    longest = 4096 if detailed else 200
+    return NodeEntry(
+        node.rank,
+        node.hostname,
+        {name: value if len(value) <= longest else value[:longest] + "..." for name, value in env.items()},
+        {name: export.reason for name, export in exports.items() if detailed},
+    )
+
+
+def unjoined_report(rank: int, hostname: str, findings: list[Finding]) -> Report:
+    return Report(REPORT_VERSION, False, findings, [NodeEntry(rank, hostname)])
+
+
+def build_report(judge: Judge, verdict: Verdict, entries: list[NodeEntry], settings: Settings) -> Report:
+    ok = not any(finding.severity == "error" for finding in verdict.findings)
+    if not verdict.assignments:
+        return Report(REPORT_VERSION, ok, verdict.findings, entries)
+    store = f"{verdict.assignments[0].address}:{verdict.ports[0]}"
+    coverage = "nothing tested" if settings.skip_probes else describe_coverage(len(entries), settings.all_pairs)
+    if len(entries) > DETAIL_UP_TO_NODES:
+        return Report(REPORT_VERSION, ok, verdict.findings, entries, store, coverage)
+    by_pair: dict[tuple[int, int, str], list[Path]] = defaultdict(list)
+    for path in (path for own in judge.sockets.options for option in own for path in option.needed):
+        by_pair[path.source, path.node, path.nic].append(path)
+    paths = [PathEntry(*key, _worst(alike)) for key, alike in by_pair.items()]
+    nodes = [_detailed(judge, verdict, entry) for entry in entries]
+    return Report(REPORT_VERSION, ok, verdict.findings, nodes, store, coverage, paths)
+
+
+def _worst(paths: list[Path]) -> str:
+    if quality_of(paths) == Quality.CLEAN:
+        return "ok" if paths else "not probed"
+    return next((path.outcome for path in paths if not path.passed), "intercepted")
+
+
+def _detailed(judge: Judge, verdict: Verdict, entry: NodeEntry) -> NodeEntry:
+    node, own = judge.cluster.nodes[entry.rank], verdict.assignments[entry.rank]
+    probed = {option.nic.name: option.needed for option in judge.sockets.options[node.rank]}
+    nics = []
+    for nic in node.nics:
+        roles = ["socket"] * (nic.name == own.socket_nic) + ["rail"] * (nic.name in own.rails)
+        if roles or (not nic.loopback and (nic.address or nic.has_ipv6)):
+            status = judge.cluster.defect(nic) or _worst(probed.get(nic.name, []))
+            nics.append(NicEntry(nic.name, nic.address, nic.mtu, "+".join(roles), status))
+    cards = sorted(node.cards.visible, key=lambda card: own.cards.index(card.index))
+    return NodeEntry(
+        node.rank,
+        node.hostname,
+        entry.env,
+        entry.reasons,
+        own.address,
+        nics,
+        node.rdma,
+        cards,
+        own.rails,
+        node.versions,
+    )

@@ -1,0 +1,54 @@
+"""What the command lines of both packages share."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from netprobe.errors import Exit, InputError
+from netprobe.redact import Redactor
+from netprobe.settings import nearest_hint
+from netprobe.version import VERSION
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str, usage: str | None = None, epilog: str | None = None) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, usage, description, epilog, formatter_class=formatter, allow_abbrev=False)
+        self.add_argument("--version", action="version", version=f"fleet-harness {VERSION}")
+
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: "):
+            message += nearest_hint(message.split()[2].partition("=")[0], self._option_string_actions)
+        raise InputError(f"{message}\nSee `{self.prog} --help`.")
+
+
+def split_command(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Our own arguments, and the command after `--`."""
+    if "--" not in arguments:
+        return list(arguments), []
+    split = arguments.index("--")
+    if split == len(arguments) - 1:
+        raise InputError("nothing follows `--`; give the command to run, such as `-- python train.py`")
+    return list(arguments[:split]), list(arguments[split + 1 :])
+
+
+def exit_with(main: Callable[[list[str]], int]) -> NoReturn:
+    """Bad input, Ctrl-C and a closed pipe end without a traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        code = main(sys.argv[1:])
+        sys.stdout.flush()
+    except InputError as error:
+        print(f"error: {Redactor(os.environ).text(str(error))}", file=sys.stderr)
+        code = Exit.BAD_INPUT
+    except KeyboardInterrupt:
+        code = Exit.INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = Exit.DONE
+    sys.exit(int(code))

@@ -1,0 +1,192 @@
+"""Pods as network namespaces: a bridge for each network, and no route to anything else.
+
+    with Pods(2, tmp_path) as pods:
+        results = pods.run_all([sys.executable, "-m", "harness.run", "recipe.yaml"])
+
+Pod `i` is called `pod-i`, and has 198.18.<network>.<i + 1> on each of its NICs.
+"""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.rigs.commands import clean_env, wait_until
+
+NICS = ("eth0", "xgbe2", "xgbe3", "xgbe4", "xgbe5")
+MASTER_PORT = 8090
+STORE_PORT = 8091
+_SIDECAR_PORT = 15006
+# `ip netns exec` makes a mount namespace, so these mounts stay inside the pod.
+_ENTER = 'hostname "$1" && mount --bind "$2" /etc/hosts && mount --bind "$3" /etc/resolv.conf && shift 3 && exec "$@"'
+
+
+def address(pod, network=0):
+    return f"198.18.{network}.{pod + 1}"
+
+
+@dataclass
+class Running:
+    process: subprocess.Popen
+    log: Path
+
+    @property
+    def output(self):
+        """Both streams so far."""
+        return self.log.read_text(errors="replace")
+
+    @property
+    def returncode(self):
+        return self.process.poll()
+
+    def wait(self, timeout=300):
+        try:
+            self.process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"still running after {timeout} s:\n{self.output}") from None
+        return self
+
+    def wait_for(self, text, timeout=120):
+        wait_until(lambda: self.returncode is not None or text in self.output, repr(text), timeout)
+        assert text in self.output, self.output
+
+
+class Pods:
+    def __init__(self, count, folder, nics=NICS):
+        self.count, self.folder, self.nics = count, Path(folder), nics
+        self._prefix = f"fh{os.urandom(3).hex()}"
+        self.switch = f"{self._prefix}-switch"
+        self.hostnames = [f"pod-{pod}" for pod in range(count)]
+        self._started = []
+
+    def __enter__(self):
+        if os.geteuid() or not shutil.which("ip") or not shutil.which("nft"):
+            pytest.skip("pods need root, iproute2 and nftables")
+        try:
+            self._build()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for pod in range(self.count):
+            for pid in self.pids(pod):  # all that is in our namespaces was started by us
+                with contextlib.suppress(psutil.Error):
+                    psutil.Process(pid).kill()
+        for running in self._started:
+            running.process.kill()
+            running.process.wait()
+        names = [self.switch, *map(self.namespace, range(self.count))]
+        subprocess.run(["ip", "-force", "-batch", "-"], input="".join(f"netns del {n}\n" for n in names), text=True)
+
+    def namespace(self, pod):
+        return f"{self._prefix}-{pod}"
+
+    def pids(self, pod):
+        listed = subprocess.run(["ip", "netns", "pids", self.namespace(pod)], capture_output=True, text=True)
+        return [int(pid) for pid in listed.stdout.split()]
+
+    def set_hosts(self, pod, **changes):
+        """Maps every pod's name to its first NIC. `pod_0=None` removes a name; the file changes in place."""
+        names = {f"pod-{each}": address(each) for each in range(self.count)}
+        names |= {name.replace("_", "-"): value for name, value in changes.items()}
+        lines = ["127.0.0.1 localhost", *(f"{value} {name}" for name, value in names.items() if value)]
+        (self.folder / f".hosts-{pod}").write_text("\n".join(lines) + "\n")
+
+    def ip(self, pod, *commands):
+        self._batch(self.namespace(pod), commands)
+
+    def sysctl(self, pod, *settings):
+        for name, value in (setting.split("=") for setting in settings):
+            self.inside(pod, "tee", "/proc/sys/" + name.replace(".", "/"), input=value)
+
+    def inside(self, pod, *command, input=None):
+        entered = ["ip", "netns", "exec", self.namespace(pod), *command]
+        return subprocess.run(entered, input=input, text=True, check=True, stdout=subprocess.PIPE).stdout
+
+    def firewall(self, pod, *rules, hook="input", kind="filter", priority=0):
+        chain = f"chain {kind}_{hook} {{ type {kind} hook {hook} priority {priority};\n" + "\n".join(rules) + "\n}"
+        self.inside(pod, "nft", "-f", "-", input=f"table ip faults {{\n{chain}\n}}\n")
+
+    def clear_firewall(self, pod):
+        self.inside(pod, "nft", "flush", "ruleset")
+
+    def sidecar(self, pod, match=f"tcp dport {STORE_PORT}", idle_s=2):
+        """A transparent proxy for the matching incoming connections, which closes idle ones."""
+        proxy = self.start(pod, [sys.executable, Path(__file__).with_name("sidecar.py"), _SIDECAR_PORT, idle_s])
+        proxy.wait_for("ready")
+        self.firewall(pod, f'iifname != "lo" {match} redirect to :{_SIDECAR_PORT}', hook="prerouting", kind="nat")
+
+    def forgetful_firewall(self, pod, action, port=STORE_PORT, idle_s=2):
+        """Forgets idle flows, then meets their packets with `action`: "drop" or "reject with tcp reset"."""
+        self.firewall(pod, f'iifname != "lo" tcp dport {port} ct state invalid {action}')
+        timeout = f"net.netfilter.nf_conntrack_tcp_timeout_established={idle_s}"
+        self.sysctl(pod, "net.netfilter.nf_conntrack_tcp_loose=0", timeout)
+
+    def black_hole(self, pod, nic):
+        """Loses the large packets that come to this pod's NIC."""
+        for each in range(self.count):
+            self.ip(each, f"link set {nic} gso_max_segs 1")
+        self.firewall(pod, f'iifname "{nic}" meta length > 1400 drop')
+
+    def place(self, pod):
+        return {"NNODES": self.count, "NODE_RANK": pod, "MASTER_ADDR": "pod-0", "MASTER_PORT": MASTER_PORT}
+
+    def start(self, pod, command, env=None, cwd=None):
+        """With the pod's place in the environment; None in `env` removes a variable."""
+        variables = {name: value for name, value in (self.place(pod) | (env or {})).items() if value is not None}
+        log = self.folder / f".output-{pod}-{len(self._started)}"
+        files = (self.folder / f".hosts-{pod}", self.folder / ".resolv.conf")
+        enter = ["ip", "netns", "exec", self.namespace(pod), "unshare", "--uts", "sh", "-c", _ENTER, "sh"]
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [*enter, self.hostnames[pod], *map(str, [*files, *command])],
+                env=clean_env(**variables),
+                cwd=cwd or self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        self._started.append(Running(process, log))
+        return self._started[-1]
+
+    def start_all(self, command, env=None, cwd=None):
+        """Each argument may be a function of the pod's number."""
+        return [
+            self.start(pod, *(each(pod) if callable(each) else each for each in (command, env, cwd)))
+            for pod in range(self.count)
+        ]
+
+    def run_all(self, command, env=None, cwd=None, timeout=300):
+        deadline = time.monotonic() + timeout
+        return [running.wait(max(deadline - time.monotonic(), 1)) for running in self.start_all(command, env, cwd)]
+
+    def _batch(self, namespace, commands):
+        scope = ["-n", namespace] if namespace else []
+        subprocess.run(["ip", *scope, "-batch", "-"], input="\n".join(commands) + "\n", text=True, check=True)
+
+    def _build(self):
+        pods, networks = range(self.count), list(enumerate(self.nics))
+        self._batch(None, [f"netns add {name}" for name in (self.switch, *map(self.namespace, pods))])
+        wiring = [f"link add br{network} up type bridge" for network, _ in networks]
+        for pod in pods:
+            for network, nic in networks:
+                peer = f"peer name {nic} netns {self.namespace(pod)}"
+                wiring.append(f"link add p{pod}n{network} master br{network} up type veth {peer}")
+        self._batch(self.switch, wiring)
+        (self.folder / ".resolv.conf").write_text("nameserver 127.0.0.1\noptions timeout:1 attempts:1\n")
+        for pod in pods:
+            self.set_hosts(pod)
+            steps = ("link set {nic} addrgenmode none", "addr add {address}/24 dev {nic}", "link set {nic} up")
+            own = [step.format(nic=nic, address=address(pod, network)) for network, nic in networks for step in steps]
+            self.ip(pod, "link set lo up", *own)
+        for pod in pods:  # the kernel reports carriers in batches, a second apart
+            wait_until(lambda pod=pod: self.inside(pod, "ip", "-br", "link").count(" UP ") == len(networks), "carriers")
