@@ -95,7 +95,7 @@ def config_file(folder: Path) -> Path:
     return old if old.exists() and not (folder / "config.json").exists() else folder / "config.json"
 
 
-def read_shape(folder: Path, overrides: dict[str, Any]) -> ModelShape:
+def read_config(folder: Path) -> dict[str, Any]:
     file = config_file(folder)
     if not file.exists():
         inside = sorted(folder.glob("*/config.json"))
@@ -104,7 +104,11 @@ def read_shape(folder: Path, overrides: dict[str, Any]) -> ModelShape:
     config = read_json_object(file)
     if str(config.get("init_class", "")).startswith(("ErnieModel", "ErnieFor")):
         config = {"model_type": "ernie", **next(iter(config.get("init_args", ())), {}), **config}
-    return _shape(config | overrides, str(file))
+    return config
+
+
+def read_shape(folder: Path, overrides: dict[str, Any]) -> ModelShape:
+    return _shape(read_config(folder) | overrides, str(config_file(folder)))
 
 
 def published_shape(name: str, overrides: dict[str, Any]) -> ModelShape | None:
@@ -137,7 +141,7 @@ def _shape(config: dict[str, Any], place: str) -> ModelShape:
             "expert_ffn": number("moe_intermediate_size"),
             "expert_layers": frozenset(layer for layer in span if (layer + 1) % every == 0),
         }
-    names = config.get("id2label")
+    names = config["id2label"] if isinstance(config.get("id2label"), dict) else {}
     return ModelShape(
         engine=_ENGINES[kind],
         layers=layers,
@@ -149,6 +153,6 @@ def _shape(config: dict[str, Any], place: str) -> ModelShape:
         vocabulary=number("vocab_size"),
         positions=number("max_position_embeddings", 512 if kind == "ernie" else 131072),
         tied=bool(config.get("tie_word_embeddings", True)),
-        labels=[str(names.get(str(index))) for index in range(len(names))] if isinstance(names, dict) else [],
+        labels=[str(names.get(str(index))).removeprefix("LABEL_") for index in range(len(names))],
         **experts,
     )

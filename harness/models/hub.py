@@ -23,7 +23,7 @@ DOWNLOAD_TIMEOUT_S = 24 * 3600
 REPORT_EVERY_S = 30
 _HUBS = {"huggingface": "Hugging Face", "modelscope": "ModelScope", "aistudio": "AI Studio", "paddlenlp": "PaddleNLP"}
 _SMALL_FILES = ["*.json", "*.model", "*.jinja", "*.txt"]
-_WEIGHT_FILES = {"paddleformers": ["*.safetensors"], "paddlenlp": ["*.pdparams", "*.safetensors"]}
+_WEIGHT_FILES = {"paddleformers": ["*.safetensors"], "paddlenlp": ["*.pdparams", "*.safetensors", "pytorch_model.bin"]}
 
 
 def is_hub_name(model: Model) -> bool:

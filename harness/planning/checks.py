@@ -8,14 +8,16 @@ from pathlib import Path
 
 from harness.job import Shape
 from harness.models import hub
-from harness.models.config import ModelShape, config_file, published_shape, read_json_object, read_shape
+from harness.models.config import ModelShape, config_file, published_shape, read_config, read_shape
 from harness.models.folder import check_weights
-from harness.planning.installation import check_installation
+from harness.planning.installation import check_installation, check_logger
 from harness.planning.layout import check_layout, check_worker_count
 from harness.planning.memory import memory_warnings
 from harness.recipe.data import Data
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Model
+from harness.training.paddleformers_engine.settings import check as check_chat_model
+from harness.training.paddlenlp_engine.settings import check as check_classifier
 from netprobe.errors import InputError
 
 
@@ -38,6 +40,7 @@ def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool =
     if installed:
         engine = model.engine if model else "paddlenlp" if hub.hub_of(recipe.model) == "paddlenlp" else None
         warnings += check_installation(engine if recipe.model.engine == "auto" else recipe.model.engine, shape.device)
+        check_logger(recipe.train.log_to)
     return warnings
 
 
@@ -55,21 +58,24 @@ def check_settings(recipe: Recipe, shape: Shape, model: ModelShape | None, folde
         raise InputError(f"data.eval: evaluation reads each record once. Remove the weight of {weighted[0]}.")
     if not model:
         return []
-    warnings = memory_warnings(recipe, shape, model)
+    warnings = _check_for_engine(recipe, shape, model, folder) + memory_warnings(recipe, shape, model)
     if shape.device == "xpu" and shape.nproc_per_node % recipe.parallel.tp:
         warnings.append(
             f"parallel.tp {recipe.parallel.tp} does not divide the {shape.nproc_per_node} cards of a node, so every "
             "layer's activations cross the network. Keep tp inside a node, and use pp between nodes."
         )
-    if model.engine == "paddlenlp":
-        from harness.training.paddlenlp_engine.settings import check as check_classifier
+    return warnings
 
-        return warnings + check_classifier(recipe, shape)
+
+def _check_for_engine(recipe: Recipe, shape: Shape, model: ModelShape, folder: Path | None) -> list[str]:
+    assert recipe.data
+    if model.engine == "paddlenlp":
+        return check_classifier(recipe, shape)
+    known = {"num_hidden_layers": model.layers, "model_type": "ernie4_5_moe" if model.experts else "ernie4_5"}
+    warnings = check_chat_model(recipe, shape, read_config(folder) if folder else known)
     if recipe.data.max_length > model.positions and "max_length" in recipe.data.model_fields_set:
         warnings.append(f"data.max_length is beyond the {model.positions} positions that the model was trained for.")
-    from harness.training.paddleformers_engine.settings import check as check_chat_model
-
-    return warnings + check_chat_model(recipe, shape, read_json_object(config_file(folder)) if folder else None)
+    return warnings
 
 
 def _similar(path: str) -> str:

@@ -82,6 +82,12 @@ def check_installation(engine: str | None, device: str) -> list[str]:
     return warnings
 
 
+def check_logger(log_to: str) -> None:
+    if log_to == "tensorboard" and not _version("tensorboardX"):
+        command = shlex.join([sys.executable, "-m", "pip", "install", "tensorboardX"])
+        raise InputError(f"train.log_to: tensorboard needs tensorboardX, which is not installed. Run:\n  {command}")
+
+
 def _check_engine(engine: str, version: str) -> list[str]:
     wanted, release = _ENGINE_VERSIONS[engine], _release(version)
     if release and release[:2] != Version(wanted).release[:2]:

@@ -54,7 +54,7 @@ def _model_faults(parallel: Parallel, model: ModelShape) -> Iterator[str]:
         "key/value heads": model.kv_heads,
         "feed-forward units": model.ffn,
         "vocabulary entries": model.vocabulary,
-        "experts": model.experts,
+        "experts": model.experts if parallel.sequence_parallel else 0,
     }
     if uneven := [f"{size} {name}" for name, size in sizes.items() if size % parallel.tp]:
         yield f"tp {parallel.tp} does not divide the model's {', '.join(uneven)}"
@@ -92,14 +92,15 @@ def workable(current: Parallel, shape: Shape, model: ModelShape | None, train: T
     for tp in _divisors(shape.nproc_per_node if shape.device == "xpu" else shape.world_size):
         for pp in _divisors(shape.world_size // tp):
             for sharding in _divisors(shape.world_size // tp // pp):
-                moe = bool(model and model.experts)
+                sequence_parallel = tp > 1 and (current.sequence_parallel or bool(model and model.experts))
+                highest_stage = 1 if pp > 1 or sequence_parallel else 2 if tp > 1 else 3
                 candidate = current.model_copy(
                     update={
                         "tp": tp,
                         "pp": pp,
                         "sharding": sharding,
-                        "sharding_stage": min(current.sharding_stage, 1 if pp > 1 else 2 if tp > 1 else 3),
-                        "sequence_parallel": tp > 1 and (current.sequence_parallel or moe),
+                        "sharding_stage": min(current.sharding_stage, highest_stage),
+                        "sequence_parallel": sequence_parallel,
                         "pp_layers": current.pp_layers if pp == current.pp else None,
                     }
                 )

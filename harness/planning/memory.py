@@ -6,6 +6,7 @@ from harness.job import Shape
 from harness.models.config import ModelShape
 from harness.planning.layout import as_overrides, data_parallel, nearest, replicas, workable
 from harness.recipe.schema import Recipe
+from harness.training.paddleformers_engine.settings import stage_layers
 
 GIB = 2**30
 CARD_BYTES = 96 * GIB
@@ -42,9 +43,7 @@ def sequence_limit(recipe: Recipe, model: ModelShape) -> int:
 
 def estimate(recipe: Recipe, shape: Shape, model: ModelShape) -> Estimate:
     """For sequences of full length on a card, whatever the job's device."""
-    parallel = recipe.parallel
-    even, extra = divmod(model.layers, parallel.pp)
-    counts = parallel.pp_layers or [even + (stage < extra) for stage in range(parallel.pp)]
+    counts = stage_layers(recipe, model.layers)
     stages = [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(len(counts))]
     return max((_stage(recipe, shape, model, *stage) for stage in enumerate(stages)), key=lambda one: one.total)
 
@@ -52,7 +51,7 @@ def estimate(recipe: Recipe, shape: Shape, model: ModelShape) -> Estimate:
 def _stage(recipe: Recipe, shape: Shape, model: ModelShape, stage: int, layers: range) -> Estimate:
     assert recipe.model
     parallel, train, last = recipe.parallel, recipe.train, stage == recipe.parallel.pp - 1
-    width = _FLOAT32 if recipe.model.dtype == "float32" else 2
+    width = _FLOAT32 if recipe.model.dtype == "float32" or model.engine == "paddlenlp" else 2
     tables = 1 if model.tied and parallel.pp == 1 else (stage == 0) + last
     parameters = (sum(map(model.layer_parameters, layers)) + tables * model.vocabulary * model.hidden) / parallel.tp
     trained = parameters

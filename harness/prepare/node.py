@@ -3,6 +3,7 @@
 from typing import Any
 
 from harness import events
+from harness.export.source import SourceModel
 from harness.job import Job
 from harness.models import hub
 from harness.models.config import read_shape
@@ -30,6 +31,8 @@ def prepare(job: Job) -> dict[str, Any]:
 
     folder = hub.fetch_weights(recipe.model, model.engine)
     check_weights(folder, model.engine)
+    if model.engine == "paddleformers":
+        SourceModel(folder)  # refuses weights that are not ERNIE 4.5's
     return {
         "engine": model.engine,
         "model_dir": str(folder),

@@ -1,0 +1,99 @@
+"""The classifier, with the pretrained encoder's weights.
+
+The library's loader leaves a weight that it does not find at random, with a line in the log. Here that is an error.
+"""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddlenlp.transformers import ErnieConfig, ErnieForSequenceClassification
+
+from harness.events import emit
+from harness.export.tensor_files import Array, read_header
+from harness.job import Job
+from harness.models.config import read_config, read_shape
+from harness.models.folder import weight_files
+from harness.training.paddlenlp_engine.export import Description, Format
+from harness.training.paddlenlp_engine.names import is_transposed, transformers_name
+from netprobe.errors import InputError
+
+_TOKENIZER_FILES = ("vocab.txt", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+# What describes the model that came in, and not the one that goes out.
+_STALE_SETTINGS = ("init_class", "init_args", "num_labels", "num_classes", "dtype", "torch_dtype", "problem_type")
+
+
+def _read_weights(path: Path) -> dict[str, Array]:
+    if path.suffix == ".safetensors":
+        return {name: tensor.whole() for name, tensor in read_header(path)[0].items()}
+    if path.suffix == ".bin":
+        from paddlenlp.utils.serialization import load_torch
+
+        return load_torch(str(path))
+    return paddle.load(str(path), return_numpy=True)
+
+
+def _float32(array: Array) -> Array:
+    if array.dtype == np.uint16:  # how Paddle hands over bfloat16
+        return (array.astype(np.uint32) << 16).view(np.float32)
+    return np.ascontiguousarray(array, np.float32)
+
+
+class Pretrained:
+    def __init__(self, job: Job) -> None:
+        assert job.recipe.model
+        self._folder, self._seed = Path(job.prepared["model_dir"]), job.recipe.train.seed
+        files = weight_files(self._folder, "paddlenlp")
+        self._weights = {
+            name if name.startswith(("ernie.", "classifier.")) else f"ernie.{name}": array
+            for path in files
+            for name, array in _read_weights(path).items()
+        }
+        labels = job.prepared["labels"]
+        self._keeps_head = read_shape(self._folder, {}).labels == labels
+        config = {key: value for key, value in read_config(self._folder).items() if key not in _STALE_SETTINGS}
+        config |= job.recipe.model.config | {
+            "architectures": ["ErnieForSequenceClassification"],
+            "id2label": dict(enumerate(labels)),
+            "label2id": {label: index for index, label in enumerate(labels)},
+        }
+        stored_as: Format = "pdparams" if files[0].suffix == ".pdparams" else "safetensors"
+        if any(".encoder.layer." in name for name in self._weights):
+            stored_as = "transformers"
+        present = [name for name in _TOKENIZER_FILES if (self._folder / name).exists()]
+        tokenizer = {name: (self._folder / name).read_text(encoding="utf-8") for name in present}
+        self.description = Description(stored_as, config, tokenizer)
+
+    def build(self, recompute: bool, *, announce: bool) -> Any:
+        config = ErnieConfig(**self.description.config)
+        model = ErnieForSequenceClassification(config)
+        model.ernie.encoder.enable_recompute = recompute
+        for name, parameter in model.named_parameters():
+            array = self._stored(name)
+            if array is None:
+                if announce and name.endswith("weight"):
+                    emit("note", message=f"{name.removesuffix('.weight')} starts from random weights")
+                deviation = config.initializer_range if name.endswith("weight") else 0
+                array = np.random.RandomState([self._seed, zlib.crc32(name.encode())]).normal(
+                    0, deviation, parameter.shape
+                )
+            if list(array.shape) != list(parameter.shape):
+                raise InputError(
+                    f"{self._folder}: {name} has the shape {list(array.shape)}, the config gives {parameter.shape}. "
+                    "Use the model's own config.json, and check model.config."
+                )
+            parameter.set_value(_float32(array))
+        self._weights.clear()
+        return model
+
+    def _stored(self, name: str) -> Array | None:
+        """None for a part of the head that is new."""
+        foreign = self.description.format == "transformers"
+        array = self._weights.get(transformers_name(name) if foreign else name)
+        if name.startswith("classifier.") and not self._keeps_head:
+            return None
+        if array is None and not name.startswith(("classifier.", "ernie.pooler.")):
+            raise InputError(f"{self._folder}: the weights lack {name}, so they are not those of this config.json.")
+        return array.T if array is not None and foreign and is_transposed(name) else array

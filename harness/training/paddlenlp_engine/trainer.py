@@ -1,0 +1,86 @@
+"""PaddleNLP's Trainer, fed with the harness's batches and calling back after each step."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import paddle
+from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
+
+from harness.data.batches import NO_LOSS
+from harness.events import emit
+from netprobe.errors import InputError
+from netprobe.settings import nearest_hint
+
+MicroBatch = dict[str, Any]
+
+
+def make_arguments(arguments: dict[str, Any]) -> Any:
+    """This also joins the other ranks."""
+    known = [field.name for field in dataclasses.fields(TrainingArguments)]
+    for key in arguments:
+        if key not in known:
+            raise InputError(f"train.extra.{key}: not an argument of PaddleNLP's Trainer{nearest_hint(key, known)}")
+    return TrainingArguments(**arguments)
+
+
+class _Schedule(paddle.optimizer.lr.LRScheduler):
+    def __init__(self, rate: Callable[[int], float]) -> None:
+        self._rate = rate
+        super().__init__()
+
+    def get_lr(self) -> float:
+        return self._rate(self.last_epoch)
+
+
+class _Hooks(TrainerCallback):
+    def __init__(self, before_steps: Callable[[], None], after_step: Callable[[], None]) -> None:
+        self._before_steps, self._after_step = before_steps, after_step
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._before_steps()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._after_step()
+
+
+class ClassifierTrainer(Trainer):
+    def __init__(
+        self,
+        model: Any,
+        arguments: Any,
+        rate: Callable[[int], float],
+        micro_batches: Iterable[MicroBatch],
+        before_steps: Callable[[], None],
+        after_step: Callable[[], None],
+    ) -> None:
+        self._micro_batches, self._losses = micro_batches, [paddle.zeros([])]
+        self.loss_scale = 1.0
+        hooks = _Hooks(before_steps, after_step)
+        super().__init__(model=model, args=arguments, callbacks=[hooks], optimizers=(None, _Schedule(rate)))
+
+    def get_train_dataloader(self) -> Iterable[MicroBatch]:
+        return self._micro_batches
+
+    def compute_loss(self, model: Any, inputs: MicroBatch, return_outputs: bool = False) -> Any:
+        """A sum, where the model's own is a mean: an epoch's last batch has rows without a record."""
+        logits = model(**{name: tensor for name, tensor in inputs.items() if name != "labels"}).astype("float32")
+        losses = paddle.nn.functional.cross_entropy(logits, inputs["labels"], ignore_index=NO_LOSS, reduction="none")
+        self._losses.append(losses.detach().sum())
+        emit("alive")
+        loss = losses.sum() * self.loss_scale
+        return (loss, logits) if return_outputs else loss
+
+    def take_loss_sum(self) -> float:
+        total = paddle.add_n(self._losses).item()
+        del self._losses[1:]
+        return total
+
+    def predict_classes(self, inputs: MicroBatch) -> Any:
+        """The next training step turns dropout on again."""
+        self.model_wrapped.eval()
+        with paddle.no_grad(), self.autocast_smart_context_manager():
+            return self.compute_loss(self.model_wrapped, inputs, return_outputs=True)[1].argmax(-1).numpy()
+
+    def _check_loss_valid(self, loss: Any) -> None:
+        """The session checks the global loss, so that all ranks fail alike."""
