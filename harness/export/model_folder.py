@@ -16,8 +16,9 @@ from harness.export.pieces import PieceReader
 from harness.export.source import INDEX, SourceModel
 from harness.export.tensor_files import TAGS, Array, PendingTensor, StoredTensor, write_tensors
 from netprobe.errors import InputError
-from netprobe.files import write_json
+from netprobe.files import write_atomically, write_json
 
+GENERATION_CONFIG = "generation_config.json"
 WEIGHTS_PREFIX = "weights-"
 # Other copies of the old weights must not travel with the new ones.
 _NOT_COPIED = re.compile(r"^\.|^config\.json$|\.(safetensors|bin|pt|pth|pdparams|gguf|onnx|h5|msgpack|index\.json)$")
@@ -98,6 +99,9 @@ class ModelWriter:
                 with (out_dir / path.name).open("rb") as copy:
                     os.fsync(copy.fileno())
         write_json(out_dir / "config.json", self._config())
+        write_json(out_dir / GENERATION_CONFIG, self._generation_config())
+        if template := self._details["chat_template"]:
+            write_atomically(out_dir / "chat_template.jinja", template)
         if (self._source.folder / INDEX).exists():
             tensors = [(file, tensor) for file in self._source.files for tensor in self._tensors(file)]
             index = {
@@ -105,6 +109,14 @@ class ModelWriter:
                 "weight_map": {tensor.name: file for file, tensor in tensors},
             }
             write_json(out_dir / INDEX, index)
+
+    def _generation_config(self) -> dict[str, Any]:
+        """The model has learned to end a reply with the template's marker, at which the base's config may not stop."""
+        source = self._source
+        config = {key: source.config[key] for key in ("bos_token_id", "pad_token_id") if key in source.config}
+        if (source.folder / GENERATION_CONFIG).exists():
+            config = source.read_json(GENERATION_CONFIG)
+        return config | {"eos_token_id": self._details["stop_ids"]}
 
     def _config(self) -> dict[str, Any]:
         config = {**self._source.config, **self._details["config"]}

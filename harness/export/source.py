@@ -36,7 +36,7 @@ def part_names(name: str) -> list[str]:
 class SourceModel:
     def __init__(self, folder: Path | str) -> None:
         self.folder = Path(folder)
-        self.config: dict[str, Any] = self._read_json("config.json")
+        self.config: dict[str, Any] = self.read_json("config.json")
         self.files: dict[str, dict[str, StoredTensor]] = {}
         self.metadata: dict[str, dict[str, str]] = {}
         for file in self._file_names():
@@ -50,7 +50,7 @@ class SourceModel:
         self.tied: bool = self.config.get("tie_word_embeddings", True)
         self.paddle_format = self._is_paddle_format()
 
-    def _read_json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str) -> dict[str, Any]:
         try:
             return dict(json.loads((self.folder / name).read_bytes()))
         except (OSError, ValueError, TypeError) as error:
@@ -58,7 +58,7 @@ class SourceModel:
 
     def _file_names(self) -> list[str]:
         if (self.folder / INDEX).exists():
-            names = sorted(set(map(str, self._read_json(INDEX).get("weight_map", {}).values())))
+            names = sorted(set(map(str, self.read_json(INDEX).get("weight_map", {}).values())))
             if outside := [name for name in names if Path(name).name != name]:
                 raise InputError(f"model {self.folder}: {INDEX} names {outside[0]}, which is not in the folder itself")
             return names

@@ -143,7 +143,9 @@ class TrainingState:
             length = weight.parameter.fw_storage.shape[0]
             start, stop = self._ranks.place.sharding * length, (self._ranks.place.sharding + 1) * length
         elif view := self._buffer_views.get(name):
-            start, stop = view._param_begin - view._index, view._param_end - view._index
+            # The range is inverted where this rank holds nothing of the parameter.
+            start = int(view._param_begin - view._index)
+            stop = max(start, int(view._param_end - view._index))
         return replace(weight.piece, start=min(start, weight.piece.stop), stop=min(stop, weight.piece.stop))
 
     @functools.cached_property

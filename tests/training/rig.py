@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from harness.starter.tiny_model import write_tiny_model
-from tests.rigs.commands import REFERENCE_PYTHON, clean_env, read_json_lines, run_module
+from tests.rigs.commands import REFERENCE_PYTHON, ROOT, clean_env, read_json_lines, run_module
 
 # Each differs from its default, and clipping is active. The large epsilon keeps AdamW from amplifying rounding errors.
 SETTINGS = {
@@ -27,7 +27,9 @@ SETTINGS = {
 }
 BATCH, TRAIN_RECORDS = 8, 19  # an epoch's third batch is short: some ranks get only filling
 LORA = {"rank": 4, "alpha": 12}
-PROMPT, SAMPLE_TOKENS = "What is 3 squared?", 6
+WITH_LORA = [f"model.lora.{key}={value}" for key, value in LORA.items()]
+PROMPT, SAMPLE_TOKENS = "3 squared", 6
+WITH_SAMPLES = f"train.sample_prompts=[{PROMPT}]"
 
 
 def write_conversations(path, count, seed):
@@ -74,6 +76,11 @@ class Task:
         return result.stdout
 
 
+def patched(*names):
+    """Overrides that apply functions of patches.py in the workers."""
+    return [f"env.PYTHONPATH={ROOT}:{ROOT}/tests/training/patched", f"env.WORKER_PATCH={' '.join(names)}"]
+
+
 def logs(run_dir):
     return "".join(f"\n--- {path}\n{path.read_text()[-3000:]}" for path in sorted(run_dir.glob("node-*/worker-*.log")))
 
@@ -114,20 +121,25 @@ class Reference:
             "finetune", model=model, train=train, eval=eval, batch=batch, settings=SETTINGS, lora=LORA if lora else None
         )
 
-    def check_steps(self, task, run_dir, *, batch=BATCH, lora=False):
+    def check_steps(self, task, run_dir, *, batch=BATCH, lora=False, tolerance=2e-5):
         """The gradient's norm shows a wrongly scaled gradient, which AdamW and clipping would both hide."""
         expected, steps = self._finetune(task, batch, lora), steps_of(run_dir)
         assert [step["step"] for step in steps] == list(range(1, SETTINGS["max_steps"] + 1))
         for ours, theirs in zip(steps, expected["steps"], strict=True):
-            assert ours["loss"] == pytest.approx(theirs["loss"], abs=2e-5), (ours, theirs)
-            assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4), (ours, theirs)
+            assert ours["loss"] == pytest.approx(theirs["loss"], abs=tolerance), (ours, theirs)
+            assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=5 * tolerance), (ours, theirs)
             assert ours["learning_rate"] == pytest.approx(theirs["learning_rate"]), (ours, theirs)
             assert ours["tokens"] == theirs["tokens"], (ours, theirs)
-        assert evaluations_of(run_dir)[-1] == (len(steps), pytest.approx(expected["eval_loss"], abs=2e-5))
+        assert evaluations_of(run_dir)[-1] == (len(steps), pytest.approx(expected["eval_loss"], abs=tolerance))
 
     def check_model(self, task, run_dir):
         loaded = self.ask("evaluate", model=run_dir / "model", data=task.folder / "eval.jsonl")
         assert loaded == pytest.approx(evaluations_of(run_dir)[-1][1], abs=2e-5)
+
+    def check_samples(self, task, run_dir, console):
+        for when, model in (("before", task.folder / "base"), ("after", run_dir / "model")):
+            reply = self.ask("reply", model=model, prompt=PROMPT, tokens=SAMPLE_TOKENS)
+            assert f"{when} training: {PROMPT!r} -> {reply!r}" in console
 
     def check(self, task, run_dir, **how):
         self.check_steps(task, run_dir, **how)

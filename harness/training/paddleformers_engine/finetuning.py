@@ -78,7 +78,8 @@ class Finetuning:
         """This is also where the ranks wait for the slowest to load."""
         job, ranks = self._job, self._session.ranks
         model, run_dir, folder = job.recipe.model, job.recipe.run_dir, source.folder.absolute()
-        assert model
+        assert model and job.recipe.data
+        template = job.recipe.data.chat_template
         names = ranks.meet([weight.name for weight in trained] if ranks.data_rank == 0 else [])
         sliced = job.recipe.parallel.sharding_stage == 3
         first_replica = [rank for rank, at in enumerate(ranks.places) if at.dp == 0 and (sliced or at.sharding == 0)]
@@ -88,6 +89,8 @@ class Finetuning:
             "model_dir": os.path.relpath(folder, run_dir) if folder.is_relative_to(run_dir) else str(folder),
             "dtype": settings.dtype_of(job.recipe, job.shape),
             "config": settings.architecture(source.config, model.config),
+            "stop_ids": job.prepared["stop_ids"],
+            "chat_template": template and Path(template).read_text(encoding="utf-8-sig"),
             "lora": model.lora and {**model.lora.model_dump(), "alpha": model.lora.effective_alpha},
             "model_nodes": sorted(set(map(ranks.node_of, first_replica))),
             "trained": sorted({name for own in names for name in own}),

@@ -13,19 +13,18 @@ from harness.training.session import Session
 
 
 def show_samples(when: str, session: Session, trainer: HarnessTrainer, feeder: Feeder) -> None:
-    train = session.job.recipe.train
+    train, data = session.job.recipe.train, session.job.recipe.data
+    assert data
     if not train.sample_prompts:
         return
-    tokenizer = ChatTokenizer(session.job.prepared["model_dir"])
+    tokenizer = ChatTokenizer(session.job.prepared["model_dir"], data.chat_template)
     prompts = [list(tokenizer.prompt_ids(text)) for text in train.sample_prompts]
     replies: list[list[int]] = [[] for _ in prompts]
-    unfinished = list(range(len(prompts)))
+    unfinished, stop_ids = list(range(len(prompts))), tokenizer.stop_ids
     session.ranks.meet()
     for _ in range(train.sample_tokens):
         tokens = _next_tokens([prompts[row] + replies[row] for row in unfinished], session, trainer, feeder)
-        going_on = {
-            row: token for row, token in zip(unfinished, tokens, strict=True) if token not in tokenizer.stop_ids
-        }
+        going_on = {row: token for row, token in zip(unfinished, tokens, strict=True) if token not in stop_ids}
         for row, token in going_on.items():
             replies[row].append(token)
         unfinished = list(going_on)

@@ -148,13 +148,16 @@ def model_settings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> dict
         # Where each stage starts in the list of layers, whose first entry is the embedding.
         settings["pp_seg_method"] = [0, *(1 + sum(counts[:stage]) for stage in range(1, parallel.pp))]
     if is_moe(config):
-        settings = _MOE_DEFAULTS | settings | _moe_settings(sequence_parallel)
+        settings = _MOE_DEFAULTS | settings
+        settings |= _moe_settings(settings["moe_num_experts"], sequence_parallel)
     return settings | recipe.model.config | {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
 
 
-def _moe_settings(sequence_parallel: bool) -> dict[str, Any]:
+def _moe_settings(experts: int, sequence_parallel: bool) -> dict[str, Any]:
     return {
         "moe_group": "mp" if sequence_parallel else "dummy",
+        # Room for every token at every expert: none is dropped, as in transformers.
+        "moe_capacity": [experts] * 3,
         # What the library's command line sets. Without it every expert is padded to all the tokens.
         "moe_multimodal_dispatch_use_allgather": "v2-alltoall-unpad",
         # These are taken over each micro-batch, padding included, so they would make the result depend on the layout.

@@ -1,0 +1,113 @@
+"""Changes to a worker: a signal at a known step, a stand-in for a card's bfloat16, and each guard taken away."""
+
+import signal
+
+import paddle
+import psutil
+from paddle.distributed.fleet.utils import tensor_fusion_helper
+from paddleformers.trainer import TrainingArguments
+
+from harness.export.pieces import Split
+from harness.training import stopping
+from harness.training.paddleformers_engine import feeding, finetuning, model, settings, trainer
+from tests.rigs.commands import wait_until
+
+
+def sigterm_in_step_2():
+    """The last rank has its own agent terminated, as a scheduler would, and goes on once the agent has passed it on."""
+    after_step = finetuning.Finetuning._after_step
+
+    def signalled(self):
+        ranks = self._session.ranks
+        if self._session.step == 1 and ranks.rank == ranks.count - 1:
+            agent = next(parent for parent in psutil.Process().parents() if "harness.run" in parent.cmdline())
+            agent.send_signal(signal.SIGTERM)
+            wait_until(stopping.requested, "the agent's SIGTERM")
+        after_step(self)
+
+    finetuning.Finetuning._after_step = signalled
+
+
+def bfloat16_card():
+    """Weights are bfloat16, with fleet's real master weights, float32 gradients and `split_param`.
+
+    Only the arithmetic is stood in for: layers see their weights widened, and AdamW's kernel gets the master weight.
+    """
+    settings.dtype_of = lambda recipe, shape: "bfloat16"
+    tensor_fusion_helper.get_current_device_type = lambda: "xpu"
+    layer, depth = paddle.nn.Layer, 0
+    call, get, adamw = layer.__call__, layer.__getattr__, paddle._C_ops.adamw_
+
+    def counted_call(self, *args, **kwargs):
+        nonlocal depth
+        depth += 1
+        try:
+            return call(self, *args, **kwargs)
+        finally:
+            depth -= 1
+
+    def widened(self, name):
+        value = get(self, name)
+        if not (depth and isinstance(value, paddle.Tensor) and value.dtype == paddle.bfloat16):
+            return value
+        wide = value.astype("float32") if value._is_initialized() else paddle.zeros([])  # stage 3 has freed it
+        wide.is_distributed = value.is_distributed
+        return wide
+
+    def mixed_adamw(weight, gradient, *rest):
+        state, master, options = rest[:6], rest[6], rest[7:]
+        if master is None:
+            return adamw(weight, gradient, *rest)
+        result = adamw(master, gradient.astype("float32"), *state, None, *options[:-3], False, *options[-2:])
+        paddle.assign(master.astype("bfloat16"), weight)
+        return result
+
+    layer.__call__, layer.__getattr__, paddle._C_ops.adamw_ = counted_call, widened, mixed_adamw
+
+
+def tied_weight_counts_twice():
+    model.on_two_stages = lambda _: set()
+
+
+def gate_and_up_as_one_matrix_on_disk():
+    """Loading from the model stays right, as in the library. Only what is saved forgets the two halves."""
+    Split.join = lambda self, shares: paddle.concat([paddle.to_tensor(s) for s in shares], self.axis).numpy()
+
+
+def tied_head_keeps_its_name():
+    weights_of = model.weights_of
+
+    def under_both_names(network, ranks):
+        names = {parameter.name: name for name, parameter in network.state_dict().items()}
+        return [type(w)(names[w.parameter.name], w.parameter, w.shape, w.split) for w in weights_of(network, ranks)]
+
+    model.weights_of = under_both_names
+
+
+def no_row_indices():
+    collate = feeding.collate
+    feeding.collate = lambda *args: {k: v for k, v in collate(*args).items() if k in ("input_ids", "labels")}
+
+
+def librarys_sharding_defaults():
+    finetuning.make_arguments = lambda arguments: TrainingArguments(
+        **{key: value for key, value in arguments.items() if key != "split_param"}
+    )
+
+
+def librarys_pipeline_rope():
+    make_config = model.make_config
+    model.DensePipe._rotary_emb_cls = None
+    model.make_config = lambda values, rank: make_config({k: v for k, v in values.items() if k != "rope_theta"}, rank)
+
+
+def librarys_weight_decay():
+    finetuning.decay_by_name = lambda *_: None
+
+
+def stage_3_slices_not_averaged():
+    del trainer._Hooks.on_optimizer_begin
+
+
+def dies_before_the_evaluation():
+    finetuning.Finetuning._evaluate = lambda self: signal.raise_signal(signal.SIGKILL)

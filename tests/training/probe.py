@@ -1,0 +1,70 @@
+"""`python -m tests.training.probe JOBS.json`: what the real library makes of jobs for clusters that are not here.
+
+Only the number of workers and `fleet.init` are stood in for. The last line of the output is JSON.
+"""
+
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import paddle
+from paddle.amp.auto_cast import amp_initialize
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import SegmentLayers
+from paddleformers.trainer import Trainer
+from paddleformers.transformers.ernie4_5.modeling import Ernie4_5RotaryEmbedding
+
+from harness.job import Job
+from harness.training import cpu_shims
+from harness.training.paddleformers_engine import model, settings
+from harness.training.paddleformers_engine.trainer import make_arguments
+
+STEPS = 100
+
+
+def describe(job, config):
+    with (
+        mock.patch.object(paddle.distributed, "get_world_size", return_value=job.shape.world_size),
+        mock.patch.dict("os.environ", PADDLE_RANK_IN_NODE="0"),
+        mock.patch.object(fleet, "init") as init,
+    ):
+        arguments = make_arguments(settings.trainer_arguments(job.recipe, job.shape, STEPS))
+    strategy = init.call_args.kwargs["strategy"]
+    hybrid = strategy.hybrid_configs
+    trainer = mock.Mock(args=arguments, lr_scheduler=None)
+    schedule = Trainer.create_scheduler(trainer, STEPS)
+    made = model.make_config(settings.model_settings(job.recipe, job.shape, config), tp_rank=0)
+    stages, layers = job.recipe.parallel.pp, [None] * (made.num_hidden_layers + 3)
+    return {
+        "arguments": vars(arguments),
+        "optimizer": Trainer.get_optimizer_cls_and_kwargs(arguments)[1],
+        "rates": [schedule.step(step) or schedule.get_lr() for step in range(STEPS + 1)],
+        "degrees": {name: hybrid[f"{name}_degree"] for name in ("dp", "sharding", "pp", "mp")},
+        "pipeline": {**strategy.pipeline_configs, "batched": hybrid["pp_configs"].use_batch_p2p_comm},
+        "split_param": hybrid["sharding_configs"].split_param,
+        "config": vars(made),
+        "segments": SegmentLayers(layers, stages, made.pp_seg_method).do_segment() if stages > 1 else None,
+    }
+
+
+def rotary_types(config):
+    layers = [Ernie4_5RotaryEmbedding(config), model.RotaryEmbedding(config)]
+    amp_initialize(layers, "bfloat16", None)
+    return [str(layer.inv_freq.dtype) for layer in layers]
+
+
+def shims_touch_an_xpu_build():
+    before = paddle.device.synchronize, model.moe.Ernie4_5_MoeSparseMoeBlock.forward
+    with mock.patch.object(paddle, "is_compiled_with_xpu", return_value=True):
+        cpu_shims.install()
+        cpu_shims.install_experts()
+    return before != (paddle.device.synchronize, model.moe.Ernie4_5_MoeSparseMoeBlock.forward)
+
+
+if __name__ == "__main__":
+    jobs = json.loads(Path(sys.argv[1]).read_text())
+    answer = {name: describe(Job.model_validate(job), config) for name, (job, config) in jobs.items()}
+    answer["rotary"] = rotary_types(model.dense.Ernie4_5Config())
+    answer["shimmed"] = shims_touch_an_xpu_build()
+    print("\n" + json.dumps(answer, default=str))

@@ -1,0 +1,92 @@
+"""What does not depend on the layout: model formats, the Trainer's logs, and failures."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.rigs.commands import clean_env
+from tests.training.formats import write_paddle_format
+from tests.training.rig import evaluations_of, logs, patched, steps_of
+
+pytestmark = pytest.mark.paddle
+
+
+def failure_of(run_dir):
+    return json.loads((run_dir / "node-0/failure.json").read_text())
+
+
+def test_a_paddle_format_model_trains_alike_and_comes_back_in_its_format(moe, reference, tmp_path, run_dir):
+    base = write_paddle_format(moe.folder / "base", tmp_path / "paddle")
+    moe.run(run_dir, f"model.path={base}", "train.log_to=tensorboard")
+    reference.check_steps(moe, run_dir)
+    for shard in base.glob("*.safetensors"):
+        before, after = load_file(shard), load_file(run_dir / "model" / shard.name)
+        assert {name: array.shape for name, array in after.items()} == {n: a.shape for n, a in before.items()}
+    assert b"train/loss" in next((run_dir / "tensorboard").iterdir()).read_bytes()
+
+    again = tmp_path / "again"
+    moe.run(again, f"model.path={run_dir}/model", "train.max_steps=1", "train.learning_rate=0",
+            "train.min_learning_rate=0", "train.log_to=visualdl")  # fmt: skip
+    assert evaluations_of(again)[-1][1] == pytest.approx(evaluations_of(run_dir)[-1][1], abs=1e-6)
+    assert b"eval/loss" in next((again / "visualdl").iterdir()).read_bytes()
+
+
+def test_a_loss_that_is_not_finite_is_named_and_neither_saved_nor_retried(dense, tmp_path, run_dir):
+    base = shutil.copytree(dense.folder / "base", tmp_path / "base")
+    weights = load_file(base / "model.safetensors")
+    weights["model.norm.weight"][0] = np.nan
+    save_file(weights, base / "model.safetensors")
+    dense.run(run_dir, f"model.path={base}", "train.save_steps=1", "recovery.max_restarts=2", code=4)
+    assert failure_of(run_dir)["code"] == "loss-not-finite"
+    assert (run_dir / "node-0/worker-0.log").read_text().count("the loss is nan at step 1") == 1
+    assert not list(run_dir.glob("*checkpoint-*"))
+
+
+@pytest.mark.pods
+def test_a_full_disk_keeps_the_last_checkpoint_and_resumes_once_there_is_room(dense, reference, tmp_path):
+    """The small disk is mounted in a namespace of its own, so what is on it is copied out at the end."""
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("mounting a small disk needs root")
+    disk, run_dir = tmp_path / "disk", tmp_path / "disk/run"
+    disk.mkdir()
+    size = 5 * (dense.folder / "base/model.safetensors").stat().st_size  # a checkpoint takes three times the weights
+    settings = ["train.save_steps=1", "train.keep_checkpoints=1"]
+    script = f'mount -t tmpfs -o size={size} small disk && "$@"; code=$?; cp -a disk/run copy; exit $code'
+    command = [sys.executable, "-m", "harness.run", *dense.arguments(run_dir, settings, 1)]
+    result = subprocess.run(
+        ["unshare", "--mount", "sh", "-c", script, "sh", *command],
+        cwd=tmp_path,
+        env=clean_env(),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    (tmp_path / "copy").rename(run_dir)
+    assert result.returncode == 4, result.stdout + result.stderr + logs(run_dir)
+    assert failure_of(run_dir)["code"] == "disk-full"
+    assert "Traceback" not in logs(run_dir)
+    assert [path.name for path in run_dir.glob("checkpoint-*")] == ["checkpoint-1"]
+    dense.run(run_dir, *settings)
+    reference.check(dense, run_dir)
+
+
+@pytest.mark.slow
+def test_a_run_that_died_after_its_last_checkpoint_only_evaluates_and_exports(dense, reference, run_dir):
+    dense.run(run_dir, *patched("dies_before_the_evaluation"), code=4)
+    before = steps_of(run_dir)
+    dense.run(run_dir)
+    assert steps_of(run_dir) == before
+    reference.check(dense, run_dir)
+
+
+@pytest.mark.slow
+def test_an_unknown_trainer_argument_gets_the_nearest(dense, run_dir):
+    console = dense.run(run_dir, "train.extra.warmup_ration=0.1", code=2)
+    assert "train.extra.warmup_ration" in console
+    assert "warmup_ratio" in console.replace("warmup_ration", "")
+    assert "Traceback" not in console
