@@ -22,9 +22,7 @@ def main() -> None:
     packed, padded, grouped = (tokens_per_second(list(runs)) for runs in zip(*rounds, strict=True))
     print("| One worker | tokens per second | packing's gain | target |\n|---|---|---|---|")
     print(f"| fleet-harness, packed | {packed:,.0f} | | |")
-    print(
-        f"| bare Trainer, 8 records padded to their longest | {padded:,.0f} | {packed / padded:.2f} | at least {TARGET} |"
-    )
+    print(f"| bare Trainer, padded batches of 8 | {padded:,.0f} | {packed / padded:.2f} | at least {TARGET} |")
     print(f"| fleet-harness, `packing: false` (grouped by length) | {grouped:,.0f} | {packed / grouped:.2f} | |")
 
 

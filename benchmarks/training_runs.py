@@ -58,7 +58,7 @@ def run_harness(folder: Path, *overrides: str) -> list[dict[str, float]]:
 
 
 def run_bare(folder: Path, *overrides: str, grouped: bool) -> list[dict[str, float]]:
-    """`grouped` gives it the harness's own micro-batches; otherwise they are taken in order, padded to their longest."""
+    """`grouped` gives it the harness's own micro-batches; otherwise they come in order, padded to their longest."""
     return _run(folder, "benchmarks.bare_trainer", "grouped" if grouped else "in-order", "recipe.yaml", *overrides)
 
 

@@ -113,7 +113,7 @@ class ModelWriter:
     def _generation_config(self) -> dict[str, Any]:
         """The model has learned to end a reply with the template's marker, at which the base's config may not stop."""
         source = self._source
-        config = {key: source.config[key] for key in ("bos_token_id", "pad_token_id") if key in source.config}
+        config = {key: value for key, value in source.config.items() if key.endswith("_token_id")}
         if (source.folder / GENERATION_CONFIG).exists():
             config = source.read_json(GENERATION_CONFIG)
         return config | {"eos_token_id": self._details["stop_ids"]}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.checkpoints.folder import DamagedError, Manifest
+from harness.checkpoints.folder import DamagedError, Manifest, SavedFile
 from harness.export.tensor_files import Array, PendingTensor, StoredTensor, numpy_type, read_header, write_tensors
 from netprobe.errors import InputError
 
@@ -79,13 +79,18 @@ class PieceReader:
         self._checkpoint = checkpoint
         self._pieces: dict[tuple[str, str], list[tuple[Piece, StoredTensor]]] = defaultdict(list)
         self.absent_nodes: set[int] = set()
-        for file in Manifest.read(checkpoint).files:
-            if file.name.startswith(prefix) and file.name.endswith(".safetensors"):
-                paths = [folder / file.name for folder in (checkpoint, also) if folder]
-                if path := next((p for p in paths if p.exists() and p.stat().st_size == file.size_bytes), None):
-                    self._index(path)
-                else:
-                    self.absent_nodes.add(file.node)
+        try:
+            for file in Manifest.read(checkpoint).files:
+                if file.name.startswith(prefix) and file.name.endswith(".safetensors"):
+                    self._add(file, [folder / file.name for folder in (checkpoint, also) if folder])
+        except DamagedError as error:
+            raise InputError(f"{checkpoint} is damaged: {error}. Move it away to use the one before it") from None
+
+    def _add(self, file: SavedFile, paths: list[Path]) -> None:
+        if path := next((path for path in paths if path.exists() and path.stat().st_size == file.size_bytes), None):
+            self._index(path)
+        else:
+            self.absent_nodes.add(file.node)
 
     def _index(self, path: Path) -> None:
         tensors, metadata = read_header(path)
@@ -121,6 +126,8 @@ class PieceReader:
     def _assemble(self, wanted: Piece) -> Array:
         stored = self._find(wanted.name, wanted.slot)
         parts, position = [], wanted.start
+        if stored[0][0].shape != wanted.shape:
+            raise self.lacks(f"{wanted.name} of shape {list(wanted.shape)}", wanted.slot)
         for piece, tensor in sorted(stored, key=lambda entry: entry[0].start):
             stop = min(piece.stop, wanted.stop)
             if piece.split.index == wanted.split.index and piece.start <= position < stop:

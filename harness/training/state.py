@@ -122,7 +122,7 @@ class TrainingState:
             place = tensor.place
             assign(tensor, reader.read(piece))
             if str(tensor.place) != str(place):  # offloaded state stays off the card
-                tensor._copy_to(place, True)._share_buffer_to(tensor)
+                tensor.value().get_tensor()._share_data_with(tensor._copy_to(place, True).value().get_tensor())
         emit("alive")
 
     def _optimizer_state(self, name: str) -> Iterator[tuple[Piece, Any]]:

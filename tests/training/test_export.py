@@ -134,6 +134,14 @@ def test_export_takes_the_newest_complete_checkpoint_unless_told(base, tmp_path)
             export(tmp_path / "run", tmp_path / "out", step)
 
 
+def test_a_file_of_the_right_size_with_a_destroyed_header_is_named(base, tmp_path):
+    save_model(base, tmp_path / "run", 1)
+    with (tmp_path / "run/checkpoint-1/weights-0.safetensors").open("r+b") as file:
+        file.write(bytes(64))
+    with pytest.raises(InputError, match="checkpoint-1 is damaged: weights-0"):
+        export(tmp_path / "run", tmp_path / "out")
+
+
 def test_export_refusals_leave_nothing_behind(base, tmp_path):
     run_dir, out = tmp_path / "run", tmp_path / "exports/out"
     with pytest.raises(InputError, match="holds no checkpoint"):
