@@ -9,7 +9,9 @@ from typing import Any
 
 from harness.data.records import BadRecord, Record
 from harness.data.text import BLOCK_BYTES, MAX_RECORD_BYTES, TextFile
+from netprobe.errors import InputError
 
+_COMMENT_MARKS = ("#", "//", "/*")
 _SPACE = re.compile(r"[\s\ufeff]*")
 # An error this near the end of the text read so far may only mean that the rest is still to come.
 _LONGEST_TOKEN = 16
@@ -30,6 +32,8 @@ _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
 
 def read_json(file: TextFile) -> Iterator[Record]:
     head = file.head()
+    if head.startswith(_COMMENT_MARKS):
+        raise InputError(f"{file.path}:1: the file starts with a comment, which JSON does not have. Remove it.")
     is_array = head.startswith("[") and not re.match(r'\[ *\{ *"(role|from|content)"[^\n]*\] *(\n|$)', head)
     is_indented = re.match(r"\{[^\n]*[\[{,] *\n[ \t]+[\"{]|\{ *\n", head)
     return _Stream(file).records() if is_array or is_indented else _read_lines(file)
@@ -60,7 +64,7 @@ def _likely_slip(error: json.JSONDecodeError, record: str) -> str:
         return "it has single quotes or other Python syntax. Write it with json.dumps, not str or print"
     if after.startswith(tuple("“”‘’，：｛｝")):
         return f"{after[0]} is typographic or full-width punctuation. Use its ASCII form"
-    if after.startswith(("#", "//", "/*")):
+    if after.startswith(_COMMENT_MARKS):
         return "JSON has no comments. Remove it"
     if error.msg == "Extra data" and after == ",":
         return "the line ends with a comma. Remove it, or put [ and ] round all records"

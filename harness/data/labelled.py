@@ -1,15 +1,16 @@
 """Classification records, from JSON, CSV or TSV: a text, perhaps a second one, and a label."""
 
-import csv
 import re
-from collections import Counter
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
 from harness.data.json_records import read_json
 from harness.data.records import BadRecord, Record, as_text, describe, list_names, parse_all
-from harness.data.text import MAX_RECORD_BYTES, TextFile
+from harness.data.tables import read_rows, without_empty_end
+from harness.data.text import TextFile
 from harness.recipe.data import Columns
 from netprobe.errors import InputError
 
@@ -28,7 +29,8 @@ _LABELS = ("label", "labels", "class", "category", "target", "sentiment", "æ ‡ç­
 _DELIMITERS = "\t,;|"
 _SAMPLE_LINES = 200
 _TITLE_ROWS = 10
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)|NaN|nan|NULL|null|\\N")
+_NO_VALUE = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)|NaN|nan|-?inf|NULL|null|n/a|N/A|\\N")
+_FLOAT = re.compile(r"-?\d{1,15}(\.\d+|(\.\d+)?[eE][-+]\d\d?)")
 
 
 class Labelled(NamedTuple):
@@ -45,7 +47,7 @@ class _Fields(NamedTuple):
 
 def read_labelled(file: TextFile, columns: Columns) -> Iterator[tuple[int, Labelled]]:
     named = file.path.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
-    is_json = named or re.match(r"""\[?\s*\{\s*["']""", file.head())
+    is_json = re.match(r"""\[?\s*\{\s*["']""", file.head()) or named
     records = read_json(file) if is_json else _read_table(file, columns)
     return parse_all(file.path, records, lambda record: _parse(record, columns))
 
@@ -92,88 +94,70 @@ def label_name(value: object) -> str:
     if isinstance(value, list | dict):
         raise BadRecord(f"the label is {describe(value)}, but a record has exactly one class.")
     name = "" if value is None else as_text(str(value), "the label").strip()
-    if not name or _SPREADSHEET_ERROR.fullmatch(name):
+    if not name or _NO_VALUE.fullmatch(name):
         raise BadRecord(f"the label is missing{f' ({name})' if name else ''}. Fill it in, or remove the record.")
-    if whole := re.fullmatch(r"(-?\d+)\.0+", name):
-        return whole[1]
+    if name.isdecimal() and not name.isascii():
+        return unicodedata.normalize("NFKC", name)
+    if _FLOAT.fullmatch(name) and float(name).is_integer():
+        return str(int(float(name)))
     return name.lower() if name.lower() in ("true", "false") else name
 
 
 def _read_table(file: TextFile, columns: Columns) -> Iterator[Record]:
-    csv.field_size_limit(MAX_RECORD_BYTES)
     lines = file.lines()
     sample = list(islice(lines, _SAMPLE_LINES))
     if not "".join(sample).strip():
         return
     delimiter, header_line, names = _find_header(sample, columns) or _guess_columns(file.path, sample, columns)
-    if repeated := [
-        name for name in _choose(map(_plain, names), columns) or () if list(map(_plain, names)).count(name or "\0") > 1
-    ]:
+    plain = list(map(_plain, names))
+    if repeated := [name for name in _choose(plain, columns) or () if name and plain.count(name) > 1]:
         raise InputError(f"{file.path}:{header_line}: two columns are named {repeated[0]!r}. Rename one.")
-    for line, row in _rows(chain(sample[header_line:], lines), delimiter, header_line):
+    width = len(without_empty_end(names))
+    for line, row in read_rows(chain(sample[header_line:], lines), delimiter, header_line, width):
         if isinstance(row, BadRecord):
             yield line, row
-        elif len(row) < len(names) - _unnamed_at_end(names) or any(map(str.strip, row[len(names) :])):
-            advice = "Put a text that holds the separator in double quotes." if len(row) > len(names) else "Is it cut?"
-            yield line, BadRecord(f"the row has {len(row)} columns where {len(names)} are expected. {advice}")
-        elif any(map(str.strip, row[len(names) - _unnamed_at_end(names) :])):
-            yield line, BadRecord("the row has a value in a column without a name. Is a separator in its text?")
+        elif len(row) < width:
+            yield line, BadRecord(f"the row has {len(row)} of {width} columns. It is cut, or has another separator.")
+        elif (count := len(without_empty_end(row))) > width:
+            yield line, BadRecord(f"the row has {count} columns, not {width}. Put a text with {delimiter!r} in quotes.")
         elif [cell.strip() for cell in row] != names:  # Joined files repeat their header.
             yield line, dict(zip(names, row, strict=False))
 
 
-def _unnamed_at_end(names: list[str]) -> int:
-    return next(count for count, name in enumerate(reversed(names)) if name)
-
-
-def _rows(lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[tuple[int, list[str] | BadRecord]]:
-    if delimiter == "\t":
-        yield from _tab_rows(lines, skipped)
-        return
-    reader = csv.reader(
-        (line.rstrip(" \t\n\x1a") + "\n" for line in lines), delimiter=delimiter, strict=True, skipinitialspace=True
-    )
-    while True:
-        line = skipped + reader.line_num + 1
-        try:
-            row = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            yield line, BadRecord(f"a double quote is not closed, or not doubled inside a quoted text ({error}).")
-            continue
-        if any(map(str.strip, row)):
-            yield line, row
-
-
-def _tab_rows(lines: Iterator[str], skipped: int) -> Iterator[tuple[int, list[str]]]:
-    """Most TSV files quote nothing, so a quote counts only where it encloses a whole cell as a spreadsheet's does."""
-    for number, line in enumerate(lines, skipped + 1):
-        if line.strip(" \t\n\x1a"):
-            cells = line.rstrip("\n").split("\t")
-            yield number, [c[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', c) else c for c in cells]
+def _readable_rows(lines: list[str], delimiter: str) -> list[list[str]]:
+    return [row for _, row in read_rows(iter(lines), delimiter) if isinstance(row, list)]
 
 
 def _find_header(sample: list[str], columns: Columns) -> tuple[str, int, list[str]] | None:
     """The first row that names a text and a label; titles and Excel's `sep=` may stand above it."""
     for number, line in enumerate(sample[:_TITLE_ROWS], 1):
         for delimiter in _DELIMITERS:
-            for _, row in _rows(iter([line]), delimiter, 0):
-                if isinstance(row, list) and _choose(map(_plain, row), columns):
+            for row in _readable_rows([line], delimiter):
+                if _choose(map(_plain, row), columns):
                     return delimiter, number, [cell.strip() for cell in row]
     return None
 
 
+def _widest_agreement(sample: list[str]) -> tuple[str, list[list[str]]]:
+    """The separator under which most rows have the same number of columns, and those rows."""
+    best: tuple[str, list[list[str]]] = ("\t", [])
+    for delimiter in _DELIMITERS:
+        by_width = defaultdict(list)
+        for row in map(without_empty_end, _readable_rows(sample, delimiter)):
+            if len(row) > 1:
+                by_width[len(row)].append(row)
+        if len(rows := max(by_width.values(), key=len, default=[])) > len(best[1]):
+            best = delimiter, rows
+    return best
+
+
 def _guess_columns(path: str, sample: list[str], columns: Columns) -> tuple[str, int, list[str]]:
     """PaddleNLP's files have no header: text, perhaps a second text, then the label. Others put the label first."""
-    first = next(line for line in sample if line.strip())
-    delimiter = next((delimiter for delimiter in _DELIMITERS if delimiter in first), "\t")
-    rows = [row for _, row in _rows(iter(sample), delimiter, 0) if isinstance(row, list)]
-    if not rows or columns != Columns() or len(rows[0]) not in (2, 3):
-        raise InputError(f"{path}:1: {_unknown_columns(first.strip().split(delimiter), columns)}")
-    rows = [row for row in rows if len(row) == len(rows[0])]
+    delimiter, rows = _widest_agreement(sample)
+    if not rows or columns != Columns() or len(rows[0]) > 3:
+        raise InputError(f"{path}:1: {_unknown_columns(rows[0] if rows else [sample[0].strip()], columns)}")
     firsts, lasts = (Counter(row[side].strip() for row in rows) for side in (0, -1))
-    label_first = (len(firsts), sum(map(len, firsts))) < (len(lasts), sum(map(len, lasts)))
+    label_first = (len(firsts), 2 * sum(map(len, firsts))) < (len(lasts), sum(map(len, lasts)))
     labels, own = (firsts, rows[0][0].strip()) if label_first else (lasts, rows[0][-1].strip())
     others = set(labels) - {own}
     only_word = not own.lstrip("-").isdigit() and others and all(label.lstrip("-").isdigit() for label in others)
@@ -181,8 +165,8 @@ def _guess_columns(path: str, sample: list[str], columns: Columns) -> tuple[str,
     named = any(_plain(cell) in (*_LABELS, *_TEXTS) for cell in rows[0])
     if labels[own] == 1 and (only_word or only_single or named):
         raise InputError(
-            f"{path}:1: this looks like a header, but {_unknown_columns(rows[0], columns)} "
-            "If it is a record, put a header above it."
+            f"{path}:1: {own[:40]!r} is no other row's label. If this row is a record, check it, and put a header "
+            f"above it. If it is the header: {_unknown_columns(rows[0], columns)}"
         )
     texts = ["text", "text_pair"][: len(rows[0]) - 1]
     return delimiter, 0, ["label", *texts] if label_first else [*texts, "label"]

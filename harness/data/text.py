@@ -60,6 +60,8 @@ class TextFile:
         while (block := self._text.read(BLOCK_BYTES)) and not (block := block.lstrip("\ufeff \t\n")):
             pass
         self.rewind()
+        if block.startswith("```"):
+            raise InputError(f"{self.path}:1: the file starts with a Markdown fence. Remove the lines with ```.")
         return block
 
     def lines(self) -> Iterator[str]:

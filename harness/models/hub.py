@@ -132,7 +132,8 @@ def _explain(hub: str, model: Model, error: Exception) -> str:
     by_hand = "download the model elsewhere, copy its folder to each node or a shared disk, and set model.path to it"
     if isinstance(error, ImportError):
         return f"{start}: its client is not installed ({error}). Choose another model.hub, or {by_hand}."
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    status = getattr(response, "status_code", None)
     if status in (401, 403, 404):
         return (
             f"{start}: the hub answered {status}. Check the name (the owner is baidu on Hugging Face, and PaddlePaddle "

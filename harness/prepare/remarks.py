@@ -78,6 +78,14 @@ def _label_warnings(data: PreparedData) -> list[str]:
         warnings.append(
             f"{len(counts):,} classes in {counts.total():,} records: is data.columns.label the right column?"
         )
+    else:
+        lone = [
+            f"{file.file.path}:{found['line']}: no other record has the label {label[:40]!r}, and it becomes a class."
+            for file in data.train.files
+            for label, found in file.summary.get("labels", {}).items()
+            if counts[label] == 1
+        ]
+        warnings += lone[:5]
     first_spelling: dict[str, str] = {}
     for label in counts:
         if (other := first_spelling.setdefault(label.casefold(), label)) != label:

@@ -1,0 +1,24 @@
+import pytest
+
+from harness.starter.tiny_encoder import write_tiny_encoder
+from harness.starter.tiny_model import write_tiny_model
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """One token a byte."""
+    return write_tiny_model(tmp_path_factory.mktemp("chat"), num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return write_tiny_encoder(tmp_path_factory.mktemp("encoder"), corpus=["good bad 好坏"], num_hidden_layers=1)
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    said = []
+    monkeypatch.setattr(
+        "harness.events.emit", lambda event, **fields: event == "warning" and said.append(fields["message"])
+    )
+    return said
