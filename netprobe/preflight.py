@@ -55,8 +55,7 @@ async def run_preflight(session: Session, node: Node, settings: Settings, inheri
         listeners = Listeners(node_tag(session.job_id, node.rank))
         held.callback(listeners.close)
         await listeners.open_ephemeral()
-        # Jobs that have a machine to themselves would all want the same default port.
-        if node.rank == 0 and (session.place.nnodes > 1 or settings.store_port):
+        if node.rank == 0 and (settings.store_port or not settings.any_store_port):
             await listeners.open_store(session.place.master_port, settings.store_port)
         node = replace(
             node,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 MASK = "***"
 _SECRET_WORDS = r"token|secret|password|passwd|credentials?|api[_-]?key|access[_-]?key|private[_-]?key"
@@ -36,6 +37,15 @@ class Redactor:
         if name.lower().endswith("_proxy") and "://" not in value:
             return re.sub(r"^.*@", f"{MASK}@", value)
         return self.text(value)
+
+    def values(self, value: Any, name: str = "") -> Any:
+        """The same for nested JSON, such as a recipe. In a list, `--password` names the word after it."""
+        if isinstance(value, dict):
+            return {key: self.values(item, key) for key, item in value.items()}
+        if isinstance(value, list):
+            flags = [item if isinstance(item, str) and item.startswith("--") else "" for item in value]
+            return [self.values(item, flag) for item, flag in zip(value, ["", *flags], strict=False)]
+        return self.variable(name, value) if isinstance(value, str) else value
 
 
 def printable(text: str) -> str:

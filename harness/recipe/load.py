@@ -50,6 +50,17 @@ def validate(document: Document) -> Recipe:
 
 def place_of(document: Document, env: Mapping[str, str]) -> Place:
     """Also for a recipe with mistakes elsewhere, so that this node can tell its peers about them."""
+    return find_place(env, *_hints(document))
+
+
+def node_count_of(document: Document, env: Mapping[str, str]) -> int:
+    """For a plan, which needs no rank and no master."""
+    command_line, in_file = _hints(document)
+    anywhere = {"rank": Given("0", ""), "master": Given("localhost", "")}
+    return find_place(env, command_line | anywhere, in_file).nnodes
+
+
+def _hints(document: Document) -> tuple[Hints, Hints]:
     command_line: Hints = {}
     in_file: Hints = {}
     cluster = document.values.get("cluster")
@@ -58,7 +69,7 @@ def place_of(document: Document, env: Mapping[str, str]) -> Place:
             where = document.place(("cluster", key))
             hints = command_line if where.startswith("command line") else in_file
             hints[hint] = Given(cluster[key], f"cluster.{key} ({where})")
-    return find_place(env, command_line, in_file)
+    return command_line, in_file
 
 
 def _find_script(words: list[Any], folder: Path) -> list[Any]:

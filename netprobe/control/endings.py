@@ -1,6 +1,8 @@
 """The ways in which joining and staying joined go wrong, in the operator's words."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
 from netprobe.control.greeting import PROTOCOL, Ending, Hello
 from netprobe.findings import Finding, exit_code, name_nodes
@@ -18,13 +20,13 @@ def error(code: str, nodes: Iterable[int], message: str, fix: str) -> Ending:
     return Ending(findings, int(exit_code(findings)))
 
 
-def node_lost(ranks: Iterable[int], how: str) -> Ending:
+def node_lost(ranks: Iterable[int], how: str, last_status: Any = None) -> Ending:
     ranks = list(ranks)
     fix = (
         f"Check whether {name_nodes(ranks)} was evicted, killed or cut off (`kubectl describe pod`, `dmesg -T`),"
         " then run the same command again."
     )
-    return error("node-lost", ranks, f"{name_nodes(ranks)} {how}", fix)
+    return replace(error("node-lost", ranks, f"{name_nodes(ranks)} {how}", fix), last_status=last_status)
 
 
 def node_missing(place: Place, ranks: list[int], turned_away: str) -> Ending:

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from netprobe.control.wire import MAX_GREETING_BYTES, ProtocolError, decode, frame, read_frame
 from netprobe.findings import Finding
@@ -64,6 +64,8 @@ class Ending:
 
     findings: list[Finding]
     exit_code: int
+    last_status: Any = None
+    """What the latest beat of a lost node carried."""
 
     def __post_init__(self) -> None:
         if self.exit_code not in (2, 3, 4, 75, 130, 143):

@@ -126,12 +126,13 @@ class Hub:
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(BEAT_S)
-            missing = self._missing()[:64]
+            statuses = self.statuses()
+            news = {"missing": self._missing()[:64], "master": statuses.get(0)}
             for member in self._members.values():
-                member.link.beat(missing)
+                member.link.beat(news)
             lost = [rank for rank, member in self._members.items() if member.link.lost]
             if lost and self._complete:
-                self.end(endings.node_lost(lost, "stopped answering on the control channel"))
+                self.end(endings.node_lost(lost, "stopped answering on the control channel", statuses[lost[0]]))
             for rank in lost:
                 self._members[rank].link.disconnect()
                 if not self._complete:

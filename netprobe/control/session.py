@@ -136,6 +136,7 @@ class Session:
         try:
             faulty = self._leaving is not None and self._leaving.exit_code == 3
             self.leave(endings.node_lost([self.place.rank], "left the job"))
+            faulty = faulty and self.place.nnodes > 1
             if faulty:
                 await self._open()
             if faulty or self._link.connected:
@@ -232,7 +233,7 @@ class Session:
         answer, writer = connection.greeted.answer, connection.writer
         try:
             if self._joined.done() and answer.kind != "resumed":
-                self._end(endings.node_lost([0], "was restarted"))
+                self._end(endings.node_lost([0], "was restarted", self._news("master")))
             elif answer.kind == "stranger":
                 self._end(endings.other_job(self.place, self.job_id))
             elif answer.ending:
@@ -259,14 +260,18 @@ class Session:
             if self.place.rank and self._link.silent_beats > REDIAL_AFTER_SILENT_BEATS:
                 self._link.disconnect()
             if self._link.lost and self._joined.done():
-                self._end(endings.node_lost([0], "stopped answering on the control channel"))
+                self._end(endings.node_lost([0], "stopped answering on the control channel", self._news("master")))
 
     def _whom_we_wait_for(self) -> str:
         if not self._link.connected:
             return f"waiting for node 0 at {self.place.master}: {self._last_failure}"
-        missing = self._link.peer_status
+        missing = self._news("missing")
         known = isinstance(missing, list) and missing and all(isinstance(rank, int) for rank in missing)
         return f"waiting for {name_nodes(missing) if known else 'the other nodes'} to join {self.place.master}"
+
+    def _news(self, key: str) -> Any:
+        """From the hub's latest beat."""
+        return self._link.peer_status.get(key) if isinstance(self._link.peer_status, dict) else None
 
     def _end(self, ending: Ending) -> None:
         if not self.ended.done():

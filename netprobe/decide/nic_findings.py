@@ -19,13 +19,15 @@ def nic_findings(cluster: Cluster, choice: SocketChoice, store_pinned: bool) -> 
         yield from _overruled_variables(cluster, node, options, chosen.nic)
         if not cluster.local:
             yield from _dead_nics(cluster, node, chosen.nic)
-            yield from _hostname(cluster, node, options)
+            yield from _hostname(cluster, node)
             yield from _proxy(node, [option.nic.address or "" for option in choice.chosen if option])
         if node.master_name_was_late:
             message = "node 0's name did not resolve at first; it appeared later"
             fix = "Nothing, if the pods were only starting. A headless Service needs `publishNotReadyAddresses: true`."
             yield Finding("master-unreachable", "warning", [node.rank], message, fix)
-    nics = {rank: option.nic for rank, option in enumerate(choice.chosen) if option}
+    nics = {
+        rank: option.nic for rank, option in enumerate(choice.chosen) if option and option.quality != Quality.FAILED
+    }
     yield from mtu_mismatch("the socket NICs", nics)
     if names := spread({rank: nic.name for rank, nic in nics.items()}):
         fix = "Nothing: each node gets its own name. Do not set one BKCL_SOCKET_IFNAME for all of them."
@@ -104,7 +106,7 @@ def _dead_nics(cluster: Cluster, node: Node, chosen: Nic) -> Iterator[Finding]:
             yield Finding("nic-unusable", "warning", [node.rank], message, fix)
 
 
-def _hostname(cluster: Cluster, node: Node, options: list[Option]) -> Iterator[Finding]:
+def _hostname(cluster: Cluster, node: Node) -> Iterator[Finding]:
     address = node.host.hostname_address
     owner = next((nic for nic in node.nics if address in nic.addresses), None)
     if node.hostname.isdigit():
@@ -117,8 +119,6 @@ def _hostname(cluster: Cluster, node: Node, options: list[Option]) -> Iterator[F
         problem = "resolves to an address that the node does not have"
     elif defect := cluster.defect(owner):
         problem = f"resolves to {owner.name}, which {defect}"
-    elif best_working(options) and any(each.nic == owner and each.quality == Quality.FAILED for each in options):
-        problem = f"resolves to {owner.name}, which peers cannot use"
     else:
         return
     fix = "Nothing for this job. For tools that go by the hostname, map it to the socket NIC's address in /etc/hosts."

@@ -22,7 +22,7 @@ class Rail:
 def match_rails(cluster: Cluster) -> list[Rail]:
     own = [[nic for name in cluster.rails[node.rank] if (nic := node.nic(name))] for node in cluster.nodes]
     # Each rail is known by its NIC on the first node that has it.
-    known = list(max(own, key=len))
+    known = max(own, key=len).copy()
     rails = [Rail([None] * len(own)) for _ in known]
     for rank, nics in enumerate(own):
         matches = _match(nics, known)

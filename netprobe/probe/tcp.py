@@ -59,8 +59,7 @@ class Responder(asyncio.Protocol):
             self._greeted, self._received = True, self._received[_GREETING.size :]
         if self._greeted and len(self._received) >= PAYLOAD_BYTES:
             self._transport.write(self._received[:PAYLOAD_BYTES])
-            self._transport.pause_reading()
-            self._transport.close()
+            self._received = b""
 
 
 async def dial_all(job_id: str, rank: int, targets: Sequence[Target], own_addresses: dict[str, str]) -> list[Path]:
@@ -114,6 +113,8 @@ async def _dial(address: tuple[str, int], source: str | None, tag: int) -> tuple
 
     with socket.socket() as sock:
         sock.setblocking(False)
+        # Closing with a reset leaves no TIME_WAIT on the port that the store is about to bind.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         try:
             return await asyncio.wait_for(converse(), DIAL_TIMEOUT_S)
         except asyncio.TimeoutError:

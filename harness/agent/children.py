@@ -1,0 +1,171 @@
+"""The processes that an agent starts: their output, their events and their end."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from harness.events import PIPE_VARIABLE
+from netprobe.redact import Redactor, printable
+from netprobe.waiting import cancel, first_of
+
+TAIL_LINES = 400
+KILL_TIMEOUT_S = 20.0
+"""A process that outlives SIGKILL this long is stuck in a driver or a mount."""
+_CHUNK_BYTES = 2**16
+_PARTIAL_LINE_S = 0.2
+
+Event = dict[str, Any]
+
+
+@dataclass
+class Child:
+    rank: int
+    command: list[str]
+    env: dict[str, str]
+    pid: int | None = None
+    exit_code: int | None = None
+    tail: deque[str] = field(default_factory=lambda: deque(maxlen=TAIL_LINES))
+    lines_printed: int = 0
+
+    def processes(self) -> list[psutil.Process]:
+        """It and its descendants: a wrapper script's real work happens in those."""
+        with contextlib.suppress(psutil.Error):
+            if self.pid and self.exit_code is None:
+                process = psutil.Process(self.pid)
+                return [process, *process.children(recursive=True)]
+        return []
+
+    def lines_since(self, count: int) -> list[str]:
+        return list(self.tail)[max(len(self.tail) - (self.lines_printed - count), 0) :]
+
+
+@dataclass(frozen=True)
+class Listener:
+    output: Callable[[Child, str], Awaitable[None]]
+    event: Callable[[Child, Event], None]
+    exit: Callable[[Child], None]
+    """Called once the child's last output and events have been handed over."""
+
+
+class Children:
+    def __init__(self, children: list[Child], listener: Listener, redactor: Redactor) -> None:
+        self._children, self._listener, self._redactor = children, listener, redactor
+        self._pumps: list[list[asyncio.Task[None]]] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._keeper: asyncio.subprocess.Process | None = None
+
+    async def start(self) -> None:
+        specs, ends = [], []
+        for child in self._children:
+            (output, output_end), (events, events_end) = os.pipe(), os.pipe()
+            env = {**child.env, PIPE_VARIABLE: str(events_end)}
+            specs.append({"command": child.command, "env": env, "output": output_end, "events": events_end})
+            ends += [output_end, events_end]
+            pumps = self._pump(child, output, self._take_output), self._pump(child, events, self._take_events)
+            self._pumps.append([asyncio.create_task(pump) for pump in pumps])
+        try:
+            self._keeper = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                pass_fds=ends,
+                start_new_session=True,
+            )
+        finally:
+            for end in ends:
+                os.close(end)
+        self._send(specs)
+        self._tasks.append(asyncio.create_task(self._follow_keeper(self._keeper)))
+
+    def terminate(self, whole_group: bool) -> None:
+        for index in range(len(self._children)):
+            self._send([index, signal.SIGTERM, whole_group])
+            self._send([index, signal.SIGCONT, whole_group])
+
+    async def kill(self) -> bool:
+        """Whether all of them, and all that they started, are dead."""
+        dead = True
+        if self._keeper and self._keeper.stdin:
+            self._keeper.stdin.close()
+            dead = await first_of(self._tasks[0], timeout_s=KILL_TIMEOUT_S)
+        pumps = [pump for pair in self._pumps for pump in pair]
+        if pumps:
+            await asyncio.wait(pumps + self._tasks, timeout=2)
+        await cancel(*pumps, *self._tasks)
+        return dead
+
+    def _send(self, message: Any) -> None:
+        if self._keeper and self._keeper.stdin and not self._keeper.stdin.is_closing():
+            self._keeper.stdin.write(json.dumps(message).encode() + b"\n")
+
+    async def _follow_keeper(self, keeper: asyncio.subprocess.Process) -> None:
+        assert keeper.stdout
+        running = set(range(len(self._children)))
+        async for line in keeper.stdout:
+            index, what, number = json.loads(line)
+            if what == "pid":
+                self._children[index].pid = number
+            else:
+                running.discard(index)
+                self._tasks.append(asyncio.create_task(self._report_exit(index, number)))
+        await keeper.wait()
+        for index in running:  # the keeper was killed, and the kernel took its children with it
+            if pid := self._children[index].pid:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
+            await self._report_exit(index, -signal.SIGKILL)
+
+    async def _report_exit(self, index: int, exit_code: int) -> None:
+        await asyncio.wait(self._pumps[index], timeout=0.5)  # a grandchild may keep the pipes open
+        self._children[index].exit_code = exit_code
+        self._listener.exit(self._children[index])
+
+    async def _pump(self, child: Child, descriptor: int, take: Callable[[Child, bytes], Awaitable[None]]) -> None:
+        """Whole lines, so that no secret is split; but a progress bar's open line is not held back for long."""
+        reader = asyncio.StreamReader()
+        protocol = asyncio.StreamReaderProtocol(reader)
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, os.fdopen(descriptor, "rb"))
+        pending, is_output = b"", take == self._take_output
+        try:
+            while True:
+                try:
+                    patience_s = _PARTIAL_LINE_S if pending and is_output else None
+                    if not (chunk := await asyncio.wait_for(reader.read(_CHUNK_BYTES), patience_s)):
+                        break
+                    pending += chunk
+                    end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
+                except asyncio.TimeoutError:
+                    end = len(pending)
+                if end := end or (len(pending) if len(pending) > 16 * _CHUNK_BYTES else 0):
+                    await take(child, pending[:end])
+                    pending = pending[end:]
+            if pending:
+                await take(child, pending + b"\n")
+        finally:
+            transport.close()
+
+    async def _take_output(self, child: Child, data: bytes) -> None:
+        text = self._redactor.text(data.decode(errors="backslashreplace"))
+        lines = text.splitlines()
+        child.tail.extend(printable(line[:2000]) for line in lines[-TAIL_LINES:])
+        child.lines_printed += len(lines)
+        await self._listener.output(child, text)
+
+    async def _take_events(self, child: Child, data: bytes) -> None:
+        for line in data.splitlines():
+            try:
+                event = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(event, dict):
+                self._listener.event(child, event)

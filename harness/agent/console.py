@@ -1,0 +1,92 @@
+"""What the operator sees. Writing happens in a thread, so that a stalled terminal cannot stop the heartbeats."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import sys
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TextIO
+
+from netprobe.redact import Redactor, printable
+from netprobe.render import paint, wants_colour
+
+_REDRAW_S = 0.1
+_PIPE_LINE_S = 30.0
+_PIPE_LINES = 20
+"""Through a pipe a bar is a line at each twentieth of the way, and at least every 30 s."""
+
+
+class Console:
+    def __init__(self, redactor: Redactor, quiet: bool = False) -> None:
+        """A quiet console, as the later nodes of `--local-nodes` have, shows only workers' output."""
+        self._redactor, self._quiet = redactor, quiet
+        self._thread = ThreadPoolExecutor(1)
+        self._bar_shown = False
+        self._bar: tuple[str, float, int] | None = None
+        self._drawn_at, self._drawn_part = 0.0, -1
+        self._said: set[str] = set()
+        self.colour = wants_colour(sys.stdout)
+
+    def say(self, text: str, stream: TextIO | None = None) -> None:
+        if text and not self._quiet:
+            self._write(self._redactor.text(text) + "\n", stream)
+
+    def warn(self, text: str) -> None:
+        """Once, however many ranks or attempts raise it."""
+        if text not in self._said:
+            self._said.add(text)
+            self.say(f"{paint('warning', 'warning', self.colour)}: {printable(text)}")
+
+    def fail(self, text: str) -> None:
+        self.say(text, sys.stderr)
+
+    async def show_output(self, text: str) -> None:
+        await asyncio.wrap_future(self._write(text))
+
+    def progress(self, label: str, done: int, total: int, unit: str, postfix: str = "") -> None:
+        if self._quiet:
+            return
+        now, terminal = time.monotonic(), sys.stdout.isatty()
+        if not self._bar or self._bar[0] != label or done < self._bar[2]:
+            self._bar, self._drawn_at, self._drawn_part = (label, now, done), -_PIPE_LINE_S, -1
+        part, finished = done * _PIPE_LINES // max(total, 1), 0 < total <= done
+        due = now - self._drawn_at >= (_REDRAW_S if terminal else _PIPE_LINE_S)
+        if not (due or (part != self._drawn_part and (finished or unit == "step"))):
+            return
+        from tqdm import tqdm  # a job with its own script never pays for the import
+
+        self._drawn_at, self._drawn_part = now, part
+        line = tqdm.format_meter(
+            done,
+            total,
+            now - self._bar[1],
+            ncols=min(shutil.get_terminal_size((110, 24)).columns - 1, 120),
+            prefix=printable(label),
+            ascii=not terminal or "utf" not in (sys.stdout.encoding or "").lower(),
+            unit=unit,
+            unit_scale=unit != "step",
+            postfix=postfix or None,
+            initial=self._bar[2],
+        )
+        self._write(line + ("\n" if finished or not terminal else ""))
+        self._bar_shown = terminal and not finished
+
+    def close(self) -> None:
+        self._write("")
+        self._thread.shutdown()
+
+    def _write(self, text: str, stream: TextIO | None = None) -> "Future[None]":
+        erase, self._bar_shown = self._bar_shown, False
+        return self._thread.submit(_emit, text, stream or sys.stdout, erase)
+
+
+def _emit(text: str, stream: TextIO, erase_bar: bool) -> None:
+    try:
+        if erase_bar:
+            print("\r\x1b[K", end="", flush=True)
+        print(text, end="", file=stream, flush=True)
+    except OSError:  # whoever was reading has gone; the job goes on, and the logs have it all
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,120 @@
+"""A worker's environment: what Paddle's launcher would set, PyTorch's names for it, and the preflight's choices."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from netprobe.errors import InputError
+from netprobe.observe.cards import VISIBILITY_VARIABLES
+from netprobe.observe.node import RAIL_VARIABLES
+from netprobe.settings import with_changes
+
+XPU_DEFAULTS = {
+    "BKCL_RDMA_FORCE_TREE": "1",
+    "BKCL_TREE_THRESHOLD": "0",
+    "BKCL_FORCE_L3_RDMA": "0",
+    "CUDA_DEVICE_MAX_CONNECTIONS": "8",
+    "FLAGS_use_stride_kernel": "0",
+}
+"""What the vendor's P800 scripts agree on. docs/variables.md has the sources."""
+ERNIE_XPU_DEFAULTS = {
+    "BKCL_USE_AR": "1",
+    "BKCL_RING_OPT": "1",
+    "BKCL_RING_HOSTID_USE_RANK": "1",
+    "XPU_PADDLE_L3_SIZE": "0",
+    "FLAGS_use_stride_kernel": "1",  # as paddleformers' own command line sets it
+}
+_FIRST_ENDPOINT_PORT = 6070
+"""The endpoints only tell ranks apart: nothing listens on them."""
+_STALE = (
+    "PADDLE_TRAINING_ROLE",  # anything but TRAINER is a bare AssertionError
+    "TRAINING_ROLE",
+    "PADDLE_TRAINERS",
+    "PADDLE_PORT",
+    "PADDLE_DISTRI_BACKEND",
+    "FLAGS_selected_xpus",
+    "TORCHELASTIC_USE_AGENT_STORE",
+    "HARNESS_TOKEN",
+)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Workers that meet at one store."""
+
+    addresses: list[str]
+    """Of its nodes."""
+    node_rank: int
+    nproc_per_node: int
+    store: str
+    """As rank 0 reaches it."""
+    store_for_others: str
+    spare_port: int
+
+    def variables(self, local_rank: int) -> dict[str, str]:
+        nproc = self.nproc_per_node
+        rank, world = self.node_rank * nproc + local_rank, len(self.addresses) * nproc
+        endpoints = [f"{self.addresses[each // nproc]}:{_FIRST_ENDPOINT_PORT + each % 50000}" for each in range(world)]
+        values = {
+            "PADDLE_MASTER": self.store_for_others if rank else self.store,
+            "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
+            "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+            "PADDLE_AUTO_CLUSTER": 0,  # with 1, static auto-parallel reads PADDLE_MASTER as an address
+            "POD_IP": self.addresses[self.node_rank],
+            "MASTER_ADDR": self.addresses[0],
+            "MASTER_PORT": self.spare_port,
+            **dict.fromkeys(("PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK", "RANK"), rank),
+            **dict.fromkeys(("PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "WORLD_SIZE"), world),
+            **dict.fromkeys(("PADDLE_RANK_IN_NODE", "PADDLE_LOCAL_RANK", "LOCAL_RANK"), local_rank),
+            **dict.fromkeys(("PADDLE_LOCAL_SIZE", "LOCAL_WORLD_SIZE"), nproc),
+            **dict.fromkeys(("PADDLE_NNODES", "NNODES"), len(self.addresses)),
+            **dict.fromkeys(("NODE_RANK", "GROUP_RANK"), self.node_rank),
+        }
+        return {name: str(value) for name, value in values.items()}
+
+
+def node_environment(
+    inherited: Mapping[str, str], exports: Mapping[str, str | None], device: str, engine: str | None
+) -> dict[str, str]:
+    """Defaults give way to inherited values, and those to the preflight's."""
+    defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
+    if device == "xpu":
+        defaults |= XPU_DEFAULTS | (ERNIE_XPU_DEFAULTS if engine == "paddleformers" else {})
+    env = with_changes(defaults | dict(inherited), {**dict.fromkeys(_STALE), **exports})
+    if device == "cpu":
+        env["PADDLE_DISTRI_BACKEND"] = "gloo"
+    return env
+
+
+def with_stack_hook(env: dict[str, str]) -> dict[str, str]:
+    hook = str(Path(__file__).with_name("worker_hook"))
+    return env | {"PYTHONPATH": os.pathsep.join(filter(None, (hook, env.get("PYTHONPATH"))))}
+
+
+def visible_cards(env: Mapping[str, str]) -> list[str]:
+    listed = next((env[name] for name in VISIBILITY_VARIABLES if name in env), "")
+    return [] if listed in ("all", "-1") else [word.strip() for word in listed.split(",") if word.strip()]
+
+
+def cards_per_process(cards: int, nproc: int) -> int:
+    if cards > nproc and cards % nproc:
+        counts = ", ".join(str(count) for count in range(1, cards + 1) if cards % count == 0)
+        raise InputError(
+            f"cluster.nproc_per_node: {nproc} processes cannot share {cards} visible cards equally;"
+            f" use one of {counts}, or narrow XPU_VISIBLE_DEVICES"
+        )
+    return max(cards // nproc, 1)
+
+
+def card_variables(env: Mapping[str, str], local_rank: int, group_size: int) -> dict[str, str]:
+    """A process with one card sees them all, since hiding its peers loses P2P. A group sees only itself."""
+    if group_size == 1:
+        return {"FLAGS_selected_xpus": str(local_rank)}
+    cards = visible_cards(env)
+    own = slice(local_rank * group_size, (local_rank + 1) * group_size)
+    variables = {name: ",".join(cards[own]) for name in VISIBILITY_VARIABLES if name in env or "LINK" not in name}
+    for name in RAIL_VARIABLES:
+        if len(rails := env.get(name, "").split(",")) == len(cards):
+            variables[name] = ",".join(rails[own])
+    return variables | {"FLAGS_selected_xpus": ",".join(map(str, range(group_size)))}

@@ -1,0 +1,75 @@
+"""Running agents in this process: one, or several over loopback for `--local-nodes`."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from harness.agent import farewell
+from harness.agent.agent import Agent
+from harness.agent.context import Context, Options
+from harness.recipe.schema import Recipe
+from netprobe.control.greeting import Credentials
+from netprobe.control.session import Session
+from netprobe.errors import Exit
+from netprobe.observe.cards import VISIBILITY_VARIABLES, read_cards
+from netprobe.observe.host import raise_soft_limits
+from netprobe.place import Place
+from netprobe.probe.listeners import reserve
+from netprobe.settings import with_changes
+
+
+async def run_node(recipe: Recipe, place: Place, options: Options) -> int:
+    return await _run([Context(recipe, place, options, dict(os.environ))])
+
+
+async def run_local_nodes(recipe: Recipe, options: Options) -> int:
+    count = options.local_nodes
+    with reserve() as master:
+        places = [Place(count, rank, "127.0.0.1", master.getsockname()[1]) for rank in range(count)]
+        shares = _share_cards(recipe, options)
+        own_env = {
+            name: value for name, value in recipe.env.items() if not (shares[0] and name in VISIBILITY_VARIABLES)
+        }
+        recipe = recipe.model_copy(update={"env": own_env})
+        return await _run([Context(recipe, place, options, {**os.environ, **shares[place.rank]}) for place in places])
+
+
+async def tell_peers(place: Place, job_id: str, problem: str) -> None:
+    """For a node whose recipe cannot be read: the others should not wait for it."""
+    session = Session(place, Credentials.from_env(os.environ, job_id), lambda text: None)
+    session.leave(farewell.bad_input(place.rank, problem))
+    await session.close()
+
+
+def _share_cards(recipe: Recipe, options: Options) -> list[Mapping[str, str]]:
+    env = with_changes(os.environ, recipe.env)
+    cards = [] if recipe.cluster.device == "cpu" else read_cards(options.sysroot or Path("/"), env).visible
+    each = len(cards) // options.local_nodes
+    lists = [",".join(str(card.index) for card in cards[n * each : (n + 1) * each]) for n in range(options.local_nodes)]
+    names = [name for name in VISIBILITY_VARIABLES if cards and (name in env or "LINK" not in name)]
+    return [dict.fromkeys(names, listed) for listed in lists]
+
+
+async def _run(contexts: list[Context]) -> int:
+    raise_soft_limits()
+    agents = [Agent(context) for context in contexts]
+
+    def stop(code: int) -> None:
+        for agent in agents:
+            agent.stop(code)
+
+    codes = {signal.SIGTERM: Exit.TERMINATED, signal.SIGHUP: Exit.TERMINATED, signal.SIGINT: Exit.INTERRUPTED}
+    for number, code in codes.items():
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
+            asyncio.get_running_loop().add_signal_handler(number, stop, int(code))
+    try:
+        exit_codes = await asyncio.gather(*(agent.run() for agent in agents))
+    finally:
+        for context in contexts:
+            context.console.close()
+    if exit_codes[0] == Exit.DONE and any(exit_codes):
+        print(next(agent.last_words for agent, code in zip(agents, exit_codes, strict=True) if code), file=sys.stderr)
+    return Exit.BAD_INPUT if Exit.BAD_INPUT in exit_codes else max(exit_codes)

@@ -1,0 +1,113 @@
+"""The parent of an agent's children. It kills all their descendants when the agent says so, or dies.
+
+The agent runs this file by its path, with the standard library alone. As a subreaper it inherits every orphan below
+it, so not even a daemon that changed its session gets away.
+
+Standard input: a line with the processes to start, then lines `[index, signal, whole_group]`; its end means kill all.
+Standard output: lines `[index, "pid" | "exit", number]`.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import time
+from typing import Any
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_LIBC = ctypes.CDLL(None)
+
+
+def _tell(index: int, what: str, number: int) -> None:
+    with contextlib.suppress(OSError):
+        os.write(1, json.dumps([index, what, number]).encode() + b"\n")
+
+
+def _spawn(spec: dict[str, Any]) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        os.setsid()
+        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(spec["output"], 1)
+        os.dup2(spec["output"], 2)
+        os.set_inheritable(spec["events"], True)
+        os.execvpe(spec["command"][0], spec["command"], spec["env"])
+    except OSError as error:
+        os.write(2, f"cannot start {spec['command'][0]}: {error.strerror}\n".encode(errors="replace"))
+    finally:
+        os._exit(127)
+
+
+def _own_children() -> list[int]:
+    children = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.append(int(name))
+    return children
+
+
+def _reap(workers: dict[int, int]) -> bool:
+    """Whether any child is left."""
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] in workers:
+                _tell(workers.pop(ended[0]), "exit", os.waitstatus_to_exitcode(ended[1]))
+    except ChildProcessError:
+        return False
+    return True
+
+
+def main() -> None:
+    _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    # A scheduler may signal every process of a job, and what to do about it is the agent's decision.
+    for ignored in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(ignored, signal.SIG_IGN)
+    pending = b""
+    while b"\n" not in pending:
+        if not (chunk := os.read(0, 2**20)):
+            return
+        pending += chunk
+    first, _, pending = pending.partition(b"\n")
+    specs = json.loads(first)
+    descriptors = [spec[name] for spec in specs for name in ("output", "events")]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    workers = {_spawn(spec): index for index, spec in enumerate(specs)}
+    for descriptor in descriptors:
+        os.close(descriptor)
+    for pid, index in workers.items():
+        _tell(index, "pid", pid)
+
+    woken, wake = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        _reap(workers)
+        *lines, pending = pending.split(b"\n")
+        for index, number, whole_group in map(json.loads, lines):
+            for pid in (pid for pid in workers if workers[pid] == index):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(-pid if whole_group else pid, number)
+        ready = select.select([0, woken], [], [])[0]
+        if woken in ready:
+            os.read(woken, 4096)
+        if 0 in ready:
+            if not (chunk := os.read(0, 4096)):
+                break
+            pending += chunk
+    while _reap(workers):
+        for pid in _own_children():
+            with contextlib.suppress(PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.005)
+
+
+if __name__ == "__main__":
+    main()

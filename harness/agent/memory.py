@@ -1,0 +1,42 @@
+"""The container's memory use and its count of OOM kills, from cgroup v2 or v1."""
+
+from pathlib import Path
+
+import psutil
+
+from netprobe.observe.sysfs import read, read_int
+
+
+class Memory:
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+        own: dict[str, str] = {}
+        for line in read(root / "proc/self/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            own |= dict.fromkeys(controllers.split(","), path.lstrip("/"))
+        top = root / "sys/fs/cgroup" / ("memory" if "memory" in own else "")
+        group = top / own.get("memory", own.get("", ""))
+        # A container may see the host's path for its group, and the group itself mounted at the top.
+        nested = [group, *(parent for parent in group.parents if parent.is_relative_to(top))]
+        self._groups = [folder for folder in nested if (folder / "memory.stat").exists()]
+
+    def oom_kills(self) -> int:
+        files = [group / name for group in self._groups for name in ("memory.events", "memory.oom_control")]
+        counts = (_counters(file).get("oom_kill") for file in [*files, self._root / "proc/vmstat"])
+        return next((count for count in counts if count is not None), 0)
+
+    def use_and_limit(self) -> tuple[int, int]:
+        """In bytes. The page cache does not count: it fills any limit, and is given back."""
+        host = psutil.virtual_memory()
+        pairs = [(host.total - host.available, host.total)]
+        for group in self._groups:
+            if limit := read_int(group / "memory.max") or read_int(group / "memory.limit_in_bytes"):
+                stat = _counters(group / "memory.stat")
+                names = ("anon", "shmem") if "anon" in stat else ("total_rss", "total_shmem")
+                pairs.append((sum(stat.get(name, 0) for name in names), limit))
+        return max(pairs, key=lambda pair: pair[0] / pair[1])
+
+
+def _counters(path: Path) -> dict[str, int]:
+    rows = map(str.split, read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdigit()}

@@ -1,0 +1,60 @@
+"""Asking live workers where they are."""
+
+import asyncio
+import contextlib
+import linecache
+import re
+import signal
+import time
+from pathlib import Path
+
+import psutil
+
+from harness.agent.children import Child
+from netprobe.observe.sysfs import read
+
+STACK_SIGNAL = signal.SIGRTMIN + 7
+"""The one that worker_hook/sitecustomize.py listens for."""
+TIMEOUT_S = 3.0
+_SETTLE_S = 0.15
+_FRAME = re.compile(r'\s+File "(.*)", line ([0-9]+) in (.*)')
+_COMMUNICATION = re.compile(
+    r"(paddle|torch)/distributed/|"
+    r"\b(all_?reduce|all_?gather\w*|reduce_scatter|all_?to_?all|broadcast\w*|barrier|i?recv\w*|accept|synchronize)\b"
+)
+
+
+async def dump_stacks(children: list[Child]) -> dict[int, list[str]]:
+    """By rank, for the workers that have a Python process."""
+    before = {child.rank: child.lines_printed for child in children}
+    asked = [child for child in children if _ask(child)]
+    deadline, printed = time.monotonic() + TIMEOUT_S, None
+    while asked and time.monotonic() < deadline:
+        await asyncio.sleep(_SETTLE_S)
+        earlier, printed = printed, {child.rank: child.lines_printed for child in asked}
+        if printed == earlier and all(count > before[rank] for rank, count in printed.items()):
+            break
+    return {child.rank: child.lines_since(before[child.rank]) for child in asked}
+
+
+def _ask(child: Child) -> bool:
+    """The outermost Python process only: the others are data loaders. Any other program would die of the signal."""
+    for process in child.processes():
+        caught = re.search(r"SigCgt:\s*([0-9a-f]+)", read(Path(f"/proc/{process.pid}/status")))
+        if caught and int(caught[1], 16) >> (STACK_SIGNAL - 1) & 1:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(STACK_SIGNAL)
+                process.resume()
+                return True
+    return False
+
+
+def main_thread(dump: list[str]) -> list[str]:
+    """The frames of the thread that faulthandler prints last, each with its source line."""
+    start = max((index for index, line in enumerate(dump) if "(most recent call first)" in line), default=len(dump))
+    frames = filter(None, map(_FRAME.fullmatch, dump[start:]))
+    return [f"{at[1]}:{at[2]} in {at[3]}: {linecache.getline(at[1], int(at[2])).strip()}"[:400] for at in frames][:30]
+
+
+def is_waiting(stack: list[str]) -> bool:
+    return bool(stack) and bool(_COMMUNICATION.search(stack[0]))

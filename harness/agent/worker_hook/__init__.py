@@ -1,0 +1,1 @@
+"""Put on the workers' PYTHONPATH, so it holds nothing but the hook."""

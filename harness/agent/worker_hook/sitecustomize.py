@@ -1,0 +1,45 @@
+"""Loaded by every Python worker through PYTHONPATH, so that an unchanged script shows its stack on a crash or hang."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib.machinery
+import importlib.util
+import os
+import signal
+import sys
+from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+class _AroundPaddleImport:
+    """Paddle installs its own crash handlers, which show no Python stack. Ours go on top, and then call Paddle's."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == "paddle" else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                faulthandler.disable()
+                try:
+                    execute(module)
+                finally:
+                    faulthandler.enable(2)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def _run_the_hidden_sitecustomize() -> None:
+    others = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+faulthandler.enable(2)
+faulthandler.register(signal.SIGRTMIN + 7, 2)  # STACK_SIGNAL in harness/agent/stacks.py
+sys.meta_path.insert(0, _AroundPaddleImport())
+_run_the_hidden_sitecustomize()

@@ -1,0 +1,154 @@
+"""What one worker's end means, from its exit code and the end of its log."""
+
+import re
+import signal
+from dataclasses import dataclass
+
+from harness.diagnosis.failure import Failure
+from harness.diagnosis.signatures import HOST_MEMORY_FIX, SHM_FIX, Signature, match_signature
+
+EXCERPT_LINES = 24
+_LAST_WORDS_LINES = 12
+_TRACEBACK = "Traceback (most recent call last):"
+_CRASH_HEADERS = ("Fatal Python error:", "terminate called", "C++ Traceback (most recent call last):")
+_CRASH_SIGNALS = {
+    "Segmentation fault": "SIGSEGV",
+    "Bus error": "SIGBUS",
+    "Access to an undefined portion": "SIGBUS",
+    "Aborted": "SIGABRT",
+    "Process abort signal": "SIGABRT",
+    "Illegal instruction": "SIGILL",
+    "Floating point exception": "SIGFPE",
+    "Erroneous arithmetic operation": "SIGFPE",
+    "Termination signal": "SIGTERM",
+}
+_SIGNAL_FIXES = {
+    "SIGKILL": "Something outside killed it, and no OOM kill was counted: check `dmesg -T` and the scheduler's events.",
+    "SIGTERM": "Something outside stopped it. To stop a job cleanly, send SIGTERM to the agent.",
+    "SIGBUS": SHM_FIX,
+}
+_NATIVE_FIX = "Native code crashed below this stack. If it recurs on one node, suspect that node's card or driver."
+
+
+@dataclass(frozen=True)
+class Raised:
+    start: int
+    exception: str
+    text: str
+    """The exception's line and those that follow it."""
+    lines: list[str]
+
+
+def last_traceback(lines: list[str]) -> Raised | None:
+    """Not counting those of other threads or of the clean-up, which do not end a process."""
+    for start in reversed(range(len(lines))):
+        prefix, found, _ = lines[start].partition(_TRACEBACK)
+        if (
+            not found
+            or prefix.endswith("C++ ")
+            or (start and re.search("Exception (ignored|in thr)", lines[start - 1]))
+        ):
+            continue
+        body = [line.removeprefix(prefix) for line in lines[start:]]  # PyTorch puts `[rank0]: ` before each line
+        end = next((index for index, line in enumerate(body) if index and line[:1].strip()), None)
+        if end is not None:
+            tail = body[end : end + _LAST_WORDS_LINES]
+            tail = tail[
+                : next((i for i, line in enumerate(tail) if re.match("Exception (ignored|in thr)", line)), None)
+            ]
+            exception = body[end].strip()
+            if exception.endswith(":"):  # Paddle puts its own summary below a C++ trace
+                exception += " " + next(
+                    (
+                        line.strip()
+                        for line in body[end:]
+                        if re.match(r"\(?\w+(Error:|\) )", line) and line.strip() != exception
+                    ),
+                    "",
+                )
+            return Raised(start, exception.strip()[:500], "\n".join([exception, *tail]), body[: end + len(tail)])
+    return None
+
+
+def crash_signal(lines: list[str]) -> str | None:
+    """For a log without an exit code."""
+    for line in lines:
+        if line.startswith(("Fatal Python error:", "FatalError:")):
+            return next((name for text, name in _CRASH_SIGNALS.items() if text in line), None)
+    return None
+
+
+def signal_of(exit_code: int) -> str | None:
+    # A shell reports its child's signal as 128 + N.
+    number = -exit_code if exit_code < 0 else exit_code - 128 if exit_code in (132, 134, 135, 136, 137, 139) else 0
+    try:
+        return signal.Signals(number).name if number else None
+    except ValueError:
+        return f"signal {number}"
+
+
+def classify(lines: list[str], exit_code: int | None, oom_killed: bool = False) -> Failure | None:
+    """Without node and rank. With no exit code, only a log that shows a failure counts as one."""
+    lines = [line for line in lines if line.strip()]
+    name = crash_signal(lines) if exit_code is None else signal_of(exit_code)
+    if name == "SIGKILL" and oom_killed:
+        return Failure("host-oom", None, None, "was killed for lack of host memory", HOST_MEMORY_FIX, signal=name)
+    if name:
+        return _crashed(lines, name)
+    raised = last_traceback(lines)
+    last_words = "\n".join(lines[-_LAST_WORDS_LINES:])
+    if raised:
+        known = match_signature(raised.text)
+        # The libraries' own lines before a generic BKCL error say more than it does.
+        earlier = match_signature("\n".join(lines[max(raised.start - 40, 0) : raised.start]))
+        if known and "BKCL" in raised.text and earlier and not earlier.echo:
+            known = earlier
+        fix = "Correct what the traceback shows; the worker's log has the rest."
+        return _failure("worker-error", f"raised {raised.exception}", fix, raised.lines, known, raised.exception)
+    known = match_signature(last_words)
+    if exit_code is None and not known:
+        return None
+    ended = "failed" if exit_code is None else f"exited with code {exit_code}"
+    return _failure("worker-error", ended, "Read the worker's log.", lines[-_LAST_WORDS_LINES:], known)
+
+
+def _crashed(lines: list[str], name: str) -> Failure:
+    start = next((index for index, line in enumerate(lines) if line.startswith(_CRASH_HEADERS)), len(lines))
+    excerpt = lines[max(start - 3, 0) : start + EXCERPT_LINES - 3]
+    current = next((index for index in range(start, len(lines)) if lines[index].startswith("Current thread")), None)
+    if current and current > start + 6:  # other threads' stacks would crowd out the one that crashed
+        excerpt = excerpt[:4] + lines[current : current + EXCERPT_LINES - 4]
+    excerpt = [line for line in excerpt if not line.startswith("Extension modules:")]
+    # An abort is a library giving up, and it says why. Other signals speak for themselves.
+    known = match_signature("\n".join(lines[max(start - 12, 0) : start + 4])) if name == "SIGABRT" else None
+    meaning = {"SIGSEGV": " (segmentation fault)", "SIGBUS": ", most often from a full /dev/shm"}.get(name, "")
+    fix = _SIGNAL_FIXES.get(name, _NATIVE_FIX)
+    if name == "SIGPIPE":
+        known = match_signature("Broken pipe")
+    return _failure("worker-signal", f"was killed by {name}{meaning}", fix, excerpt, known, signal_name=name)
+
+
+def _failure(
+    code: str,
+    message: str,
+    fix: str,
+    lines: list[str],
+    known: Signature | None,
+    exception: str | None = None,
+    signal_name: str | None = None,
+) -> Failure:
+    log = [line[:400] for line in lines[-EXCERPT_LINES:]]
+    if not known:
+        return Failure(code, None, None, message, fix, signal=signal_name, exception=exception, log=log)
+    return Failure(
+        known.code,
+        None,
+        None,
+        f"{known.meaning}: it {message}",
+        known.fix,
+        signal=signal_name,
+        exception=exception,
+        log=log,
+        retry=known.retry,
+        echo=known.echo,
+    )

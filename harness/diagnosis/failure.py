@@ -1,0 +1,53 @@
+"""The record in `failure.json`."""
+
+from dataclasses import dataclass, field
+
+from netprobe.redact import printable
+from netprobe.render import paint
+
+FAILURE_VERSION = 1
+CODES = (
+    "worker-error",
+    "worker-signal",
+    "worker-hang",
+    "host-oom",
+    "device-oom",
+    "node-lost",
+    "store-connection-cut",
+    "loss-not-finite",
+    "disk-full",
+    "bad-input",
+)
+
+
+@dataclass(frozen=True)
+class Failure:
+    code: str
+    node: int | None
+    rank: int | None
+    """None where no one rank is to blame."""
+    message: str
+    fix: str
+    hostname: str = ""
+    step: int | None = None
+    signal: str | None = None
+    exception: str | None = None
+    log: list[str] = field(default_factory=list)
+    """The lines that show it."""
+    retry: bool = True
+    echo: bool = False
+    """It looks like the consequence of another rank's failure."""
+    version: int = FAILURE_VERSION
+
+    @property
+    def where(self) -> str:
+        node = None if self.node is None else f"node {self.node}" + f" ({self.hostname})" * bool(self.hostname)
+        rank = None if self.rank is None else f"rank {self.rank}"
+        step = f"after step {self.step}" if self.step else None
+        return ", ".join(filter(None, (node, rank, step)))
+
+
+def render_failure(failure: Failure, colour: bool = False) -> str:
+    where = f" {failure.where}:" if failure.where else ""
+    lines = [f"{where} {failure.message}", *(f"  | {line}" for line in failure.log), f"  fix: {failure.fix}"]
+    return paint(f"error [{printable(failure.code)}]", "error", colour) + printable("\n".join(lines))

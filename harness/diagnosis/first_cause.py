@@ -1,0 +1,128 @@
+"""The first cause of a failed attempt, from the state of every rank. No node's clock takes part."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from harness.diagnosis.failure import Failure
+from harness.diagnosis.signatures import HOST_MEMORY_FIX, STORE_FIX
+from netprobe.control.greeting import Ending
+from netprobe.control.wire import ProtocolError, decode
+
+NEAR_MEMORY_LIMIT = 0.9
+
+
+@dataclass(frozen=True)
+class RankState:
+    """A worker as it was when its attempt ended, before the agent killed it."""
+
+    node: int
+    rank: int
+    hostname: str = ""
+    exit_code: int | None = None
+    failure: Failure | None = None
+    """For a worker that still runs: the one that it is about to exit with."""
+    step: int | None = None
+    phase: str = ""
+    stopped: bool = False
+    idle_s: float = 0.0
+    stack: list[str] = field(default_factory=list)
+    """The main thread's, innermost frame first."""
+    waiting: bool = False
+    """Its stack ends in communication with other ranks."""
+
+
+@dataclass(frozen=True)
+class Vitals:
+    """What a node's beats carry."""
+
+    memory_bytes: int = 0
+    memory_limit_bytes: int = 0
+    quiet_s: float = 0.0
+    """Since any worker here made progress."""
+    resting_s: float = 0.0
+    """Since all running workers here were computing."""
+
+
+def first_cause(ranks: list[RankState], heard: list[int], hang: str | None, store_cut: Failure | None) -> Failure:
+    """`heard` lists the failed ranks in the order in which node 0 learnt of them."""
+    order = {rank: position for position, rank in enumerate(dict.fromkeys(heard))}
+    failed = sorted((state for state in ranks if state.failure), key=lambda state: order.get(state.rank, len(order)))
+    failures = [_place(state.failure, state) for state in failed if state.failure]
+    exited = [failure for failure, state in zip(failures, failed, strict=True) if state.exit_code is not None]
+    # In a hang, a traceback in a live worker's log explains something only if that worker is the one that stalled.
+    if causes := [failure for failure in (exited if hang else failures) if not failure.echo]:
+        return causes[0]
+
+    running = [state for state in ranks if state.exit_code is None and not (state.failure and state.failure.echo)]
+    symptom = hang or (f"rank {failures[0].rank}: {failures[0].message}" if failures else "the job stopped")
+    if stopped := [state for state in running if state.stopped]:
+        fix = "Something sent it SIGSTOP, or a debugger holds it. Find what did, and run the same command again."
+        return _place(Failure("worker-hang", None, None, f"is stopped by a signal; {symptom}", fix), stopped[0])
+    left = [state for state in ranks if state.exit_code == 0]
+    if left and (not hang or all(state.waiting for state in running)):
+        fix = "Make every rank take part in every collective, and let rank 0, which holds the store, exit last."
+        message = f"exited with code 0 while other ranks still needed it; {symptom}"
+        return _place(Failure("worker-error", None, None, message, fix), left[0])
+    if store_cut:
+        return store_cut
+    if hang or (running and failures and failures[0].code == "worker-hang"):
+        return _stalled(running, symptom, peers_gave_up=not hang)
+    if not failures:
+        return Failure("worker-error", None, None, symptom, "Read the workers' logs.")
+    if failures[0].code == "store-connection-cut":
+        return replace(failures[0], fix=STORE_FIX)
+    fix = "No rank failed before it. If the connection is one between ranks, test the network: `--preflight-only`."
+    return replace(failures[0], fix=fix)
+
+
+def _stalled(running: list[RankState], symptom: str, peers_gave_up: bool) -> Failure:
+    busy = [state for state in running if not state.waiting]
+    candidates = busy or running
+    places = Counter(tuple(state.stack) for state in candidates)
+    if not candidates or (not busy and len(places) == 1 and len(running) > 1):
+        fix = "No rank stands out, so suspect the network or the collective library: run `--smoke`."
+        stack = running[0].stack[:8] if running else []
+        return Failure("worker-hang", None, None, f"all ranks wait for each other; {symptom}", fix, log=stack)
+    # The odd one out; else the one that is furthest behind; else the one that fell silent first.
+    culprit = min(candidates, key=lambda state: (places[tuple(state.stack)], state.step or 0, -state.idle_s))
+    others = " while the other ranks wait for it" if peers_gave_up or 0 < len(busy) < len(running) else ""
+    phase = f" in the phase `{culprit.phase}`" if culprit.phase else ""
+    fix = (
+        f"Every rank's stack is in node-*/stack-<rank>.txt; start with stack-{culprit.rank}.txt. If it was only slow,"
+        " raise recovery.hang_timeout; a script can also touch $HARNESS_HEARTBEAT_FILE."
+    )
+    log = culprit.failure.log if culprit.failure else culprit.stack[:8]
+    return _place(Failure("worker-hang", None, None, f"stalled{phase}{others}; {symptom}", fix, log=log), culprit)
+
+
+def _place(failure: Failure, state: RankState) -> Failure:
+    return replace(failure, node=state.node, rank=state.rank, hostname=state.hostname, step=state.step)
+
+
+def lost_node(ending: Ending, hostnames: list[str]) -> Failure:
+    finding = ending.findings[0]
+    node = finding.nodes[0] if finding.nodes else None
+    hostname = hostnames[node] if node is not None and 0 <= node < len(hostnames) else ""
+    try:
+        vitals = decode(Vitals, ending.last_status)
+    except ProtocolError:
+        vitals = Vitals()
+    if 0 < vitals.memory_limit_bytes * NEAR_MEMORY_LIMIT <= vitals.memory_bytes:
+        used, limit = (f"{count / 2**20:,.0f}" for count in (vitals.memory_bytes, vitals.memory_limit_bytes))
+        message = f"{finding.message} while using {used} of its {limit} MiB, so it was most likely killed for memory"
+        return Failure("host-oom", node, None, message, HOST_MEMORY_FIX, hostname)
+    return Failure("node-lost", node, None, finding.message, finding.fix, hostname)
+
+
+def cannot_succeed(failure: Failure, previous: Failure | None) -> str | None:
+    """Why a restart would be in vain."""
+    if not failure.retry:
+        return "a restart cannot cure this"
+    from_outside = failure.code in ("node-lost", "worker-hang", "store-connection-cut") or failure.echo
+    if previous and failure.step is not None and not from_outside and failure.signal not in ("SIGKILL", "SIGTERM"):
+        kinds = [
+            (each.code, each.step, each.signal, (each.exception or "").split(":")[0]) for each in (failure, previous)
+        ]
+        if kinds[0] == kinds[1]:
+            return "the same error came back at the same step"
+    return None

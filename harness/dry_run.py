@@ -1,0 +1,40 @@
+"""`--dry-run`: the checks and the plan, without network or Paddle."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import planning
+from harness.agent.inputs import resolve_shape
+from harness.agent.preparation import job_text
+from harness.job import Job
+from harness.recipe.schema import Recipe
+from harness.runfolder.paths import RunFolder
+from harness.runfolder.state import read_state, refuse_another_run
+from netprobe.errors import Exit
+from netprobe.observe.cards import read_cards
+from netprobe.redact import Redactor
+from netprobe.settings import with_changes
+
+
+def dry_run(recipe: Recipe, nnodes: int, sysroot: Path | None) -> int:
+    env = with_changes(os.environ, recipe.env)
+    shape = resolve_shape(recipe, nnodes, read_cards(sysroot or Path("/"), env))
+    if recipe.command:
+        planning.check_worker_count(recipe.parallel, shape)
+        print(f"{recipe.name}: {shape.nnodes} x {shape.nproc_per_node} workers on {shape.device.upper()}, each running")
+        print(f"  {Redactor(env).text(shlex.join(recipe.command))}\noutput: {recipe.run_dir}")
+        return Exit.DONE
+    for warning in planning.check(recipe, shape, installed=False):
+        print(f"warning: {warning}")
+    folder = RunFolder(recipe.run_dir)
+    if folder.holds_results():
+        refuse_another_run(folder, read_state(folder), planning.identity(recipe))
+    with tempfile.NamedTemporaryFile("w", suffix=".json", encoding="utf-8") as file:
+        file.write(job_text(Job(recipe=recipe, shape=shape)))
+        file.flush()
+        prepared = subprocess.run([sys.executable, "-m", "harness.prepare", file.name, "--dry-run"], env=env)
+    return Exit.BAD_INPUT if prepared.returncode else Exit.DONE

@@ -1,0 +1,105 @@
+"""The one place that knows the files of a run. docs/run-folder.md has their formats."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from netprobe.errors import InputError
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path
+
+    @classmethod
+    def existing(cls, path: str | Path) -> "RunFolder":
+        folder = cls(Path(path))
+        if not folder.root.is_dir() or not (folder.state.exists() or folder.node_ranks()):
+            raise InputError(f"{path} is not a run's folder; give the recipe's output_dir, which holds node-0/")
+        return folder
+
+    @property
+    def state(self) -> Path:
+        return self.root / "run.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.root / "metrics.jsonl"
+
+    @property
+    def timeline(self) -> Path:
+        return self.root / "timeline.jsonl"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def model(self) -> Path:
+        return self.root / "model"
+
+    def node(self, node_rank: int) -> Path:
+        return self.root / f"node-{node_rank}"
+
+    def preflight(self, node_rank: int) -> Path:
+        return self.node(node_rank) / "preflight.json"
+
+    def failure(self, node_rank: int) -> Path:
+        return self.node(node_rank) / "failure.json"
+
+    def status(self, node_rank: int) -> Path:
+        return self.node(node_rank) / "status.json"
+
+    def job(self, node_rank: int) -> Path:
+        return self.node(node_rank) / "job.json"
+
+    def relay_log(self, node_rank: int) -> Path:
+        return self.node(node_rank) / "relay.log"
+
+    def lock(self, node_rank: int) -> Path:
+        return self.node(node_rank) / ".lock"
+
+    def log(self, node_rank: int, rank: int) -> Path:
+        return self.node(node_rank) / f"worker-{rank}.log"
+
+    def stack(self, node_rank: int, rank: int) -> Path:
+        return self.node(node_rank) / f"stack-{rank}.txt"
+
+    def node_ranks(self) -> list[int]:
+        return sorted(int(path.name[5:]) for path in self.root.glob("node-*") if re.fullmatch("node-[0-9]+", path.name))
+
+    def holds_results(self) -> bool:
+        has_steps = self.metrics.is_file() and self.metrics.stat().st_size > 0
+        return has_steps or self.model.exists() or any(self.root.glob("checkpoint-*"))
+
+
+def read_record(path: Path, newest_version: int = 1) -> dict[str, Any] | None:
+    """None if there is no such file."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except ValueError:
+        record = None
+    if not isinstance(record, dict) or not isinstance(record.get("version"), int):
+        raise InputError(f"{path} is damaged, or is not ours; restore it, or use another output_dir")
+    if record["version"] > newest_version:
+        raise InputError(f"{path} was written by a newer release (format {record['version']}); upgrade fleet-harness")
+    return record
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """JSON lines. One that a crash cut short is passed over."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(row, dict):
+            rows.append(row)
+    return rows

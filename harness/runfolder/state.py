@@ -1,0 +1,60 @@
+"""`run.json`: which run a folder holds, and how far it has come."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from harness.runfolder.paths import RunFolder, read_record
+from netprobe.control.wire import ProtocolError, decode
+from netprobe.errors import InputError
+
+Stage = Literal["running", "finished", "failed", "stopped"]
+
+STATE_VERSION = 1
+COMMAND_IDENTITY = {"kind": "command"}
+"""A script keeps its own results, so one script's folder may go to another."""
+
+
+@dataclass(frozen=True)
+class RunState:
+    version: int = STATE_VERSION
+    name: str = ""
+    identity: dict[str, str] = field(default_factory=dict)
+    state: Stage = "running"
+    restarts: int = 0
+    """Over the run's whole life."""
+    restarts_forgiven: int = 0
+    """Those before the job last ended: whoever starts it again gets `max_restarts` anew."""
+    shared_storage: bool = True
+    device: str = ""
+    nnodes: int = 1
+    nproc_per_node: int = 1
+    total_steps: int | None = None
+    recipe: dict[str, Any] = field(default_factory=dict)
+    """Secrets are masked."""
+
+
+def read_state(folder: RunFolder) -> RunState | None:
+    record = read_record(folder.state, STATE_VERSION)
+    try:
+        return decode(RunState, record) if record else None
+    except ProtocolError as error:
+        raise InputError(f"{folder.state} is damaged ({error}); restore it, or use another output_dir") from None
+
+
+def refuse_another_run(folder: RunFolder, state: RunState | None, identity: dict[str, str]) -> None:
+    """A folder in which nothing was ever trained is free."""
+    if not folder.holds_results() or (state and state.identity == identity):
+        return
+    fix = "Nothing was changed. Set output_dir to a new folder, or remove that one."
+    if not state:
+        if identity == COMMAND_IDENTITY:
+            return
+        raise InputError(f"output_dir: {folder.root} holds checkpoints, metrics or a model that are not ours. {fix}")
+    if COMMAND_IDENTITY in (state.identity, identity):
+        raise InputError(f"output_dir: {folder.root} holds the results of another kind of job. {fix}")
+    changes = [
+        f"{key} was {state.identity.get(key, 'unset')}, and is now {identity.get(key, 'unset')}"
+        for key in state.identity | identity
+        if state.identity.get(key) != identity.get(key)
+    ]
+    raise InputError(f"output_dir: {folder.root} holds another run: {'; '.join(changes)}. {fix}")

@@ -1,0 +1,70 @@
+"""An agent's writes to the run's folder: in order, and in a thread, so that a slow disk cannot stop the heartbeats."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from harness.runfolder.paths import RunFolder, read_lines
+from netprobe.files import write_atomically, write_json
+
+
+class Writer:
+    def __init__(self, folder: RunFolder, node_rank: int, warn: Callable[[str], None]) -> None:
+        self.folder, self.node_rank, self._warn = folder, node_rank, warn
+        self._thread = ThreadPoolExecutor(1)
+        self.keeps_run_files = node_rank == 0
+        """The files outside node-*/ are node 0's, or every node's own where the folder is not shared."""
+
+    def json(self, path: Path, value: Any) -> None:
+        self._submit(write_json, path, value)
+
+    def text(self, path: Path, text: str) -> None:
+        self._submit(write_atomically, path, text)
+
+    async def log(self, rank: int, text: str) -> None:
+        await asyncio.wrap_future(self._submit(_append, self.folder.log(self.node_rank, rank), text))
+
+    def redial(self, message: str) -> None:
+        self._submit(_append, self.folder.relay_log(self.node_rank), f"{time.strftime('%F %T')} {message}\n")
+
+    def metric(self, row: dict[str, Any]) -> None:
+        if self.keeps_run_files:
+            self._submit(_append, self.folder.metrics, json.dumps(row) + "\n")
+
+    def rewind_metrics(self, step: int) -> None:
+        """The steps after a checkpoint will be made again, and so will an evaluation at it."""
+        if self.keeps_run_files:
+            self._submit(_rewind, self.folder.metrics, step)
+
+    def timeline(self, event: str, **fields: Any) -> None:
+        if self.keeps_run_files:
+            row = {"time": round(time.time(), 3), "event": event, **fields}
+            self._submit(_append, self.folder.timeline, json.dumps(row) + "\n")
+
+    async def flush(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(lambda: None))
+
+    def _submit(self, write: Callable[[Path, Any], None], path: Path, value: Any) -> "Future[None]":
+        loop = asyncio.get_running_loop()
+
+        def attempt() -> None:
+            try:
+                write(path, value)
+            except OSError as error:
+                loop.call_soon_threadsafe(self._warn, f"cannot write {path}: {error.strerror}")
+
+        return self._thread.submit(attempt)
+
+
+def _append(path: Path, text: str) -> None:
+    with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        file.write(text)
+
+
+def _rewind(path: Path, step: int) -> None:
+    kept = [row for row in read_lines(path) if row.get("step", 0) < step + ("eval_loss" not in row)]
+    write_atomically(path, "".join(json.dumps(row) + "\n" for row in kept))
