@@ -43,3 +43,5 @@ soak: .venv/.ready
 	$(PYTHON) -m venv .venv-reference
 	.venv-reference/bin/pip install --quiet -r $<
 	touch $@
+
+-include deploy.mk
