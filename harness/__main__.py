@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from netprobe.errors import Exit
+from netprobe.errors import Exit, InputError
 from netprobe.settings import nearest_hint
 from netprobe.usage import Parser, exit_with
 
@@ -102,7 +102,7 @@ def main(arguments: list[str]) -> int:
     hint = (
         "; start a job with `python -m harness.run`" if arguments[0] == "run" else nearest_hint(arguments[0], COMMANDS)
     )
-    parser.error(f"{arguments[0]} is not a command{hint}")
+    raise InputError(f"{arguments[0]} is not a command{hint}\nSee `{parser.prog} --help`.")
 
 
 if __name__ == "__main__":

@@ -46,8 +46,11 @@ def main(arguments: list[str]) -> int:
     options = _options(parser, flags)
     words = flags.words
     path = words.pop(0) if words and (not re.match(r"[\w.]+=", words[0]) or os.path.exists(words[0])) else None
-    if not path and not command and not words:
-        parser.error("give a recipe, or a command after `--`")
+    if not path and not command:
+        if options.mode != "train":
+            command = [sys.executable]  # a test of the cluster needs no job, and never runs this
+        elif not words:
+            parser.error("give a recipe, or a command after `--`")
     document = None
     try:
         document = assemble(path, words, command)

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from harness.job import Shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.state import COMMAND_IDENTITY
 from netprobe.errors import InputError
+from netprobe.observe.host import paddle_version
 from netprobe.records import Cards
 from netprobe.settings import Settings
 
@@ -57,7 +59,10 @@ def check_inputs(context: Context, shape: Shape, cards: Cards) -> list[str]:
         if recipe.parallel == type(recipe.parallel)():
             return []
     from harness import planning
+    from harness.planning.installation import pip_line
 
+    if context.options.mode == "smoke" and not paddle_version(sys.path):
+        raise InputError(f"--smoke needs Paddle, which is not installed. Run:\n  {pip_line(shape.device)}")
     if recipe.command or context.options.mode == "smoke":
         planning.check_worker_count(recipe.parallel, shape)
         return []

@@ -71,8 +71,8 @@ class Cluster:
 
     def _rails_of(self, node: Node) -> dict[str, RdmaPort]:
         # A bond has a port for each of its links: the best one stands for it.
-        best_last = sorted(node.rdma[::-1], key=lambda port: (port.state == "ACTIVE", port.gid_index is not None))
-        best = {port.netdev: port for port in best_last if port.ethernet}
+        best_first = sorted(node.rdma, key=lambda port: (port.state != "ACTIVE", port.gid_index is None))
+        best = {port.netdev: port for port in reversed(best_first) if port.ethernet}
         capable = {nic.name: best[nic.name] for nic in node.nics if nic.name in best}
         if node.wishes.pinned_rails:
             return {name: capable[name] for name in node.wishes.pinned_rails if name in capable}

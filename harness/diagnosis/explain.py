@@ -1,0 +1,131 @@
+"""`python -m harness explain`: the first cause, from a run's folder or from plain logs."""
+
+import codecs
+import gzip
+import os
+import re
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness.diagnosis.classify import classify
+from harness.diagnosis.failure import FAILURE_VERSION, Failure, render_failure
+from harness.diagnosis.signatures import STORE_NOT_LISTENING
+from harness.runfolder.paths import RunFolder, read_record
+from harness.runfolder.state import read_state
+from netprobe.control.wire import ProtocolError, decode
+from netprobe.errors import InputError
+from netprobe.findings import Finding
+from netprobe.redact import Redactor, printable
+from netprobe.render import render_findings
+
+_TAIL_BYTES = 2**20
+_TAIL_LINES = 2000
+_LOG_NAME = re.compile(r"workerlog\.[0-9]+(\.gz)?|.*\.(log|out|err|txt)(\.gz)?")
+_TIME_PREFIX = re.compile(r"^[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:.]+(Z|[+-][0-9:]+) (std(out|err) [FP] )?")
+_LAUNCHER_VERDICT = re.compile(r"Container rank [0-9]+ status failed cmd .* code (-?[0-9]+) log (\S+)")
+
+
+@dataclass(frozen=True)
+class _Log:
+    path: Path
+    lines: list[str]
+    failure: Failure | None
+
+
+def explain(paths: list[Path]) -> str:
+    recorded = _recorded_cause([RunFolder(path) for path in paths if RunFolder(path).node_ranks()])
+    return Redactor(os.environ).text(recorded or _explain_logs([log for path in paths for log in _logs_in(path)]))
+
+
+def _recorded_cause(folders: list[RunFolder]) -> str | None:
+    """The latest of what the agents wrote down. Nodes without shared storage each have a folder."""
+    if not folders:
+        return None
+    state = read_state(folders[0])
+    causes: list[tuple[float, bool, str]] = []
+    for folder, node in ((folder, node) for folder in folders for node in folder.node_ranks()):
+        try:
+            if record := read_record(path := folder.failure(node), FAILURE_VERSION):
+                causes.append((path.stat().st_mtime, False, render_failure(decode(Failure, record))))
+            if (record := read_record(path := folder.preflight(node))) and not record.get("ok"):
+                errors = [f for f in decode(list[Finding], record.get("findings")) if f.severity == "error"]
+                causes.append((path.stat().st_mtime, True, render_findings(errors)))
+        except ProtocolError as error:
+            raise InputError(f"{path} is damaged ({error}); give the workers' logs instead") from None
+    if not causes:
+        calm = {"finished": "The run finished", "stopped": "The run was stopped by a signal"}
+        return f"{calm[state.state]}, and nothing failed." if state and state.state in calm else None
+    _, in_preflight, text = max(causes)
+    if state and state.state != "failed" and not in_preflight:
+        return f"The run recovered from this, and is {state.state}:\n{text}"
+    return text
+
+
+def _logs_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    logs = sorted(file for file in path.rglob("*") if _LOG_NAME.fullmatch(file.name) and file.is_file())
+    if not logs:
+        raise InputError(f"{path} holds no run and no logs (workerlog.N, *.log, *.out); name the files")
+    return [log for log in logs if log.name != "relay.log" and not log.name.startswith("stack-")]
+
+
+def _read_tail(path: Path) -> list[str]:
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            data = file.read(_TAIL_BYTES)
+            encoding = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(data[:2], "utf-8")
+            while chunk := file.read(_TAIL_BYTES):
+                data = data[-_TAIL_BYTES:] + chunk
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    lines = data.decode(encoding, errors="replace").lstrip("\ufeff").splitlines()[-_TAIL_LINES:]
+    return [_TIME_PREFIX.sub("", printable(line[:2000])).rstrip() for line in lines if line.strip()]
+
+
+def _explain_logs(paths: list[Path]) -> str:
+    logs = [_Log(path, _read_tail(path), None) for path in dict.fromkeys(paths)]
+    logs = [replace(log, failure=classify(log.lines, _exit_code_in(log.lines))) for log in logs]
+    failed = [(log.path, log.failure) for log in logs if log.failure]
+    # The launcher ends the other workers with SIGTERM once one has failed.
+    echoes = [(path, failure) for path, failure in failed if failure.echo or failure.signal == "SIGTERM"]
+    causes = [pair for pair in failed if pair not in echoes]
+    if causes:
+        # A signal kills at once; an exception elsewhere may be an echo that we do not know.
+        path, first = min(causes, key=lambda pair: pair[1].signal is None)
+        notes = [f"{_names([path for path, _ in echoes])} only echo it."] if echoes else []
+        if others := [other for other, failure in causes if failure.message != first.message]:
+            notes.append(f"{_names(others)} failed in another way; logs alone cannot tell which came first.")
+        return "\n".join([f"First cause, in {path}:", render_failure(first), *notes])
+
+    silent = [log.path for log in logs if not log.failure]
+    if echoes:
+        path, first = min(
+            echoes, key=lambda pair: (pair[1].signal == "SIGTERM", pair[1].code != "store-connection-cut")
+        )
+        suspect = (
+            f"No error ends {_names(silent)}: a rank that was killed (SIGKILL, out of memory) or stalled looks like that."
+            if silent
+            else "Add the other nodes' logs, rank 0's above all."
+        )
+        return f"Cannot tell what failed first: these logs hold only echoes. {suspect}\nIn {path}:\n{render_failure(first)}"
+    for log in logs:
+        if re.search(STORE_NOT_LISTENING.pattern, "\n".join(log.lines[-2:])):
+            waiting = STORE_NOT_LISTENING
+            failure = Failure(waiting.code, None, None, waiting.meaning, waiting.fix, log=log.lines[-2:])
+            return f"First cause, in {log.path}:\n{render_failure(failure)}"
+    return (
+        f"Cannot tell: no known failure shows in {_names(silent)}. If the job vanished, look for an OOM kill"
+        " (`dmesg -T`, `kubectl describe pod`); if it hung, run it under `python -m harness.run -- COMMAND`."
+    )
+
+
+def _exit_code_in(lines: list[str]) -> int | None:
+    """The stock launcher's own output says how its worker died, which a killed worker cannot."""
+    codes = [int(found[1]) for found in map(_LAUNCHER_VERDICT.search, lines) if found]
+    return codes[-1] if codes and codes[-1] == -9 else None
+
+
+def _names(paths: list[Path]) -> str:
+    return ", ".join(map(str, paths[:4])) + (f" and {len(paths) - 4} more" if len(paths) > 4 else "")
