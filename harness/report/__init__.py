@@ -1,0 +1,69 @@
+"""`report.html`: one page about a run, which loads nothing from outside and can be attached to a ticket."""
+
+import os
+import time
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from harness.report import layout, network, timeline
+from harness.report.sources import Run, read_run
+from harness.report.verdict import headline_figures, verdict_of
+from harness.runfolder.paths import RunFolder
+from netprobe.errors import InputError
+from netprobe.files import write_atomically
+from netprobe.findings import name_nodes
+from netprobe.redact import Redactor, printable
+from netprobe.version import VERSION
+
+
+def write_report(run_dir: str | Path) -> Path:
+    folder = RunFolder.existing(run_dir)
+    page = _render(read_run(folder))
+    try:
+        write_atomically(folder.report, page)
+    except OSError as error:
+        raise InputError(
+            f"cannot write {folder.report}: {error.strerror}; copy the folder, and report on that"
+        ) from None
+    return folder.report
+
+
+def _render(run: Run) -> str:
+    redactor = Redactor(os.environ)
+
+    def cleaned(value: object) -> object:
+        """Every value passes through here on its way into the page, and is escaped after it."""
+        return printable(redactor.text(value)) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=cleaned,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"nodes": name_nodes, "duration": timeline.duration, "clock": timeline.clock}
+    plots = []
+    if run.steps or run.evaluations:
+        from harness.report.plots import draw_plots
+
+        plots = draw_plots(run)
+    history = timeline.history_of(run)
+    return templates.get_template("page.html.j2").render(
+        run=run,
+        verdict=verdict_of(run),
+        figures=headline_figures(run, history),
+        matrices=network.matrices(run.preflight),
+        nics=network.nic_table(run.preflight),
+        cards=network.card_groups(run.preflight),
+        variables=network.variables(run.preflight, redactor),
+        layout=layout.layout_of(run),
+        plots=plots,
+        history=history,
+        recipe=layout.recipe_rows(run, redactor),
+        release=VERSION,
+        now=time.time(),
+    )

@@ -1,0 +1,55 @@
+"""What the job was asked to be: its ranks' places, and its recipe."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from harness.report.sources import Run
+from netprobe.redact import Redactor
+
+MAX_NODES_SHOWN = 128
+
+
+@dataclass(frozen=True)
+class Layout:
+    degrees: dict[str, int]
+    """From the outermost to the innermost. Empty for a script, which arranges its ranks itself."""
+    nnodes: int
+    nproc_per_node: int
+
+    @property
+    def shown_nodes(self) -> range:
+        return range(min(self.nnodes, MAX_NODES_SHOWN))
+
+    def place(self, rank: int) -> dict[str, int]:
+        place = {}
+        for name, degree in reversed(self.degrees.items()):
+            rank, place[name] = divmod(rank, degree)
+        return {name: place[name] for name, degree in self.degrees.items() if degree > 1}
+
+
+def layout_of(run: Run) -> Layout | None:
+    if not (state := run.state):
+        return None
+    degrees: dict[str, int] = {}
+    if (parallel := state.recipe.get("parallel")) and not state.recipe.get("command"):
+        # The Trainer's order, which is not fleet's own default.
+        inner = {name: parallel.get(name) or 1 for name in ("sharding", "pp", "tp")}
+        degrees = {"dp": max(state.nnodes * state.nproc_per_node // math.prod(inner.values()), 1), **inner}
+    return Layout(degrees, state.nnodes, state.nproc_per_node)
+
+
+def recipe_rows(run: Run, redactor: Redactor) -> list[tuple[str, str]]:
+    recipe = redactor.values(run.state.recipe) if run.state else {}
+    unused = ("kubernetes", "slurm", *(["train"] if recipe.get("command") else []))
+    return list(_flatten({name: value for name, value in recipe.items() if name not in unused}))
+
+
+def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}.")
+        elif value not in (None, []):
+            yield prefix + name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,116 @@
+"""What a run's folder holds. Any file may be absent or damaged: a report is needed most when things went wrong."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from harness.diagnosis.failure import FAILURE_VERSION, Failure
+from harness.runfolder.paths import RunFolder, read_lines, read_record
+from harness.runfolder.state import STATE_VERSION, RunState
+from netprobe.control.wire import ProtocolError, decode
+from netprobe.errors import InputError
+from netprobe.report import REPORT_VERSION, Report
+
+T = TypeVar("T")
+Figures = dict[str, float]
+
+SILENT_AFTER_S = 60.0
+"""A running agent renews its status every few seconds."""
+
+
+@dataclass(frozen=True)
+class Status:
+    hostname: str = ""
+    state: str = ""
+    time: float = 0.0
+    exit_code: int | None = None
+
+
+@dataclass(frozen=True)
+class Event:
+    """A line of timeline.jsonl."""
+
+    time: float
+    event: str
+    step: int | None = None
+    resume_step: int | None = None
+    ok: bool = True
+    codes: list[str] = field(default_factory=list)
+    code: str = ""
+    where: str = ""
+    message: str = ""
+    restarts: int = 0
+    exit_code: int = 0
+    mode: str = "train"
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.time < 2**35:
+            raise ValueError("not a time")
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    state: RunState | None
+    statuses: dict[int, Status]
+    status: Status | None
+    """That of the node that speaks for the job, as do `preflight` and `failure`."""
+    preflight: Report | None
+    failure: Failure | None
+    events: list[Event]
+    steps: list[Figures]
+    evaluations: list[Figures]
+    unreadable: list[str]
+
+
+def read_run(folder: RunFolder) -> Run:
+    unreadable: list[str] = []
+
+    def read(kind: type[T], path: Path, version: int = 1) -> T | None:
+        try:
+            record = read_record(path, version)
+            return decode(kind, record) if record else None
+        except InputError as error:
+            unreadable.append(str(error).split(";")[0])
+        except ProtocolError as error:
+            unreadable.append(f"{path} is damaged ({error})")
+        return None
+
+    def lines(path: Path) -> list[dict[str, Any]]:
+        try:
+            return read_lines(path)
+        except OSError as error:
+            unreadable.append(f"{path}: {error.strerror}")
+            return []
+
+    ranks = folder.node_ranks()
+    statuses = {rank: status for rank in ranks if (status := read(Status, folder.status(rank)))}
+    # The lowest rank speaks, unless it fell silent while others went on.
+    newest = max((status.time for status in statuses.values()), default=0.0)
+    ranks.sort(key=lambda rank: rank not in statuses or statuses[rank].time < newest - SILENT_AFTER_S)
+    state = read(RunState, folder.state, STATE_VERSION)
+    rows = [row for row in map(_finite_numbers, lines(folder.metrics)) if "step" in row]
+    return Run(
+        name=state.name if state else folder.root.absolute().name,
+        state=state,
+        statuses=statuses,
+        status=statuses.get(ranks[0]) if ranks else None,
+        preflight=next(filter(None, (read(Report, folder.preflight(rank), REPORT_VERSION) for rank in ranks)), None),
+        failure=next(filter(None, (read(Failure, folder.failure(rank), FAILURE_VERSION) for rank in ranks)), None),
+        events=list(filter(None, map(_event, lines(folder.timeline)))),
+        steps=[row for row in rows if "loss" in row],
+        evaluations=[row for row in rows if "eval_loss" in row],
+        unreadable=unreadable,
+    )
+
+
+def _finite_numbers(row: dict[str, Any]) -> Figures:
+    return {name: value for name, value in row.items() if type(value) in (int, float) and abs(value) < math.inf}
+
+
+def _event(row: dict[str, Any]) -> Event | None:
+    try:
+        return decode(Event, row)
+    except ProtocolError:
+        return None

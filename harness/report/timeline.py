@@ -1,0 +1,110 @@
+"""Where a run's time went."""
+
+import itertools
+import time
+from dataclasses import dataclass
+
+from harness.report.sources import Event, Run
+
+MAX_ROWS = 200
+PHASES = {
+    "starting": "starting and loading",
+    "training": "training",
+    "lost": "work lost in a failure",
+    "recovering": "recovering",
+}
+
+
+@dataclass(frozen=True)
+class Span:
+    phase: str
+    start: float
+    """Seconds from the first event, without the time in which the job was not started."""
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Row:
+    time: float
+    offset: float
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True)
+class History:
+    spans: list[Span]
+    rows: list[Row]
+    rows_left_out: int
+
+    @property
+    def seconds(self) -> float:
+        return sum(span.seconds for span in self.spans)
+
+    @property
+    def totals(self) -> list[tuple[str, str, float]]:
+        sums = {phase: sum(span.seconds for span in self.spans if span.phase == phase) for phase in PHASES}
+        return [(phase, PHASES[phase], seconds) for phase, seconds in sums.items() if seconds]
+
+    @property
+    def training_share(self) -> float:
+        """Evaluating and saving count as training. Steps that had to be made again do not."""
+        return sum(span.seconds for span in self.spans if span.phase == "training") / (self.seconds or 1)
+
+
+def history_of(run: Run) -> History:
+    events = run.events
+    if events and run.status and run.status.state == "running" and run.status.time > events[-1].time:
+        events = [*events, Event(run.status.time, "latest")]
+    own_script = bool(run.state and run.state.recipe.get("command"))
+    spans: list[Span] = []
+    offsets = [0.0]
+    phase: str | None = None
+    for event, following in itertools.pairwise(events):
+        phase = _phase_after(event, phase, own_script)
+        # A preflight straight after training means that the node that keeps the timeline was killed.
+        shown = "lost" if phase == "training" and following.event in ("failure", "preflight") else phase
+        seconds = max(following.time - event.time, 0) if shown else 0
+        if shown and spans and spans[-1].phase == shown:
+            spans[-1] = Span(shown, spans[-1].start, spans[-1].seconds + seconds)
+        elif shown:
+            spans.append(Span(shown, offsets[-1], seconds))
+        offsets.append(offsets[-1] + seconds)
+    rows = [Row(e.time, at, e.event, text) for e, at in zip(events, offsets, strict=False) if (text := _describe(e))]
+    # Failures are what the reader looks for, so checkpoints are the first to go.
+    kept = rows if len(rows) <= MAX_ROWS else [row for row in rows if row.kind != "checkpoint"][-MAX_ROWS:]
+    return History(spans, kept, len(rows) - len(kept))
+
+
+def _phase_after(event: Event, phase: str | None, own_script: bool) -> str | None:
+    if event.event == "end":
+        return None
+    if event.event == "failure" or (event.event == "preflight" and phase == "training"):
+        return "recovering"
+    if event.event == ("attempt" if own_script else "begin"):
+        return "training"
+    return phase or "starting"
+
+
+def _describe(event: Event) -> str | None:
+    return {
+        "preflight": f"Preflight {'passed' if event.ok else 'failed'}"
+        + f": {', '.join(dict.fromkeys(event.codes))}" * bool(event.codes),
+        "attempt": "Workers started" + f", to resume from checkpoint-{event.resume_step}" * bool(event.resume_step),
+        "begin": f"Training began with step {(event.step or 0) + 1}",
+        "checkpoint": f"Saved checkpoint-{event.step}",
+        "failure": f"[{event.code}] {event.where}{': ' * bool(event.where)}{event.message}",
+        "restart": f"Restart {event.restarts}",
+        "end": f"Ended with exit code {event.exit_code}",
+    }.get(event.event)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60:02} min"
+    return f"{minutes} min {rest:02} s" if minutes else f"{seconds:.1f} s"
+
+
+def clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment))

@@ -1,0 +1,128 @@
+"""The top of the page: how the run ended, why, and what to do."""
+
+import statistics
+import time
+from dataclasses import dataclass, field
+
+from harness.report.sources import SILENT_AFTER_S, Event, Run
+from harness.report.timeline import History, clock, duration
+from netprobe.errors import Exit
+from netprobe.findings import Finding, name_nodes
+
+
+@dataclass(frozen=True)
+class Note:
+    severity: str
+    code: str
+    where: str
+    message: str
+    fix: str
+    log: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    level: str
+    """ok, warning or error."""
+    title: str
+    detail: str
+    causes: list[Note] = field(default_factory=list)
+    remarks: list[Note] = field(default_factory=list)
+    """What was healed, survived or not checked."""
+
+
+def verdict_of(run: Run) -> Verdict:
+    findings = [_from_finding(finding) for finding in (run.preflight.findings if run.preflight else [])]
+    causes = [note for note in findings if note.severity == "error"]
+    remarks = [note for note in findings if note.severity != "error"]
+    code = run.status.exit_code if run.status else None
+    latest = _latest_start(run.events)
+    failed = code in (Exit.BAD_INPUT, Exit.PREFLIGHT_FAILED, Exit.TRAINING_FAILED, Exit.PEER_ABSENT)
+    if failure := run.failure:
+        # failure.json outlives a recovery, so it is the cause only if no attempt came after it.
+        kinds = [event.event for event in latest if event.event in ("failure", "attempt")]
+        fatal = failed and (kinds[-1:] == ["failure"] or (not causes and code == Exit.TRAINING_FAILED))
+        note = Note(
+            "error" if fatal else "earlier", failure.code, failure.where, failure.message, failure.fix, failure.log
+        )
+        (causes if fatal else remarks).insert(0, note)
+    if run.status and code is None and not causes:
+        return _unfinished(run, run.status.time, remarks)
+    if code in (Exit.TERMINATED, Exit.INTERRUPTED):
+        return Verdict("warning", "Stopped" + _progress(run), _what_a_new_start_does(run), [], causes + remarks)
+    if code or causes:
+        titles: dict[int | None, str] = {
+            Exit.BAD_INPUT: "Bad input",
+            Exit.TRAINING_FAILED: "Training failed" + _progress(run),
+            Exit.PEER_ABSENT: "A node is absent",
+        }
+        title = titles.get(code, "Preflight failed" if causes else "Failed")
+        detail = f"Exit code {code}." if code else ""
+        if not causes:
+            detail += " " + ((latest[-1].message if latest else "") or "The cause is on the nodes' consoles.")
+        return Verdict("error", title, detail, causes, remarks)
+    if not run.status:
+        return Verdict("warning", "No outcome is recorded", "No node has left its status here.", [], remarks)
+    return _success(run, latest[-1].mode if latest else "train", remarks)
+
+
+def headline_figures(run: Run, history: History) -> list[tuple[str, str]]:
+    figures = []
+    if state := run.state:
+        figures.append((f"nodes × workers, on {state.device.upper()}", f"{state.nnodes} × {state.nproc_per_node}"))
+    if run.steps:
+        figures.append(("last loss", f"{run.steps[-1]['loss']:.4g}"))
+    if run.evaluations:
+        figures += [(name.replace("_", " "), f"{v:.4g}") for name, v in run.evaluations[-1].items() if name != "step"]
+    if speeds := [row["tokens"] / row["seconds"] for row in run.steps if row.get("seconds") and "tokens" in row]:
+        figures.append(("tokens/s, median", f"{statistics.median(speeds):,.0f}"))
+    if state and history.seconds:
+        figures.append(("in all", duration(history.seconds)))
+        figures.append(("of it training", f"{history.training_share:.0%}"))
+        figures.append(("restart" if state.restarts == 1 else "restarts", str(state.restarts)))
+    return figures
+
+
+def _from_finding(finding: Finding) -> Note:
+    where = name_nodes(finding.nodes) if finding.nodes else ""
+    return Note(finding.severity, finding.code, where, finding.message, finding.fix)
+
+
+def _latest_start(events: list[Event]) -> list[Event]:
+    """The events since the command was last started."""
+    earlier_ends = [index for index, event in enumerate(events[:-1]) if event.event == "end"]
+    return events[earlier_ends[-1] + 1 :] if earlier_ends else events
+
+
+def _progress(run: Run) -> str:
+    total = f" of {run.state.total_steps:,}" if run.state and run.state.total_steps else ""
+    return f" at step {run.steps[-1]['step']:,.0f}{total}" if run.steps else ""
+
+
+def _what_a_new_start_does(run: Run) -> str:
+    saved = [event.step for event in run.events if event.event == "checkpoint"]
+    return f"The same command resumes from checkpoint-{saved[-1]}." if saved else "The same command starts it again."
+
+
+def _unfinished(run: Run, heard_at: float, remarks: list[Note]) -> Verdict:
+    assert run.status
+    if time.time() - heard_at < SILENT_AFTER_S or run.status.state != "running":
+        return Verdict(
+            "warning", run.status.state.capitalize() + _progress(run), f"As of {clock(heard_at)}.", [], remarks
+        )
+    detail = f"Nothing was heard after {clock(heard_at)}: the job was killed, or this is a copy of a running job."
+    return Verdict("error", "No sign of life" + _progress(run), f"{detail} {_what_a_new_start_does(run)}", [], remarks)
+
+
+def _success(run: Run, mode: str, remarks: list[Note]) -> Verdict:
+    tested = run.preflight is not None and run.preflight.coverage != "nothing tested"
+    warnings = sum(note.severity == "warning" for note in remarks)
+    detail = "The network was not tested."
+    if run.preflight and tested:
+        with_warnings = f" with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
+        detail = f"Preflight passed{with_warnings}: {run.preflight.coverage}."
+    title = {"preflight-only": "Preflight passed", "smoke": "Smoke test passed"}.get(mode)
+    if not title:
+        restarts = run.state.restarts if run.state else 0
+        title = "Finished" + _progress(run) + (f", after {restarts} restart{'s' * (restarts > 1)}" if restarts else "")
+    return Verdict("ok", title, detail, [], remarks)
