@@ -1,5 +1,6 @@
 """`python -m harness.training JOB.json`: one worker of the built-in trainer."""
 
+import gc
 import importlib
 import os
 import sys
@@ -15,6 +16,7 @@ from netprobe.errors import Exit, InputError
 def run(job: Job) -> Exit:
     try:
         emit("phase", name="load")
+        gc.disable()  # a quarter of the imports' time; `Session` turns it on again
         with stopping.importing_paddle():
             from harness.training import cpu_shims
         cpu_shims.install()

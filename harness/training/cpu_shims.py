@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle.base import core
@@ -19,7 +20,6 @@ from paddle.distributed.fleet.meta_parallel.pp_utils import p2p_communication
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_optimizer_stage2, group_sharded_stage3
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_storage import ParamStorage
 from paddle.distributed.fleet.utils import hybrid_parallel_util
-from paddle.distributed.fleet.utils.sequence_parallel_utils import AllGatherOp, ReduceScatterOp
 
 FIRST_PAIR_GROUP_ID = 1_000_000  # far above the ids that Paddle hands out
 
@@ -126,8 +126,8 @@ def _private_rendezvous() -> None:
     core.ProcessGroupGloo.create = staticmethod(create_apart)
 
 
-def _reduce_scatter() -> None:
-    """For sequence parallelism and `split_param`: an all-reduce, of which each rank keeps its part."""
+def _missing_collectives() -> None:
+    """For sequence and expert parallelism and `split_param`, made of the collectives that gloo has."""
 
     def reduce_scatter(self: Any, output: Any, tensor: Any, op: Any = core.ReduceOp.SUM, sync_op: bool = True) -> Any:
         total = tensor.detach().clone()
@@ -135,29 +135,59 @@ def _reduce_scatter() -> None:
         paddle.assign(total.split(self.size())[self.rank()], output)
         return task
 
-    core.ProcessGroupGloo.reduce_scatter_tensor = reduce_scatter
-    core.ProcessGroupGloo.reduce_scatter_tensor_on_calc_stream = reduce_scatter
+    def all_gather(self: Any, output: Any, tensor: Any) -> Any:
+        return self.all_gather_into_tensor(output, tensor.contiguous(), True)
+
+    def all_to_all(self: Any, output: Any, tensor: Any, _: Any, send_counts: Any, sync_op: bool = True) -> Any:
+        counts = paddle.empty([self.size(), self.size()], "int64")
+        task = all_gather(self, counts, paddle.to_tensor(np.array([send_counts], "int64")))
+        ends = counts.numpy().cumsum(1)
+        starts, rows = ends - counts.numpy(), tensor.numpy()
+        padded = np.zeros((1, max(ends.max(), 1), *rows.shape[1:]), rows.dtype)
+        padded[0, : len(rows)] = rows
+        gathered = paddle.empty([self.size(), *padded.shape[1:]], tensor.dtype)
+        all_gather(self, gathered, paddle.to_tensor(padded))
+        me = self.rank()
+        mine = np.concatenate([sent[starts[peer, me] : ends[peer, me]] for peer, sent in enumerate(gathered.numpy())])
+        if len(mine):
+            paddle.assign(paddle.to_tensor(mine), output)
+        return task
+
+    gloo = core.ProcessGroupGloo
+    gloo.reduce_scatter_tensor = gloo.reduce_scatter_tensor_on_calc_stream = reduce_scatter
+    gloo.all_gather_into_tensor_on_calc_stream, gloo.all_to_all_single = all_gather, all_to_all
 
 
-def _mixture_of_experts(self: Any, hidden: Any) -> tuple[Any, Any, Any, Any]:
-    """The block's routing in plain operators. Every local expert sees every token, most of them with weight zero."""
-    shape, hidden = hidden.shape, hidden.reshape([-1, hidden.shape[-1]])
-    logits = self.gate(hidden)[0]
-    probabilities = self.gate.act(logits)
-    bias = self.moe_statics.e_score_correction_bias[0].detach() if self.use_correction_bias else 0.0
-    chosen = paddle.nn.functional.one_hot((probabilities + bias).topk(self.k)[1], logits.shape[-1]).sum(1)
-    weights = probabilities * chosen
-    if self.gate.norm_gate_logits:
-        weights = weights / weights.sum(-1, keepdim=True).clip(min=self.norm_min)
-    spread = self.world_size > 1
-    tokens, all_weights = (AllGatherOp.apply(hidden), AllGatherOp.apply(weights)) if spread else (hidden, weights)
-    mine = [(index, expert) for index, expert in enumerate(self.experts) if expert is not None]
-    output = paddle.add_n([expert(tokens) * all_weights[:, index : index + 1] for index, expert in mine])
-    if spread:
-        output = ReduceScatterOp.apply(output)
-    if self.shared_experts is not None:
-        output = output + self.shared_experts(hidden)
-    return output.reshape(shape), weights, None, logits
+def _dispatch(
+    tokens: Any, weights: Any, expert_ids: Any, k: int, capacity: int, experts: int, pad: bool, **local: int
+) -> tuple[Any, ...]:
+    """`moe_gate_dispatch_partial_nosoftmaxtopk`, unpadded and dropping nothing: this rank's tokens, by expert."""
+    ids = expert_ids.numpy().ravel()
+    counts = np.bincount(ids, minlength=experts)
+    if pad or counts.max() > capacity:
+        raise NotImplementedError("on CPU, experts neither pad nor drop tokens")
+    here = (local["expert_start_index"] <= ids) & (ids < local["expert_end_index"])
+    order = np.flatnonzero(here)[np.argsort(ids[here], kind="stable")]
+    rows = np.zeros(len(ids), "int32")
+    rows[order] = np.arange(len(order))
+    sources = paddle.to_tensor((order // k).astype("int32"))
+    return (
+        paddle.gather(tokens, sources) if len(order) else tokens[:1] * 0,
+        weights * paddle.to_tensor(here.reshape(-1, k), weights.dtype),
+        paddle.to_tensor(rows.reshape(-1, k).T.copy()),
+        sources,
+        paddle.to_tensor(counts),
+        paddle.to_tensor(np.bincount(ids[here], minlength=experts)),
+    )
+
+
+def _expert_of_each_row(_: Any, counts: list[int], local_experts: int) -> list[Any]:
+    experts = np.repeat(np.arange(len(counts), dtype="int32"), counts)
+    return [paddle.to_tensor(part) for part in np.divmod(experts, local_experts)]
+
+
+def _combine(outputs: Any, weights: Any, rows: Any) -> Any:
+    return (paddle.gather(outputs, rows.flatten()).reshape([*rows.shape, -1]) * weights.unsqueeze(-1)).sum(1)
 
 
 def _is_cpu_build() -> bool:
@@ -165,17 +195,29 @@ def _is_cpu_build() -> bool:
 
 
 def install_experts() -> None:
-    """paddleformers dispatches tokens to experts with fused operators that have no CPU kernels."""
-    if _is_cpu_build():
-        modeling = importlib.import_module("paddleformers.transformers.ernie4_5_moe.modeling")
-        modeling.Ernie4_5_MoeSparseMoeBlock.forward = _mixture_of_experts
+    """The fused operators of paddleformers' MoE layer, which have no CPU kernels."""
+    if not _is_cpu_build():
+        return
+    from paddleformers.nn.moe import moe_allgather_layer, moe_alltoall_layer, topk_gate
+
+    moe_allgather_layer.moe_gate_dispatch_partial_nosoftmaxtopk = _dispatch
+    moe_allgather_layer.build_src_rank_and_local_expert_id = _expert_of_each_row
+    moe_allgather_layer.expand_modality_expert_id = lambda expert_ids, **_: expert_ids.detach()
+    moe_allgather_layer.get_async_loader = lambda: None
+    moe_allgather_layer.async_offload = lambda tensor, loader: (tensor, None)
+    moe_alltoall_layer.combining = _combine
+    # Paddle's own plain versions, which it uses on XPU.
+    for name in ("cal_aux_loss", "int_bincount"):
+        setattr(
+            topk_gate, name, getattr(importlib.import_module(f"paddle.incubate.nn.functional.{name}"), f"math_{name}")
+        )
 
 
 @functools.cache
 def install() -> None:
     if not _is_cpu_build():
         return
-    _reduce_scatter()
+    _missing_collectives()
     _device_calls()
     _tensor_parallel_operators()
     _pipeline_transfers()

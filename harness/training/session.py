@@ -1,5 +1,7 @@
 """What every engine does around its steps: report them, notice a loss that is not finite, and agree when to stop."""
 
+import faulthandler
+import gc
 import math
 import time
 
@@ -22,6 +24,12 @@ class Session:
         self.stopping = False
         """Some rank has had SIGTERM. It turns true on all ranks at once."""
         self._started = time.monotonic()
+        # The libraries are imported by now, and their objects never become garbage.
+        gc.freeze()
+        gc.enable()
+        # Importing either library resets the signal handlers, and a segfault would then leave no stack.
+        faulthandler.disable()
+        faulthandler.enable()
 
     def begin(self) -> None:
         self.ranks.meet()

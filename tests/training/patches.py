@@ -109,5 +109,5 @@ def stage_3_slices_not_averaged():
     del trainer._Hooks.on_optimizer_begin
 
 
-def dies_before_the_evaluation():
-    finetuning.Finetuning._evaluate = lambda self: signal.raise_signal(signal.SIGKILL)
+def segfaults_before_the_evaluation():
+    finetuning.Finetuning._evaluate = lambda self: signal.raise_signal(signal.SIGSEGV)

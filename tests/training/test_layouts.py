@@ -115,9 +115,10 @@ def test_stage_2_then_stage_3_beside_dp(wide, reference, run_dir):
 
 
 @slow
-def test_three_stages_with_scaled_rope(reference, tmp_path, run_dir):
+def test_three_stages_with_scaled_rope_and_a_fused_head(reference, tmp_path, run_dir):
     task = Task.write(tmp_path, num_hidden_layers=4, rope_scaling={"rope_type": "linear", "factor": 4.0})
-    task.run(run_dir, "parallel.pp=3", workers=3)
+    logits_in_parts = ["model.config.use_fused_head_and_loss_fn=true", "model.config.loss_subbatch_sequence_length=32"]
+    task.run(run_dir, "parallel.pp=3", *logits_in_parts, workers=3)
     reference.check(task, run_dir)
 
 

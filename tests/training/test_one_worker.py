@@ -77,11 +77,22 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_resumes_once_there_is_room(de
 
 @pytest.mark.slow
 def test_a_run_that_died_after_its_last_checkpoint_only_evaluates_and_exports(dense, reference, run_dir):
-    dense.run(run_dir, *patched("dies_before_the_evaluation"), code=4)
+    dense.run(run_dir, *patched("segfaults_before_the_evaluation"), code=4)
+    assert "in _evaluate_or_end" in (run_dir / "node-0/worker-0.log").read_text(), "the Python stack is missing"
     before = steps_of(run_dir)
     dense.run(run_dir)
     assert steps_of(run_dir) == before
     reference.check(dense, run_dir)
+
+
+@pytest.mark.slow
+def test_router_losses_change_the_gradient_but_not_the_reported_loss(moe, tmp_path):
+    moe.run(tmp_path / "off", "train.max_steps=1")
+    console = moe.run(tmp_path / "on", "train.max_steps=1", "model.config.router_aux_loss_coef=10.0")
+    assert "router losses" in console
+    off, on = steps_of(tmp_path / "off")[0], steps_of(tmp_path / "on")[0]
+    assert on["loss"] == off["loss"]
+    assert on["grad_norm"] != pytest.approx(off["grad_norm"], rel=0.01)
 
 
 @pytest.mark.slow

@@ -130,8 +130,6 @@ def _setting_problems(recipe: Recipe, shape: Shape) -> list[str]:
         problems.append(f"model.dtype: Paddle cannot train in {model.dtype} on CPU; use auto or float32")
     if shape.device == "cpu" and model.attention == "flashmask":
         problems.append("model.attention: flashmask has no CPU kernel; use auto or eager")
-    if shape.device == "cpu":
-        problems += [f"model.config.{key}: it has no CPU kernel" for key in _ROUTER_LOSSES if model.config.get(key)]
     float32 = model.dtype == "float32" or shape.device == "cpu"
     problems += [
         f"train.extra.{key}: it needs model.dtype bfloat16 or float16 on XPU; leave it out"

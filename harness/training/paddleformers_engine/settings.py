@@ -140,6 +140,7 @@ def model_settings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> dict
         "pipeline_model_parallel_size": parallel.pp,
         "sequence_parallel": sequence_parallel,
         **(_RECOMPUTE if recipe.train.recompute else {}),
+        "recompute_use_reentrant": True,  # as in the vendor's recipes
         # The multi-token head is for speculative decoding. It is exported as it came.
         "num_nextn_predict_layers": 0,
     }
