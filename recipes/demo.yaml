@@ -19,12 +19,12 @@ data:
   max_length: 96
 
 train:
-  max_steps: 120
+  max_steps: 90
   global_batch_size: 8
   micro_batch_size: 4
   learning_rate: 6e-3
   warmup_steps: 10
-  eval_steps: 40
+  eval_steps: 30
   sample_prompts:
     - What is the capital of France?
     - 中国的首都是哪里？

@@ -63,7 +63,10 @@ class ChatTokenizer:
     def render(self, conversation: Conversation) -> list[list[str]]:
         """The text of a conversation's examples (usually one), in which only the template spells special tokens."""
         messages, trained, tools = conversation
-        return self._template.split(Conversation(self._defuse(messages), trained, tools and self._defuse(tools)))
+        plain = (len(message) == 2 and not self._special.search(message["content"]) for message in messages)
+        if tools or not all(plain):
+            conversation = Conversation(self._defuse(messages), trained, self._defuse(tools))
+        return self._template.split(conversation)
 
     def encode(self, examples: list[list[str]]) -> list[Parts]:
         """Many examples at once: the tokenizers spread a batch over the cores, and repeated text is tokenised once."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from harness.data.conversations import Conversation, Message
@@ -51,18 +52,19 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
+        self._variables = {**environment.globals, **named_tokens(settings), "raise_exception": _refuse}
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{self._file}: line {error.lineno} of the chat template: {error.message}") from None
-        self._variables = {**environment.globals, **named_tokens(settings), "raise_exception": _refuse}
         self._ignored = self._find_ignored()
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool) -> str:
         variables = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
         try:
-            # `shared` spares Jinja a merge of its globals, which takes as long as a short template does.
-            return "".join(self._template.root_render_func(self._template.new_context(variables, shared=True)))
+            # `Template.render` merges its globals each time, which takes as long as a short template does.
+            context = Context(self._template.environment, variables, None, self._template.blocks)
+            return "".join(self._template.root_render_func(context))
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             raise BadRecord(f"the chat template in {self._file} cannot render this record: {error}") from None
 

@@ -5,10 +5,13 @@ from pathlib import Path
 from harness.data.vocabulary import named_tokens, tokenizer_settings
 from netprobe.errors import InputError
 
+# PaddleNLP, unlike transformers, makes a word of each of these: ￥5 is two words.
+_SYMBOL = r"[\p{S}²º〇µØŋƱ]"
+
 
 class WordPiece:
     def __init__(self, folder: Path) -> None:
-        from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+        from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
         file, settings = folder / "vocab.txt", tokenizer_settings(folder)
         if any(folder.glob("*.model")):
@@ -27,7 +30,10 @@ class WordPiece:
         # Without added tokens, text that spells [SEP] stays text.
         self._tokenizer = Tokenizer(models.WordPiece(ids, unk_token=names["unk_token"]))
         self._tokenizer.normalizer = normalizers.BertNormalizer(lowercase=settings.get("do_lower_case", True))
-        self._tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        splits = [pre_tokenizers.BertPreTokenizer()]
+        if not str(settings.get("tokenizer_class")).startswith("Bert"):
+            splits.append(pre_tokenizers.Split(Regex(_SYMBOL), "isolated"))
+        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splits)
         self._tokenizer.decoder = decoders.WordPiece()
 
     def encode(self, texts: list[str]) -> list[list[int]]:

@@ -11,9 +11,9 @@ from netprobe.files import write_json
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>", "<|begin_of_sentence|>", "<|end_of_sentence|>"]
 CHAT_TEMPLATE = (
     "<|begin_of_sentence|>{% for turn in messages %}"
-    "{% if turn.role == 'system' %}{{ turn.content + '\\n' }}"
-    "{% elif turn.role == 'user' %}{{ 'User: ' + turn.content + '\\n' }}"
-    "{% elif turn.role == 'assistant' %}Assistant: {{ turn.content }}<|end_of_sentence|>{% endif %}"
+    "{% if turn['role'] == 'system' %}{{ turn['content'] + '\\n' }}"
+    "{% elif turn['role'] == 'user' %}{{ 'User: ' + turn['content'] + '\\n' }}"
+    "{% elif turn['role'] == 'assistant' %}Assistant: {{ turn['content'] }}<|end_of_sentence|>{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}Assistant: {% endif %}"
 )
 BASE_SIZE = len(SPECIAL_TOKENS) + 256

@@ -1,0 +1,83 @@
+"""Each layout against the same finetuning in PyTorch, on pairs and single texts of unequal length."""
+
+import csv
+import json
+import random
+import shutil
+
+import pytest
+from sklearn.metrics import accuracy_score, f1_score
+
+from harness.recipe.training import Train
+from harness.starter.tiny_encoder import write_tiny_encoder
+from harness.training.paddlenlp_engine.settings import learning_rate
+from tests.paddlenlp.rig import ask, last_evaluation, needs_paddlenlp, run, steps_of
+from tests.rigs.commands import REFERENCE_PYTHON
+
+pytestmark = [pytest.mark.paddle, needs_paddlenlp, pytest.mark.xdist_group("ernie3-layouts")]
+
+# Clipping is active, and the large epsilon keeps AdamW from amplifying rounding errors.
+TRAIN = {
+    "max_steps": 4,
+    "global_batch_size": 8,
+    "learning_rate": 0.01,
+    "min_learning_rate": 0.002,
+    "weight_decay": 0.1,
+    "adam_epsilon": 0.001,
+    "max_grad_norm": 0.7,
+    "save_steps": 2,
+}
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    if not REFERENCE_PYTHON.exists():
+        pytest.skip("needs .venv-reference, which `make test` sets up")
+    folder, chance = tmp_path_factory.mktemp("task"), random.Random(0)
+    write_tiny_encoder(folder / "base", corpus=["好坏"], hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    for name, count in (("train", 19), ("eval", 11)):  # The last batches are short: some ranks get only filling.
+        texts = ["".join(chance.choices("好坏 ab", k=chance.randint(1, 9))) + "." for _ in range(2 * count)]
+        rows = [(texts.pop(), texts.pop() if n % 3 else "", chance.choice("abc")) for n in range(count)]
+        with (folder / f"{name}.csv").open("w", encoding="utf-8") as file:
+            csv.writer(file).writerows([("text_a", "text_b", "label"), *rows])
+    data = {"train": "train.csv", "eval": "eval.csv", "shuffle": False}
+    recipe = {"model": {"path": "base"}, "data": data, "train": TRAIN, "recovery": {"max_restarts": 0}}
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    return folder, ask("reference", "start", folder, cwd=folder, python=REFERENCE_PYTHON)
+
+
+def finetune(task, tmp_path, overrides):
+    folder, expected = task
+    run("harness.run", folder / "recipe.yaml", f"output_dir={tmp_path}/run", *overrides.split(), cwd=tmp_path)
+    assert steps_of(tmp_path / "run") == [pytest.approx(step, rel=1e-4) for step in expected["steps"]]
+    labels, predictions = expected["evaluation"]["labels"], expected["evaluation"]["predictions"]
+    figures = last_evaluation(tmp_path / "run")
+    assert figures["eval_loss"] == pytest.approx(expected["evaluation"]["loss"], abs=2e-5)
+    assert figures["eval_accuracy"] == pytest.approx(accuracy_score(labels, predictions))
+    assert figures["eval_f1"] == pytest.approx(f1_score(labels, predictions, average="macro"))
+
+
+def test_sharding_stage_3_trains_as_pytorch_does_and_transformers_loads_the_model(task, tmp_path):
+    finetune(task, tmp_path, "parallel.sharding=2 parallel.sharding_stage=3 train.micro_batch_size=2 --local-nodes 2")
+    loaded = ask("reference", "load", task[0], tmp_path / "run/model", cwd=tmp_path, python=REFERENCE_PYTHON)
+    assert loaded["loss"] == pytest.approx(task[1]["evaluation"]["loss"], abs=2e-5)
+
+
+@pytest.mark.slow
+def test_dp_and_sharding_together_and_a_resume_in_other_layouts(task, tmp_path):
+    finetune(task, tmp_path, "parallel.sharding=2 cluster.nproc_per_node=2 --local-nodes 2")
+    for layout in (
+        "parallel.sharding=2 parallel.sharding_stage=2 --local-nodes 2",
+        "train.recompute=true --local-nodes 2",
+    ):
+        shutil.rmtree(tmp_path / "run/checkpoint-4")
+        shutil.rmtree(tmp_path / "run/model")
+        finetune(task, tmp_path, layout)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"), [("constant", [0, 4, 8, 8, 8]), ("linear", [0, 4, 8, 6, 4]), ("cosine", [0, 4, 8, 6.5, 3.5])]
+)
+def test_the_learning_rate_warms_up_and_falls_to_its_floor(schedule, rates):
+    train = Train(learning_rate=8, min_learning_rate=2, warmup_steps=2, lr_schedule=schedule)
+    assert [learning_rate(train, 5, done) for done in range(5)] == pytest.approx(rates)
