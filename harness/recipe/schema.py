@@ -10,6 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from harness.recipe.cluster import Cluster, Network, Recovery
 from harness.recipe.data import Data
 from harness.recipe.fields import Section
+from harness.recipe.kubernetes import Kubernetes
+from harness.recipe.slurm import Slurm
 from harness.recipe.training import Model, Parallel, Train
 
 RECIPE_VERSION = 1
@@ -60,6 +62,8 @@ class Recipe(Section):
     command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_split_words)] | None = None
     """Your own script, run once for each worker, in place of `model`, `data` and `train`. No shell reads it."""
     recovery: Recovery = Field(default_factory=Recovery)
+    kubernetes: Kubernetes = Field(default_factory=Kubernetes)
+    slurm: Slurm = Field(default_factory=Slurm)
 
     @property
     def run_dir(self) -> Path:

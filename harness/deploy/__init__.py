@@ -1,0 +1,6 @@
+"""From a recipe to what a scheduler takes. The text is returned, and warnings go to stderr."""
+
+from harness.deploy.kubernetes import kubernetes_manifests
+from harness.deploy.slurm import slurm_script
+
+__all__ = ["kubernetes_manifests", "slurm_script"]

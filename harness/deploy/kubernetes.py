@@ -1,0 +1,138 @@
+"""`python -m harness k8s`: an Indexed Job, and the objects that it needs."""
+
+import base64
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.deploy.pod import CONTAINER, Deployment, Manifest, pod_template, without_empty
+from harness.deploy.storage import RECIPE_FILE, plan_storage
+from harness.deploy.target import checked_shape, digest, object_name, warn
+from harness.deploy.yaml_text import to_yaml
+from harness.recipe.load import load_recipe
+from netprobe.errors import Exit, InputError
+from netprobe.redact import Redactor
+
+MAX_APPLIED_BYTES = 250 * 2**10
+
+
+def kubernetes_manifests(
+    recipe_path: Path | str, overrides: Iterable[str] = (), image: str | None = None, preflight_only: bool = False
+) -> str:
+    recipe = load_recipe(recipe_path, [*overrides, *([] if image is None else [f"kubernetes.image={image}"])])
+    site = recipe.kubernetes
+    if not site.image:
+        raise InputError("give the image with --image or kubernetes.image; docker/Dockerfile builds one")
+    if site.host_network and site.multus_networks:
+        raise InputError("kubernetes.multus_networks: a pod on the host network gets no further NICs; use one of them")
+    shape = checked_shape(recipe, site.cards)
+    if shape.device == "xpu" and site.cards and site.cards < shape.nproc_per_node:
+        raise InputError(f"kubernetes.cards: {shape.nproc_per_node} workers need a card each; ask for as many")
+    name = object_name(recipe.name, preflight_only)
+    job = Deployment(name, site.image, recipe, shape, plan_storage(recipe, preflight_only), preflight_only)
+    text = to_yaml(*_objects(job))
+    warn([*job.storage.warnings, *_network_warnings(job)])
+    return text
+
+
+def _objects(job: Deployment) -> Iterator[Manifest]:
+    site = job.recipe.kubernetes
+    values, secrets = _pod_recipe(job)
+    files = {key: _base64(content) for key, content in job.storage.carried.items()}
+    content = without_empty(data={RECIPE_FILE: to_yaml(values)}, binaryData=files)
+    if len(json.dumps(content)) > MAX_APPLIED_BYTES:
+        raise InputError("this recipe is too large for a ConfigMap under `kubectl apply` (250 KiB); shorten it")
+    # Named by content: applying an edited recipe must not change a running job under its pods.
+    config_map, env_secret = f"{job.name}-{digest(json.dumps(content))}", f"{job.name}-env" if secrets else None
+    yield _object(job, "v1", "ConfigMap", config_map, immutable=True, **content)
+    if env_secret:
+        yield _object(job, "v1", "Secret", env_secret, data={k: _base64(os.fsencode(v)) for k, v in secrets.items()})
+    # Pod 0's name must resolve before any pod is ready.
+    service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": job.labels}
+    yield _object(job, "v1", "Service", spec=service | {"ports": [{"name": "master", "port": site.master_port}]})
+    if site.network_policy:
+        yield _object(job, "networking.k8s.io/v1", "NetworkPolicy", spec=_network_policy(job))
+    if site.volcano_queue:
+        group = {"minMember": job.shape.nnodes, "queue": site.volcano_queue}
+        yield _object(job, "scheduling.volcano.sh/v1beta1", "PodGroup", spec=group)
+    yield _object(job, "batch/v1", "Job", spec=_job_spec(job) | {"template": pod_template(job, config_map, env_secret)})
+
+
+def _object(job: Deployment, api_version: str, kind: str, name: str | None = None, **body: Any) -> Manifest:
+    metadata = without_empty(name=name or job.name, namespace=job.recipe.kubernetes.namespace, labels=job.labels)
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+
+
+def _pod_recipe(job: Deployment) -> tuple[dict[str, Any], dict[str, str]]:
+    """The recipe for the ConfigMap, and the variables that must not stand in one."""
+    values = dict(job.storage.values)
+    cluster = {key: value for key, value in values.get("cluster", {}).items() if key != "master"}
+    # With `auto`, a pod that got no cards would train on its CPU.
+    values["cluster"] = cluster | {"nnodes": job.shape.nnodes, "device": job.shape.device}
+    redactor = Redactor()
+    secrets = {
+        name: value for name, value in job.recipe.env.items() if value and redactor.variable(name, value) != value
+    }
+    if secrets:
+        values["env"] = {name: value for name, value in job.recipe.env.items() if name not in secrets}
+    return values, secrets
+
+
+def _job_spec(job: Deployment) -> Manifest:
+    site, nnodes = job.recipe.kubernetes, job.shape.nnodes
+    retries = 0 if job.preflight_only else site.retries
+
+    def on_exit(action: str, *codes: Exit) -> Manifest:
+        values = [int(code) for code in codes]
+        return {"action": action, "onExitCodes": {"containerName": CONTAINER, "operator": "In", "values": values}}
+
+    rules = [
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        # One eviction makes every node save and exit, but only the evicted pod carries the condition.
+        on_exit("Ignore", Exit.TERMINATED),
+        on_exit("FailJob", Exit.BAD_INPUT, Exit.PREFLIGHT_FAILED, Exit.TRAINING_FAILED),
+        on_exit("Count", Exit.PEER_ABSENT),
+    ]
+    # The Job's delay before new pods doubles with each failed pod, ignored ones too, so one eviction among eight
+    # would idle all cards for ten minutes. For each index it doubles once.
+    per_pod = {"backoffLimitPerIndex": retries, "maxFailedIndexes": 0} if site.backoff_per_pod else {}
+    return {
+        "completionMode": "Indexed",
+        "completions": nnodes,
+        "parallelism": nnodes,
+        "backoffLimit": retries * nnodes,
+        **per_pod,
+        "podFailurePolicy": {"rules": rules},
+    }
+
+
+def _network_policy(job: Deployment) -> Manifest:
+    """The collectives choose their own ports, so all are open between the job's pods."""
+    own = [{"podSelector": {"matchLabels": job.labels}}]
+    ports = [{"protocol": "UDP", "port": 53}, {"protocol": "TCP", "port": 53}]
+    if job.recipe.model and not os.path.isabs(job.recipe.model.path):
+        ports.append({"protocol": "TCP", "port": 443})
+    return {
+        **own[0],
+        "policyTypes": ["Ingress", "Egress"],
+        "ingress": [{"from": own}],
+        "egress": [{"to": own}, {"ports": ports}],
+    }
+
+
+def _network_warnings(job: Deployment) -> Iterator[str]:
+    site = job.recipe.kubernetes
+    if site.host_network and site.network_policy:
+        yield "kubernetes.network_policy: most network plugins do not apply a policy to pods on the host network."
+    wants_rdma = job.shape.device == "xpu" and job.shape.nnodes > 1 and job.recipe.network.rdma != "off"
+    if wants_rdma and not (site.host_network or site.multus_networks or site.pod_patch):
+        yield (
+            "RoCE needs an address on each rail, and a pod on the cluster's network usually has none. Unless your "
+            "cluster adds them, set kubernetes.host_network=true or kubernetes.multus_networks."
+        )
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()

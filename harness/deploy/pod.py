@@ -1,0 +1,149 @@
+"""The template of a job's pods."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from harness.deploy.patch import merge
+from harness.deploy.storage import RECIPE_FILE, RECIPE_FOLDER, Storage
+from harness.deploy.target import seconds_to_stop
+from harness.job import Shape
+from harness.recipe.schema import Recipe
+from netprobe.errors import InputError
+
+CONTAINER = "harness"
+DEFAULT_TOKEN_SECRET = "fleet-harness"
+
+Manifest = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Deployment:
+    name: str
+    image: str
+    recipe: Recipe
+    shape: Shape
+    storage: Storage
+    preflight_only: bool
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"app.kubernetes.io/name": "fleet-harness", "app.kubernetes.io/instance": self.name}
+
+
+def without_empty(**fields: Any) -> Manifest:
+    return {name: value for name, value in fields.items() if value}
+
+
+def pod_template(job: Deployment, config_map: str, env_secret: str | None) -> Manifest:
+    site = job.recipe.kubernetes
+    apart = {"labelSelector": {"matchLabels": job.labels}, "topologyKey": "kubernetes.io/hostname"}
+    spec = {
+        "restartPolicy": "Never",
+        "subdomain": job.name,
+        "terminationGracePeriodSeconds": seconds_to_stop(job.recipe),
+        # The pause container becomes PID 1 and reaps orphans, whatever the image.
+        "shareProcessNamespace": True,
+        "enableServiceLinks": False,
+        "automountServiceAccountToken": False,
+        "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}},
+        **without_empty(
+            hostNetwork=site.host_network,
+            dnsPolicy=site.host_network and "ClusterFirstWithHostNet",
+            schedulerName=site.volcano_queue and "volcano",
+            nodeSelector=site.node_selector,
+            imagePullSecrets=site.image_pull_secret and [{"name": site.image_pull_secret}],
+        ),
+        "containers": [_container(job, env_secret)],
+        "volumes": [
+            {"name": "harness-recipe", "configMap": {"name": config_map, "defaultMode": 0o555}},
+            {"name": "harness-shm", "emptyDir": {"medium": "Memory", "sizeLimit": site.shm_size}},
+            *job.storage.volumes,
+        ],
+    }
+    return _patched({"metadata": _metadata(job), "spec": spec}, job)
+
+
+def _metadata(job: Deployment) -> Manifest:
+    site = job.recipe.kubernetes
+    # A mesh's proxy closes idle connections, and keeps a finished pod alive.
+    labels = job.labels | {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"}
+    annotations = {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}
+    if site.multus_networks:
+        annotations["k8s.v1.cni.cncf.io/networks"] = ",".join(site.multus_networks)
+    if site.volcano_queue:
+        annotations["scheduling.k8s.io/group-name"] = job.name
+        annotations["scheduling.volcano.sh/queue-name"] = site.volcano_queue
+    return {"labels": labels, "annotations": annotations}
+
+
+def _container(job: Deployment, env_secret: str | None) -> Manifest:
+    site = job.recipe.kubernetes
+    return without_empty(
+        name=CONTAINER,
+        image=job.image,
+        command=["python", "-m", "harness.run"],
+        args=[f"{RECIPE_FOLDER}/{RECIPE_FILE}", *["--preflight-only"] * job.preflight_only],
+        workingDir=job.storage.working_dir,
+        env=_environment(job),
+        envFrom=env_secret and [{"secretRef": {"name": env_secret}}],
+        # On the host network the scheduler keeps pods with the same port apart.
+        ports=[{"name": "master", "containerPort": site.master_port}],
+        resources=_resources(job),
+        securityContext={"capabilities": {"add": ["IPC_LOCK"]}, **without_empty(privileged=site.privileged)},
+        terminationMessagePolicy="FallbackToLogsOnError",
+        volumeMounts=[
+            {"name": "harness-recipe", "mountPath": RECIPE_FOLDER, "readOnly": True},
+            {"name": "harness-shm", "mountPath": "/dev/shm"},
+            *job.storage.mounts,
+        ],
+    )
+
+
+def _environment(job: Deployment) -> list[Manifest]:
+    site = job.recipe.kubernetes
+    values = {
+        "NNODES": str(job.shape.nnodes),
+        "MASTER_ADDR": f"{job.name}-0.{job.name}",
+        "MASTER_PORT": str(site.master_port),
+        "HARNESS_JOB_ID": job.name,
+        **job.storage.env,
+    }
+    index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
+    token = {"name": site.token_secret or DEFAULT_TOKEN_SECRET, "key": "token", "optional": not site.token_secret}
+    return [
+        {"name": "NODE_RANK", "valueFrom": {"fieldRef": index}},
+        # Kubernetes expands $(NAME) in a value, and reads $$ as $.
+        *({"name": name, "value": value.replace("$", "$$")} for name, value in values.items()),
+        {"name": "HARNESS_TOKEN", "valueFrom": {"secretKeyRef": token}},
+    ]
+
+
+def _resources(job: Deployment) -> Manifest:
+    site, shape = job.recipe.kubernetes, job.shape
+    on_xpu = shape.device == "xpu"
+    devices = {site.card_resource: site.cards or shape.nproc_per_node} if on_xpu else {}
+    if site.rdma_resources is not None:
+        devices |= site.rdma_resources
+    elif on_xpu and shape.nnodes > 1 and job.recipe.network.rdma != "off":
+        devices["rdma/hca"] = 1
+    # No limit on cores: one throttled rank holds up all the others.
+    return without_empty(
+        requests=without_empty(cpu=site.cpu, memory=site.memory), limits=devices | without_empty(memory=site.memory)
+    )
+
+
+def _patched(template: Manifest, job: Deployment) -> Manifest:
+    patch = job.recipe.kubernetes.pod_patch
+    for key, value in patch.items():
+        if key not in ("metadata", "spec") or not isinstance(value, dict):
+            raise InputError(f"kubernetes.pod_patch.{key}: a pod has the sections metadata and spec; put it in one")
+    patched = merge(template, patch)
+    containers = patched["spec"].get("containers")
+    if not isinstance(containers, list) or not all(isinstance(each, dict) and each.get("image") for each in containers):
+        raise InputError(
+            f"kubernetes.pod_patch.spec.containers: list ours as `- name: {CONTAINER}`; any other needs an image"
+        )
+    labels = patched["metadata"].get("labels")
+    if not isinstance(labels, dict) or not job.labels.items() <= labels.items():
+        raise InputError(f"kubernetes.pod_patch: the pods find each other by {' and '.join(job.labels)}; leave them")
+    return patched

@@ -1,0 +1,67 @@
+"""What can be known of a job on a machine that will not run it."""
+
+import hashlib
+import math
+import os
+import re
+import sys
+from collections.abc import Iterable
+
+from harness import planning
+from harness.agent.inputs import resolve_shape
+from harness.job import Shape
+from harness.recipe.schema import Recipe
+from netprobe.errors import InputError
+from netprobe.records import Card, Cards
+from netprobe.redact import Redactor, printable
+
+FAREWELL_S = 60
+"""What an agent may need after `recovery.stop_timeout`, to kill what is left and write its report."""
+MAX_NAME = 52
+"""Leaves room in a 63-character host name for a pod's index, and in a pod's name for its random end."""
+
+
+def checked_shape(recipe: Recipe, cards: int | None = None) -> Shape:
+    """`cluster.device: auto` is taken to mean P800 nodes."""
+    if recipe.cluster.node_rank is not None:
+        raise InputError("cluster.node_rank: the scheduler gives each node its rank; remove it")
+    on_node = Cards([Card(index, "") for index in range(cards or 0)], on_bus=1)
+    shape = resolve_shape(recipe, recipe.cluster.nnodes or 1, on_node)
+    try:
+        warn(planning.check(recipe, shape, installed=False, files=False))
+    except InputError as error:
+        raise InputError(
+            f"{error}\nThis is for {shape.nnodes} x {shape.nproc_per_node} workers on {shape.device.upper()}: see "
+            "cluster.nnodes, cluster.nproc_per_node and cluster.device."
+        ) from None
+    return shape
+
+
+def seconds_to_stop(recipe: Recipe) -> int:
+    return math.ceil(recipe.recovery.stop_timeout) + FAREWELL_S
+
+
+def object_name(name: str, preflight_only: bool) -> str:
+    """A DNS label. A name that had to change gets a digest, so that two recipes do not become one job."""
+    suffix = "-preflight" * preflight_only
+    room = MAX_NAME - len(suffix)
+    if re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name) and len(name) <= room:
+        return name + suffix
+    plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+    plain = plain if plain[:1].isalpha() else f"job-{plain}"
+    return f"{plain[: room - 7].rstrip('-')}-{digest(name)}{suffix}"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:6]
+
+
+def data_paths(recipe: Recipe) -> list[str]:
+    if not (data := recipe.data):
+        return []
+    return [*(file.path for file in data.train + (data.eval or [])), *filter(None, [data.chat_template])]
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {printable(Redactor(os.environ).text(warning))}", file=sys.stderr)
