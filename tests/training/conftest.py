@@ -31,9 +31,8 @@ def moe(tmp_path_factory):
 @pytest.fixture(scope="session")
 def wide(tmp_path_factory):
     """Sharding stage 3 slices only what has over 2**20 elements: here the tied embedding and the fused gate and up."""
-    return Task.write(
-        tmp_path_factory.mktemp("wide"), num_hidden_layers=1, hidden_size=384, vocab_size=2736, intermediate_size=1368
-    )
+    sizes = {"num_hidden_layers": 1, "hidden_size": 384, "vocab_size": 2736, "intermediate_size": 1368}
+    return Task.write(tmp_path_factory.mktemp("wide"), **sizes, initializer_range=0.03)
 
 
 @pytest.fixture

@@ -134,7 +134,8 @@ def reply(model, prompt, tokens):
         [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True
     )
     ids = torch.tensor([tokenizer(text, add_special_tokens=False)["input_ids"]])
-    output = model.generate(ids, max_new_tokens=tokens, do_sample=False)
+    stops = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|end_of_sentence|>")]
+    output = model.generate(ids, max_new_tokens=tokens, do_sample=False, eos_token_id=stops)
     return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
 

@@ -28,8 +28,8 @@ SETTINGS = {
 BATCH, TRAIN_RECORDS = 8, 19  # an epoch's third batch is short: some ranks get only filling
 LORA = {"rank": 4, "alpha": 12}
 WITH_LORA = [f"model.lora.{key}={value}" for key, value in LORA.items()]
-PROMPT, SAMPLE_TOKENS = "3 squared", 6
-WITH_SAMPLES = f"train.sample_prompts=[{PROMPT}]"
+PROMPTS, SAMPLE_TOKENS = ("3 squared", "十二的平方是多少"), 6
+WITH_SAMPLES = f"train.sample_prompts=[{', '.join(PROMPTS)}]"
 
 
 def write_conversations(path, count, seed):
@@ -138,8 +138,9 @@ class Reference:
 
     def check_samples(self, task, run_dir, console):
         for when, model in (("before", task.folder / "base"), ("after", run_dir / "model")):
-            reply = self.ask("reply", model=model, prompt=PROMPT, tokens=SAMPLE_TOKENS)
-            assert f"{when} training: {PROMPT!r} -> {reply!r}" in console
+            for prompt in PROMPTS:
+                reply = self.ask("reply", model=model, prompt=prompt, tokens=SAMPLE_TOKENS)
+                assert f"{when} training: {prompt!r} -> {reply!r}" in console, (reply, console)
 
     def check(self, task, run_dir, **how):
         self.check_steps(task, run_dir, **how)

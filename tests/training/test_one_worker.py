@@ -43,7 +43,7 @@ def test_a_loss_that_is_not_finite_is_named_and_neither_saved_nor_retried(dense,
     save_file(weights, base / "model.safetensors")
     dense.run(run_dir, f"model.path={base}", "train.save_steps=1", "recovery.max_restarts=2", code=4)
     assert failure_of(run_dir)["code"] == "loss-not-finite"
-    assert (run_dir / "node-0/worker-0.log").read_text().count("the loss is nan at step 1") == 1
+    assert (run_dir / "node-0/worker-0.log").read_text().count("is nan at step 1") == 1
     assert not list(run_dir.glob("*checkpoint-*"))
 
 
