@@ -19,7 +19,7 @@ def describe_run(run_dir: Path) -> str:
     state = read_state(folder)
     ranks = sorted({*folder.node_ranks(), *range(state.nnodes if state else 0)})
     statuses = {rank: read_record(folder.status(rank)) for rank in ranks}
-    stage = state.state if state else "no worker was started"
+    stage: str = state.state if state else "no worker was started"
     if stage == "running" and not any(status and _is_live(status) for status in statuses.values()):
         stage = "no agent is alive; run the same command again to go on"
     rows = [["run", f"{state.name if state else folder.root.name}: {stage}"]]

@@ -162,7 +162,7 @@ class Attempt:
         lines = list(child.tail)
         if child.exit_code is None:  # it counts only if a traceback is its last word
             raised = last_traceback(lines)
-            if not raised or raised.start + len(raised.lines) < len(lines):
+            if not raised or raised.end < len(lines):
                 return None
         return classify(lines, child.exit_code, self._memory.oom_kills() > self._oom_kills)
 

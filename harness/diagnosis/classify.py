@@ -10,6 +10,10 @@ from harness.diagnosis.signatures import HOST_MEMORY_FIX, SHM_FIX, Signature, ma
 EXCERPT_LINES = 24
 _LAST_WORDS_LINES = 12
 _TRACEBACK = "Traceback (most recent call last):"
+_ASIDE = re.compile("Exception (ignored|in thread)")
+_PADDLE_SUMMARY = "Error Message Summary:"
+_HANDLED_AFTER_LINES = 30
+"""A log that goes on this long after a traceback has outlived it."""
 _CRASH_HEADERS = ("Fatal Python error:", "terminate called", "C++ Traceback (most recent call last):")
 _CRASH_SIGNALS = {
     "Segmentation fault": "SIGSEGV",
@@ -33,6 +37,7 @@ _NATIVE_FIX = "Native code crashed below this stack. If it recurs on one node, s
 @dataclass(frozen=True)
 class Raised:
     start: int
+    end: int
     exception: str
     text: str
     """The exception's line and those that follow it."""
@@ -43,30 +48,20 @@ def last_traceback(lines: list[str]) -> Raised | None:
     """Not counting those of other threads or of the clean-up, which do not end a process."""
     for start in reversed(range(len(lines))):
         prefix, found, _ = lines[start].partition(_TRACEBACK)
-        if (
-            not found
-            or prefix.endswith("C++ ")
-            or (start and re.search("Exception (ignored|in thr)", lines[start - 1]))
-        ):
+        if not found or prefix.endswith("C++ ") or (start and _ASIDE.search(lines[start - 1])):
             continue
         body = [line.removeprefix(prefix) for line in lines[start:]]  # PyTorch puts `[rank0]: ` before each line
-        end = next((index for index, line in enumerate(body) if index and line[:1].strip()), None)
-        if end is not None:
-            tail = body[end : end + _LAST_WORDS_LINES]
-            tail = tail[
-                : next((i for i, line in enumerate(tail) if re.match("Exception (ignored|in thr)", line)), None)
-            ]
-            exception = body[end].strip()
-            if exception.endswith(":"):  # Paddle puts its own summary below a C++ trace
-                exception += " " + next(
-                    (
-                        line.strip()
-                        for line in body[end:]
-                        if re.match(r"\(?\w+(Error:|\) )", line) and line.strip() != exception
-                    ),
-                    "",
-                )
-            return Raised(start, exception.strip()[:500], "\n".join([exception, *tail]), body[: end + len(tail)])
+        body = body[: next((index for index, line in enumerate(body) if _ASIDE.search(line)), None)]
+        at = next((index for index, line in enumerate(body) if index and line[:1].strip()), None)
+        if at is None:
+            continue
+        exception, details_at = body[at].strip(), at + 1
+        if exception.endswith(":") and _PADDLE_SUMMARY in body[at:]:  # the message follows a long C++ trace
+            details_at = body.index(_PADDLE_SUMMARY, at) + 2
+            exception = " ".join([exception, *(line.strip() for line in body[details_at : details_at + 3])])
+        details = body[details_at : details_at + _LAST_WORDS_LINES]
+        text = "\n".join([exception, *details])
+        return Raised(start, start + details_at + len(details), exception[:500].strip(), text, body[: at + 1] + details)
     return None
 
 
@@ -97,7 +92,7 @@ def classify(lines: list[str], exit_code: int | None, oom_killed: bool = False) 
         return _crashed(lines, name)
     raised = last_traceback(lines)
     last_words = "\n".join(lines[-_LAST_WORDS_LINES:])
-    if raised:
+    if raised and len(lines) - raised.end < (_HANDLED_AFTER_LINES if exit_code is None else len(lines)):
         known = match_signature(raised.text)
         # The libraries' own lines before a generic BKCL error say more than it does.
         earlier = match_signature("\n".join(lines[max(raised.start - 40, 0) : raised.start]))
@@ -123,6 +118,11 @@ def _crashed(lines: list[str], name: str) -> Failure:
     known = match_signature("\n".join(lines[max(start - 12, 0) : start + 4])) if name == "SIGABRT" else None
     meaning = {"SIGSEGV": " (segmentation fault)", "SIGBUS": ", most often from a full /dev/shm"}.get(name, "")
     fix = _SIGNAL_FIXES.get(name, _NATIVE_FIX)
+    # A rank that has already raised an echo often crashes while it shuts down.
+    raised = last_traceback(lines[:start])
+    if raised and raised.end >= start and name in ("SIGSEGV", "SIGABRT"):
+        earlier = match_signature(raised.text)
+        known = earlier if earlier and earlier.echo else known
     if name == "SIGPIPE":
         known = match_signature("Broken pipe")
     return _failure("worker-signal", f"was killed by {name}{meaning}", fix, excerpt, known, signal_name=name)

@@ -44,7 +44,7 @@ def _recorded_cause(folders: list[RunFolder]) -> str | None:
         return None
     state = read_state(folders[0])
     causes: list[tuple[float, bool, str]] = []
-    for folder, node in ((folder, node) for folder in folders for node in folder.node_ranks()):
+    for folder, node in [(each, node) for each in folders for node in each.node_ranks()]:
         try:
             if record := read_record(path := folder.failure(node), FAILURE_VERSION):
                 causes.append((path.stat().st_mtime, False, render_failure(decode(Failure, record))))
@@ -105,13 +105,14 @@ def _explain_logs(paths: list[Path]) -> str:
             echoes, key=lambda pair: (pair[1].signal == "SIGTERM", pair[1].code != "store-connection-cut")
         )
         suspect = (
-            f"No error ends {_names(silent)}: a rank that was killed (SIGKILL, out of memory) or stalled looks like that."
+            f"No error ends {_names(silent)}: that rank may have stalled, or been killed (out of memory)."
             if silent
             else "Add the other nodes' logs, rank 0's above all."
         )
-        return f"Cannot tell what failed first: these logs hold only echoes. {suspect}\nIn {path}:\n{render_failure(first)}"
+        verdict = f"Cannot tell what failed first: these logs hold only echoes. {suspect}"
+        return f"{verdict}\nIn {path}:\n{render_failure(first)}"
     for log in logs:
-        if re.search(STORE_NOT_LISTENING.pattern, "\n".join(log.lines[-2:])):
+        if re.search(STORE_NOT_LISTENING.pattern, "".join(log.lines[-1:])):
             waiting = STORE_NOT_LISTENING
             failure = Failure(waiting.code, None, None, waiting.meaning, waiting.fix, log=log.lines[-2:])
             return f"First cause, in {log.path}:\n{render_failure(failure)}"

@@ -82,14 +82,16 @@ class Cluster:
             for name, port in capable.items()
             if any(card.distances.get(port.device, NEAR + 1) <= NEAR for card in cards)
         }
-        plain = any(not nic.defect and not nic.loopback and not nic.bridge for nic in node.nics if nic.name not in best)
+        # Where most cards have a NIC on their own switch, a NIC that no card has there serves something else.
+        served = sum(any(card.distances.get(port.device, NEAR + 1) <= NEAR for port in near.values()) for card in cards)
+        if served * 2 > node.cards.on_bus == len(cards):
+            return near
+        # The master's address may be on a rail, but then an ordinary NIC comes before it or has the default route.
+        usable = [nic for nic in node.nics if not nic.defect and not nic.loopback and not nic.bridge]
+        first = next((nic for nic in usable if nic.default_route), usable[0] if usable else None)
         management = {
             nic.name
-            for nic in node.nics
-            if nic.name not in near and (nic.default_route or (not plain and self.carries_control(node, nic)))
+            for nic in usable
+            if nic.default_route or (first and first.name in capable and self.carries_control(node, nic))
         }
-        # Where all cards have a NIC on their own switch, a NIC that no card has there serves something else.
-        served = all(any(card.distances.get(port.device, NEAR + 1) <= NEAR for port in near.values()) for card in cards)
-        if near and served and len(cards) == node.cards.on_bus:
-            return near
-        return {name: port for name, port in capable.items() if name not in management}
+        return {name: port for name, port in capable.items() if name in near or name not in management}

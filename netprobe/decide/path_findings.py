@@ -71,7 +71,7 @@ class _Explainer:
 
     def _on_same_subnet(self, source: int, option: Option) -> bool:
         """Elsewhere, a NIC that nobody can reach may well be meant so."""
-        return any(nic.address and nic.subnet == option.nic.subnet for nic in self._cluster.nodes[source].nics)
+        return any(not nic.defect and nic.subnet == option.nic.subnet for nic in self._cluster.nodes[source].nics)
 
     def _suspects(self, paths: list[Path]) -> Iterator[tuple[str, Suspect, list[Path]]]:
         by_code: dict[str, list[Path]] = defaultdict(list)

@@ -64,7 +64,7 @@ class Pods:
         self._prefix = f"fh{os.urandom(3).hex()}"
         self.switch = f"{self._prefix}-switch"
         self.hostnames = [f"pod-{pod}" for pod in range(count)]
-        self._started = []
+        self._started, self._hosts = [], []
 
     def __enter__(self):
         if os.geteuid() or not shutil.which("ip") or not shutil.which("nft"):
@@ -84,7 +84,7 @@ class Pods:
         for running in self._started:
             running.process.kill()
             running.process.wait()
-        names = [self.switch, *map(self.namespace, range(self.count))]
+        names = [self.switch, *self._hosts, *map(self.namespace, range(self.count))]
         subprocess.run(["ip", "-force", "-batch", "-"], input="".join(f"netns del {n}\n" for n in names), text=True)
 
     def namespace(self, pod):
@@ -137,6 +137,25 @@ class Pods:
             self.ip(each, f"link set {nic} gso_max_segs 1")
         self.firewall(pod, f'iifname "{nic}" meta length > 1400 drop')
 
+    def set_mtu(self, pod, nic, mtu):
+        self.ip(pod, f"link set {nic} mtu {mtu}")
+        self._batch(self.switch, [f"link set p{pod}n{self.nics.index(nic)} mtu {mtu}"])
+
+    def behind_nat(self, pod, public, private, published_port):
+        """Puts a host between the pod's first NIC and the network, as Docker's default bridge does."""
+        host, gateway = self.namespace(f"host{pod}"), private.rpartition(".")[0] + ".1"
+        self._hosts.append(host)
+        self._batch(None, [f"netns add {host}"])
+        uplink = f"link add up{pod} master br0 up type veth peer name uplink netns {host}"
+        self._batch(self.switch, [f"link set p{pod}n0 netns {host}", uplink])
+        inside, outside = f"addr add {gateway}/24 dev p{pod}n0", f"addr add {public}/24 dev uplink"
+        self._batch(host, [inside, outside, f"link set p{pod}n0 up", "link set uplink up"])
+        self.sysctl(f"host{pod}", "net.ipv4.ip_forward=1")
+        publish = f'iifname "uplink" tcp dport {published_port} dnat to {private}'
+        self.firewall(f"host{pod}", publish, hook="prerouting", kind="nat")
+        self.firewall(f"host{pod}", 'oifname "uplink" masquerade', hook="postrouting", kind="nat")
+        self.ip(pod, f"route add default via {gateway}")
+
     def place(self, pod):
         return {"NNODES": self.count, "NODE_RANK": pod, "MASTER_ADDR": "pod-0", "MASTER_PORT": MASTER_PORT}
 
@@ -188,5 +207,14 @@ class Pods:
             steps = ("link set {nic} addrgenmode none", "addr add {address}/24 dev {nic}", "link set {nic} up")
             own = [step.format(nic=nic, address=address(pod, network)) for network, nic in networks for step in steps]
             self.ip(pod, "link set lo up", *own)
-        for pod in pods:  # the kernel reports carriers in batches, a second apart
-            wait_until(lambda pod=pod: self.inside(pod, "ip", "-br", "link").count(" UP ") == len(networks), "carriers")
+        self.settle()
+
+    def settle(self):
+        """The kernel reports carriers in batches, a second apart."""
+
+        def settled(pod):
+            links = self.inside(pod, "ip", "-br", "link").splitlines()
+            return not any(" DOWN " in link and "LOWER_UP" in link for link in links)
+
+        for pod in range(self.count):
+            wait_until(lambda pod=pod: settled(pod), "carriers")
