@@ -140,10 +140,8 @@ def _explain(hub: str, model: Model, error: Exception) -> str:
             "on ModelScope and AI Studio) and, for a private model, your token. Write a folder as ./name."
         )
     cause = " ".join(str(error).split())[:300]
-    return (
-        f"{start} ({type(error).__name__}: {cause}). If this node is offline, {by_hand}. "
-        "Otherwise try another model.hub, or a mirror in HF_ENDPOINT."
-    )
+    otherwise = "check the name" if hub == "paddlenlp" else "try another model.hub, or a mirror in HF_ENDPOINT"
+    return f"{start} ({cause or type(error).__name__}). If this node is offline, {by_hand}. Otherwise {otherwise}."
 
 
 @contextlib.contextmanager

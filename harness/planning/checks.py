@@ -29,8 +29,8 @@ def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool =
     if not recipe.model or not recipe.data:
         check_worker_count(recipe.parallel, shape)
         return []
-    if files and (faults := [*_model_faults(recipe.model), *_data_faults(recipe.data)]):
-        raise InputError("\n".join(faults))
+    if files:
+        check_files(recipe.model, recipe.data)
     folder = hub.local_folder(recipe.model)
     folder = folder if folder and (files or config_file(folder).exists()) else None
     model = find_shape(recipe.model, folder)
@@ -42,6 +42,11 @@ def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool =
         warnings += check_installation(engine if recipe.model.engine == "auto" else recipe.model.engine, shape.device)
         check_logger(recipe.train.log_to)
     return warnings
+
+
+def check_files(model: Model, data: Data) -> None:
+    if faults := [*_model_faults(model), *_data_faults(data)]:
+        raise InputError("\n".join(faults))
 
 
 def find_shape(model: Model, folder: Path | None) -> ModelShape | None:

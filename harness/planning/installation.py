@@ -49,6 +49,8 @@ def pip_line(*extras: str) -> str:
         arguments = ["-e", f"{checkout}{chosen}"]
     elif vcs := origin.get("vcs_info"):
         arguments = [f"fleet-harness{chosen} @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"]
+    elif origin.get("url", "").startswith("file:") and Path(unquote(urlsplit(origin["url"]).path)).exists():
+        arguments = [unquote(urlsplit(origin["url"]).path) + chosen]
     else:
         # pip finds the installed copy, and adds only what its extras need.
         arguments = [f"fleet-harness{chosen}"]

@@ -120,9 +120,13 @@ def check_layout(parallel: Parallel, shape: Shape, model: ModelShape | None, tra
     if not (faults := _faults(parallel, shape, model, train)):
         return
     lines = ["parallel: this layout is impossible:", *(f"  {fault}" for fault in faults)]
-    if options := nearest(workable(parallel, shape, model, train), parallel)[:SUGGESTIONS]:
-        lines.append(f"Layouts that would work on {shape.world_size} worker{'s' * (shape.world_size > 1)}:")
-        lines += [f"  {as_overrides(option, parallel)}  (dp {data_parallel(option, shape)})" for option in options]
+    for per_node in range(shape.nproc_per_node, 0, -1):
+        fewer = shape.model_copy(update={"nproc_per_node": per_node})
+        if options := nearest(workable(parallel, fewer, model, train), parallel)[:SUGGESTIONS]:
+            change = "" if fewer == shape else f" cluster.nproc_per_node={per_node}"
+            lines.append(f"Layouts that would work on {fewer.world_size} worker{'s' * (fewer.world_size > 1)}:")
+            lines += [f"  {as_overrides(one, parallel)}{change}  (dp {data_parallel(one, fewer)})" for one in options]
+            break
     if any(_worker_faults(parallel, shape)):
         lines.append("Or change the number of workers: cluster.nnodes, cluster.nproc_per_node or --local-nodes.")
     raise InputError("\n".join(lines))

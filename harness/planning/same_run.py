@@ -7,6 +7,7 @@ from harness.data.cache import file_digest
 from harness.models.config import read_shape
 from harness.models.folder import model_digest
 from harness.models.hub import is_hub_name
+from harness.planning.checks import check_files
 from harness.recipe.schema import Recipe
 
 # Listed by exception: a new key is part of the run until someone decides that it is not.
@@ -31,6 +32,7 @@ def identity(recipe: Recipe) -> dict[str, str]:
     """By recipe key. Files count by content, so nodes may mount them at different paths."""
     if not recipe.model or not recipe.data:
         return {}
+    check_files(recipe.model, recipe.data)
     values = {
         f"{section}.{key}": json.dumps(value, sort_keys=True, ensure_ascii=False)
         for section, free in _FREE_TO_CHANGE.items()

@@ -58,14 +58,17 @@ def finetune(task, tmp_path, overrides):
 
 
 def test_sharding_stage_3_trains_as_pytorch_does_and_transformers_loads_the_model(task, tmp_path):
-    finetune(task, tmp_path, "parallel.sharding=2 parallel.sharding_stage=3 train.micro_batch_size=2 --local-nodes 2")
+    layout = "parallel.sharding=2 parallel.sharding_stage=3 train.micro_batch_size=2 --local-nodes 2"
+    finetune(task, tmp_path, f"train.log_to=visualdl {layout}")
+    assert b"accuracy" in b"".join(path.read_bytes() for path in (tmp_path / "run/visualdl").iterdir())
     loaded = ask("reference", "load", task[0], tmp_path / "run/model", cwd=tmp_path, python=REFERENCE_PYTHON)
     assert loaded["loss"] == pytest.approx(task[1]["evaluation"]["loss"], abs=2e-5)
 
 
 @pytest.mark.slow
 def test_dp_and_sharding_together_and_a_resume_in_other_layouts(task, tmp_path):
-    finetune(task, tmp_path, "parallel.sharding=2 cluster.nproc_per_node=2 --local-nodes 2")
+    finetune(task, tmp_path, "train.log_to=tensorboard parallel.sharding=2 cluster.nproc_per_node=2 --local-nodes 2")
+    assert b"accuracy" in b"".join(path.read_bytes() for path in (tmp_path / "run").glob("tensorboard/events.*"))
     for layout in (
         "parallel.sharding=2 parallel.sharding_stage=2 --local-nodes 2",
         "train.recompute=true --local-nodes 2",

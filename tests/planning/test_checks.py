@@ -69,7 +69,9 @@ def test_every_suggested_layout_passes(original, degrees, stage, workers):
         check(original, *asked, workers=workers, installed=False)
     except InputError as error:
         for suggestion in re.findall(r"^  (parallel\..*?)  \(", str(error), re.MULTILINE):
-            assert check(original, *asked, *suggestion.split(), workers=workers, installed=False) == []
+            fewer = re.search(r"nproc_per_node=(\d+)", suggestion)
+            count = int(fewer[1]) if fewer else workers
+            assert check(original, *asked, *suggestion.split(), workers=count, installed=False) == []
 
 
 def test_a_command_needs_only_the_right_number_of_workers():

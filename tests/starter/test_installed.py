@@ -65,7 +65,7 @@ def test_from_a_wheel_the_demo_learns_its_replies(source, tmp_path):
     installed.run("harness", "init")
     assert "144 records" in installed.run("harness.run", "demo.yaml", "--local-nodes", 2, "--dry-run")
     refusal = installed.run("harness.run", "demo.yaml", "--local-nodes", 2, code=2)
-    assert "-m pip install 'fleet-harness[cpu,paddleformers]" in refusal
+    assert f"-m pip install '{wheel}[cpu,paddleformers]'" in refusal
 
     installed.add_extras()
     console = installed.run("harness.run", "demo.yaml", "--local-nodes", 2)

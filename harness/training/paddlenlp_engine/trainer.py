@@ -15,13 +15,19 @@ from netprobe.settings import nearest_hint
 MicroBatch = dict[str, Any]
 
 
+class _Arguments(TrainingArguments):
+    def to_sanitized_dict(self) -> dict[str, Any]:
+        """VisualDL writes a bool into an integer field, which protobuf 7 refuses."""
+        return {key: str(v) if isinstance(v, bool) else v for key, v in super().to_sanitized_dict().items()}
+
+
 def make_arguments(arguments: dict[str, Any]) -> Any:
     """This also joins the other ranks."""
     known = [field.name for field in dataclasses.fields(TrainingArguments)]
     for key in arguments:
         if key not in known:
             raise InputError(f"train.extra.{key}: not an argument of PaddleNLP's Trainer{nearest_hint(key, known)}")
-    return TrainingArguments(**arguments)
+    return _Arguments(**arguments)
 
 
 class _Schedule(paddle.optimizer.lr.LRScheduler):
