@@ -34,7 +34,7 @@ def layout_of(run: Run) -> Layout | None:
     if not (state := run.state):
         return None
     degrees: dict[str, int] = {}
-    if (parallel := state.recipe.get("parallel")) and not state.recipe.get("command"):
+    if (parallel := state.recipe.get("parallel")) and not run.own_script:
         # The Trainer's order, which is not fleet's own default.
         inner = {name: parallel.get(name) or 1 for name in ("sharding", "pp", "tp")}
         degrees = {"dp": max(state.nnodes * state.nproc_per_node // math.prod(inner.values()), 1), **inner}
@@ -43,7 +43,7 @@ def layout_of(run: Run) -> Layout | None:
 
 def recipe_rows(run: Run, redactor: Redactor) -> list[tuple[str, str]]:
     recipe = redactor.values(run.state.recipe) if run.state else {}
-    unused = ("kubernetes", "slurm", *(["train"] if recipe.get("command") else []))
+    unused = ("kubernetes", "slurm", *["train"] * run.own_script)
     return list(_flatten({name: value for name, value in recipe.items() if name not in unused}))
 
 

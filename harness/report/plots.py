@@ -36,14 +36,13 @@ class _Scale(leather.Scale):
 
 
 def draw_plots(run: Run) -> list[Plot]:
-    timed = [row for row in run.steps if row.get("seconds") and "tokens" in row]
     series = {
         "Loss" + ", with evaluations as dots" * bool(run.evaluations): (
             _column(run.steps, "loss"),
             _column(run.evaluations, "eval_loss"),
         ),
         "Learning rate": (_column(run.steps, "learning_rate"), []),
-        "Tokens a second": ([(row["step"], row["tokens"] / row["seconds"]) for row in timed], []),
+        "Tokens a second": (run.speeds, []),
         "Gradient norm": (_column(run.steps, "grad_norm"), []),
     }
     return [Plot(title, _draw(thin(line), thin(dots))) for title, (line, dots) in series.items() if line or dots]

@@ -1,6 +1,5 @@
 """What a run's folder holds. Any file may be absent or damaged: a report is needed most when things went wrong."""
 
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +14,8 @@ from netprobe.report import REPORT_VERSION, Report
 T = TypeVar("T")
 Figures = dict[str, float]
 
+_LARGEST = 1e100
+"""Beyond any float32, and far enough from infinity to compute an axis."""
 SILENT_AFTER_S = 60.0
 """A running agent renews its status every few seconds."""
 
@@ -63,6 +64,16 @@ class Run:
     evaluations: list[Figures]
     unreadable: list[str]
 
+    @property
+    def own_script(self) -> bool:
+        return bool(self.state and self.state.recipe.get("command"))
+
+    @property
+    def speeds(self) -> list[tuple[float, float]]:
+        """Steps, and their tokens a second."""
+        timed = (row for row in self.steps if "tokens" in row and row.get("seconds", 0) > 1e-9)
+        return [(row["step"], row["tokens"] / row["seconds"]) for row in timed]
+
 
 def read_run(folder: RunFolder) -> Run:
     unreadable: list[str] = []
@@ -106,7 +117,7 @@ def read_run(folder: RunFolder) -> Run:
 
 
 def _finite_numbers(row: dict[str, Any]) -> Figures:
-    return {name: value for name, value in row.items() if type(value) in (int, float) and abs(value) < math.inf}
+    return {name: value for name, value in row.items() if type(value) in (int, float) and abs(value) < _LARGEST}
 
 
 def _event(row: dict[str, Any]) -> Event | None:

@@ -56,14 +56,14 @@ def history_of(run: Run) -> History:
     events = run.events
     if events and run.status and run.status.state == "running" and run.status.time > events[-1].time:
         events = [*events, Event(run.status.time, "latest")]
-    own_script = bool(run.state and run.state.recipe.get("command"))
     spans: list[Span] = []
     offsets = [0.0]
     phase: str | None = None
     for event, following in itertools.pairwise(events):
-        phase = _phase_after(event, phase, own_script)
+        phase = _phase_after(event, phase, run.own_script)
         # A preflight straight after training means that the node that keeps the timeline was killed.
-        shown = "lost" if phase == "training" and following.event in ("failure", "preflight") else phase
+        broke_off = phase == "training" and following.event in ("failure", "preflight")
+        shown = "lost" if broke_off and not run.own_script else phase  # what a script has saved is not known
         seconds = max(following.time - event.time, 0) if shown else 0
         if shown and spans and spans[-1].phase == shown:
             spans[-1] = Span(shown, spans[-1].start, spans[-1].seconds + seconds)

@@ -74,7 +74,7 @@ def headline_figures(run: Run, history: History) -> list[tuple[str, str]]:
         figures.append(("last loss", f"{run.steps[-1]['loss']:.4g}"))
     if run.evaluations:
         figures += [(name.replace("_", " "), f"{v:.4g}") for name, v in run.evaluations[-1].items() if name != "step"]
-    if speeds := [row["tokens"] / row["seconds"] for row in run.steps if row.get("seconds") and "tokens" in row]:
+    if speeds := [speed for _, speed in run.speeds]:
         figures.append(("tokens/s, median", f"{statistics.median(speeds):,.0f}"))
     if state and history.seconds:
         figures.append(("in all", duration(history.seconds)))

@@ -1,0 +1,79 @@
+"""The report in headless Chromium, which runs in a namespace without a network. Screenshots stay in tmp_path."""
+
+import html
+import json
+import re
+import sys
+from dataclasses import replace
+
+import pytest
+
+from harness.report import write_report
+from tests.deploy.programs import check, program
+from tests.report.runs import FAILURE, preflight, write_run
+from tests.rigs.commands import run_module
+
+pytestmark = [pytest.mark.deploy, pytest.mark.xdist_group("without-image")]
+
+MARKUP = '</title></pre><script>document.title = "ran"</script><img src="x.png"> {{ 7 * 7 }} 中文'
+# The report allows no script, so a page around it does the measuring.
+OBSERVER = """<!DOCTYPE html><body style="margin:0"><script>
+function look(frame) {
+  const page = frame.contentDocument, all = (selector) => [...page.querySelectorAll(selector)];
+  const box = (element) => element.getBoundingClientRect();
+  const fill = (selector) => all(selector).map((element) => frame.contentWindow.getComputedStyle(element).fill);
+  document.title = JSON.stringify({
+    title: page.title,
+    text: page.body.innerText,
+    verdictBottom: box(all("#verdict")[0]).bottom,
+    sections: all("section").map((section) => section.id),
+    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    height: page.body.scrollHeight,
+    foreign: all("script, img, iframe, [src], [href]:not([href^='data:'])").length,
+    loaded: frame.contentWindow.performance.getEntriesByType("resource").length,
+    curves: all(".plots path").map((path) => box(path).width / box(path.ownerSVGElement).width),
+    failedCells: fill(".matrices rect.error"),
+    passedCells: fill(".matrices rect.ok"),
+  });
+}
+</script><iframe src="report.html" onload="look(this)" style="border:0;width:%dpx;height:3000px"></iframe>"""
+
+
+def open_report(folder, width=1120):
+    write_report(folder)
+    (folder / "observer.html").write_text(OBSERVER % width)
+    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--no-first-run", "--disable-background-networking"]
+    flags += ["--allow-file-access-from-files", f"--user-data-dir={folder / '.browser'}", f"--window-size={width},3000"]
+    flags += [f"--screenshot={folder / 'report.png'}", "--dump-dom", (folder / "observer.html").as_uri()]
+    page = check("unshare", "--net", "--map-root-user", program("chromium"), *flags, timeout=120)
+    seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", page, re.S)[1]))
+    assert (seen["foreign"], seen["loaded"], seen["overflow"]) == (0, 0, 0)
+    return seen
+
+
+@pytest.mark.parametrize("width", [1120, 400])
+def test_a_healthy_run(tmp_path, width):
+    seen = open_report(write_run(tmp_path), width)
+    assert seen["sections"] == ["network", "cards", "environment", "ranks", "training", "timeline", "recipe"]
+    assert len(seen["curves"]) == 4 and all(0.6 < share < 1 for share in seen["curves"])
+    assert seen["passedCells"] and not seen["failedCells"]
+
+
+def test_a_real_failure_shows_its_fix_on_the_first_screen(tmp_path):
+    script = "import os, time\nassert os.environ['RANK'] == '0', os.environ['WHY']\ntime.sleep(60)"
+    job = ["--local-nodes", 2, "--", sys.executable, "-c", script]
+    assert run_module("harness.run", *job, cwd=tmp_path, env={"WHY": MARKUP}).returncode == 4
+    seen = open_report(tmp_path / "runs/job")
+    assert seen["title"] == "job: Training failed" and seen["verdictBottom"] < 700
+    assert re.search(rf"node 1.*{re.escape(MARKUP)}.*Fix:.*Network", seen["text"], re.S)
+
+
+def test_64_nodes_with_markup_in_their_text(tmp_path):
+    report = preflight(64, blocked=17)
+    report.nodes[3].env["NOTE"] = MARKUP
+    events = [(0, "preflight"), (90, "begin"), (4000, "checkpoint"), (5000, "failure"), (5200, "begin"), (20000, "end")]
+    failure = replace(FAILURE, message=MARKUP)
+    seen = open_report(write_run(tmp_path, 64, 5000, 0, events, failure, report, [f"name={MARKUP}"], restarts=1))
+    assert seen["title"].startswith(MARKUP) and seen["text"].count(MARKUP) == 4
+    assert len(seen["failedCells"]) == 63 and set(seen["failedCells"]).isdisjoint(seen["passedCells"])
+    assert seen["height"] < 3500
