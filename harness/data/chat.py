@@ -5,6 +5,7 @@ generates. ERNIE's generation prompt ends in a space, which would otherwise merg
 """
 
 import re
+import sys
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -60,13 +61,13 @@ class ChatTokenizer:
                 text += "".join(self._spellings[token] for token in run)
         return text
 
-    def render(self, conversation: Conversation) -> list[list[str]]:
+    def render(self, conversation: Conversation, enough: int = sys.maxsize) -> list[list[str]]:
         """The text of a conversation's examples (usually one), in which only the template spells special tokens."""
         messages, trained, tools = conversation
         plain = (len(message) == 2 and not self._special.search(message["content"]) for message in messages)
         if tools or not all(plain):
             conversation = Conversation(self._defuse(messages), trained, self._defuse(tools))
-        return self._template.split(conversation)
+        return self._template.split(conversation, enough)
 
     def encode(self, examples: list[list[str]]) -> list[Parts]:
         """Many examples at once: the tokenizers spread a batch over the cores, and repeated text is tokenised once."""

@@ -68,10 +68,11 @@ class ChatTemplate:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             raise BadRecord(f"the chat template in {self._file} cannot render this record: {error}") from None
 
-    def split(self, conversation: Conversation) -> list[list[str]]:
+    def split(self, conversation: Conversation, enough: int) -> list[list[str]]:
         """Each example's text as context, reply, context, reply...
 
         A template that rewrites earlier turns (dropping their reasoning, say) gives one example for each reply.
+        Turns after the first `enough` characters are not rendered: each rendering costs as much as all before it.
         """
         messages, trained, tools = conversation
         self._refuse_ignored(conversation)
@@ -90,6 +91,8 @@ class ChatTemplate:
                 so_far = ""
             examples[-1] += [prompt[len(so_far) :], whole[len(prompt) :]]
             so_far = whole
+            if len(whole) > enough:
+                break
         return examples
 
     def _find_ignored(self) -> set[str]:

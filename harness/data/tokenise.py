@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from functools import partial
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -68,7 +69,7 @@ class _Writer:
             return True
         if policy == "error":
             raise InputError(
-                f"{place}:{line}: the record has {length} tokens, and a sequence holds {limit}. "
+                f"{place}:{line}: the record has at least {length} tokens, and a sequence holds {limit}. "
                 "Shorten it, raise data.max_length, or set data.too_long to truncate or skip."
             )
         self.note("too-long", line)
@@ -90,19 +91,39 @@ def _chunks(file: TextFile, items: Iterable[Item], size: Callable[[Item], int]) 
     events.emit("progress", label=label, done=file.size, total=file.size, unit="B")
 
 
+def _enough_characters(limit: int) -> int:
+    """More text than fills a sequence. A tokenizer needs some 100 bytes a character, and a record may be 64 MiB."""
+    return max(32 * limit, 1 << 16)
+
+
+def _start(texts: list[str], enough: int) -> list[str]:
+    if sum(map(len, texts)) <= enough:
+        return texts
+    return [
+        text[: max(enough - before, 0)]
+        for text, before in zip(texts, accumulate(map(len, texts), initial=0), strict=False)
+    ]
+
+
+def _length(tokens: int, characters: int, limit: int) -> int:
+    """A record of which only the start was tokenised is too long, however few tokens that gave."""
+    return max(tokens, limit + 1) if characters > _enough_characters(limit) else tokens
+
+
 def tokenise_chat(path: str, data: Data, limit: int, tokenizer: ChatTokenizer, folder: Path) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         file, writer = stack.enter_context(open_text(path, data.encoding)), _Writer(folder, stack)
-        rendered = parse_all(path, read_conversations(file), tokenizer.render)
+        enough = _enough_characters(limit)
+        rendered = parse_all(path, read_conversations(file), partial(tokenizer.render, enough=enough))
         for chunk in _chunks(file, rendered, lambda record: sum(map(len, chain.from_iterable(record[1])))):
-            encoded = iter(tokenizer.encode([example for _, examples in chunk for example in examples]))
+            encoded = iter(tokenizer.encode([_start(example, enough) for _, examples in chunk for example in examples]))
             writer.summary["records"] += len(chunk)
             for line, examples in chunk:
                 if not examples:
                     writer.note("no-reply", line)
-                for _ in examples:
+                for example in examples:
                     parts = next(encoded)
-                    length = sum(map(len, parts))
+                    length = _length(sum(map(len, parts)), sum(map(len, example)), limit)
                     if writer.admit(path, line, length, limit, data.too_long):
                         _add_chat(writer, line, _cut(parts, limit) if length > limit else parts, length > limit)
             writer.flush()
@@ -136,14 +157,14 @@ def tokenise_labelled(path: str, data: Data, limit: int, tokenizer: WordPiece, f
     labels: dict[str, dict[str, int]] = {}
     with contextlib.ExitStack() as stack:
         file, writer = stack.enter_context(open_text(path, data.encoding)), _Writer(folder, stack)
-        records = read_labelled(file, data.columns)
+        records, enough = read_labelled(file, data.columns), _enough_characters(limit)
         for chunk in _chunks(file, records, lambda record: len(record[1].text) + len(record[1].pair or "")):
-            firsts = tokenizer.encode([record.text for _, record in chunk])
-            seconds = tokenizer.encode([record.pair or "" for _, record in chunk])
+            firsts = tokenizer.encode([record.text[:enough] for _, record in chunk])
+            seconds = tokenizer.encode([(record.pair or "")[:enough] for _, record in chunk])
             writer.summary["records"] += len(chunk)
             for (line, record), first, second in zip(chunk, firsts, seconds, strict=True):
                 markers = 3 if second else 2
-                length = len(first) + len(second) + markers
+                length = _length(len(first) + len(second) + markers, len(record.text) + len(record.pair or ""), limit)
                 if not first and not second:
                     writer.note("no-text", line)
                 elif writer.admit(path, line, length, limit, data.too_long):

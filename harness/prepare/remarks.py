@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from harness.prepare.data_sets import PreparedData
 
 _NOTES = {
-    "truncated": "too long, and truncated to {limit} tokens (data.max_length); the longest has {longest}",
-    "too-long": "too long for {limit} tokens (data.max_length), and skipped; the longest has {longest}",
+    "truncated": "too long, and truncated to {limit} tokens (data.max_length); the longest has at least {longest}",
+    "too-long": "too long for {limit} tokens (data.max_length), and skipped; the longest has at least {longest}",
     "prompt-too-long": "too long, and skipped: the prompt alone fills {limit} tokens (data.max_length)",
     "no-reply": "skipped: no reply to train on",
     "no-text": "skipped: no text",

@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 
 import numpy as np
@@ -105,10 +106,17 @@ def test_long_records_can_be_skipped_or_refused(tmp_path, chat_model, warnings):
     job = prepared_job(tmp_path, chat_model, data={"max_length": OVERHEAD + 6, "too_long": "skip"})
     assert replies(chat_model, epoch(job)) == ["fits"]
     assert "2 of 5 records too long" in warnings[0]
-    with pytest.raises(InputError, match=rf"train\.jsonl:2: the record has {OVERHEAD + 11} tokens"):
+    with pytest.raises(InputError, match=rf"train\.jsonl:2: the record has at least {OVERHEAD + 11} tokens"):
         prepared_job(tmp_path, chat_model, data={"max_length": OVERHEAD + 6, "too_long": "error"})
     with pytest.raises(InputError, match=r"(?s)no record is left.*prompt alone"):
         prepared_job(tmp_path, chat_model, data={"max_length": 4})
+
+
+def test_only_the_start_of_a_huge_record_is_tokenised(tmp_path, chat_model, warnings):
+    write_records(tmp_path / "train.jsonl", [chat("a", "b" * 20_000_000), chat(*["c" * 500] * 20_000)])
+    job = prepared_job(tmp_path, chat_model, data={"max_length": 600, "shuffle": False})
+    assert replies(chat_model, epoch(job)) == ["b" * (600 - OVERHEAD), "c" * (101 - OVERHEAD)]
+    assert re.search(r"2 of 2 records too long, and truncated .* at least 6\d{4} ", warnings[0])
 
 
 def test_healthy_data_gets_no_warning(tmp_path, chat_model, warnings):

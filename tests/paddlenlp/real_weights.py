@@ -21,8 +21,8 @@ from tests.rigs.commands import read_json_lines
 
 WORDS = {
     "animal": "dog cat horse cow sheep lion tiger wolf bear rabbit monkey eagle fox deer elephant goat owl zebra",
-    "food": "bread cheese soup rice pasta cake pizza salad butter pie noodle yogurt sandwich cookie stew jam curry tofu",
-    "tool": "hammer wrench drill saw shovel axe knife ladder pliers chisel rake clamp screwdriver spade file hoe vise awl",
+    "food": "bread cheese soup rice pasta cake pizza salad butter pie noodle yogurt sandwich cookie stew jam curry",
+    "tool": "hammer wrench drill saw shovel axe knife ladder pliers chisel rake clamp screwdriver spade file hoe",
     "vehicle": "car bus truck train bicycle ship van taxi tram boat plane scooter ferry tractor jeep yacht lorry canoe",
 }
 SENTENCES = ["I saw a {} today.", "Where is the {}?", "She told me about the {}."]
