@@ -139,10 +139,16 @@ def reply(model, prompt, tokens):
     return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
 
+def save_again(model, folder):
+    load(model)[0].save_pretrained(folder, max_shard_size="200KB")
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     answers, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         request = json.loads(line)
-        function = {"finetune": finetune, "evaluate": evaluate, "reply": reply}[request.pop("function")]
+        function = {"finetune": finetune, "evaluate": evaluate, "reply": reply, "save_again": save_again}[
+            request.pop("function")
+        ]
         print(json.dumps(function(**request)), file=answers, flush=True)

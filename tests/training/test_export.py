@@ -101,6 +101,14 @@ def test_paddle_formats_give_the_same_weights_and_come_back_as_they_were(base, t
     assert index["metadata"]["total_size"] == sum(array.nbytes for array in after.values())
 
 
+def test_shards_that_transformers_wrote_give_the_same_weights(base, reference, tmp_path):
+    reference.ask("save_again", model=base, folder=tmp_path / "saved")
+    ours, theirs = SourceModel(base), SourceModel(tmp_path / "saved")
+    assert len(theirs.files) > 1
+    for name in map(ours.trained_name, tensors_of(base)):
+        assert np.array_equal(ours.read(name), theirs.read(name)), name
+
+
 @pytest.mark.parametrize("stored_as", [ml_dtypes.bfloat16, np.uint16])
 def test_bfloat16_as_pytorch_and_as_paddle_store_it(base, tmp_path, stored_as):
     rounded = {name: array.astype(ml_dtypes.bfloat16) for name, array in tensors_of(base).items()}

@@ -22,7 +22,8 @@ def failure_of(run_dir):
 
 def test_a_paddle_format_model_trains_alike_and_comes_back_in_its_format(moe, reference, tmp_path, run_dir):
     base = write_paddle_format(moe.folder / "base", tmp_path / "paddle")
-    moe.run(run_dir, f"model.path={base}", "train.log_to=tensorboard")
+    console = moe.run(run_dir, f"model.path={base}", "train.log_to=tensorboard", "model.config.fuse_swiglue=false")
+    assert "model.config.fuse_swiglue is not a known setting" in console
     reference.check_steps(moe, run_dir)
     for shard in base.glob("*.safetensors"):
         before, after = load_file(shard), load_file(run_dir / "model" / shard.name)

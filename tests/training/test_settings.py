@@ -150,6 +150,13 @@ def test_what_is_untested_or_wasteful_gets_a_warning_and_the_rest_none():
     assert "16 bits" in check(device="xpu", parallel={"sharding": 2, "sharding_stage": 2})[1]
 
 
+def test_a_null_in_config_json_means_the_default():
+    config = {**MOE, "num_attention_heads": 4, "rope_theta": None, "rms_norm_eps": None, "moe_layer_end_index": None}
+    shape = Shape(device="cpu", nnodes=1, nproc_per_node=1)
+    made = settings.model_settings(Recipe(model={"path": "org/name"}), shape, config)
+    assert (made["rope_theta"], made["rms_norm_eps"], "moe_layer_end_index" in made) == (500000, 1e-5, False)
+
+
 @given(stages=st.integers(1, 16), extra=st.integers(0, 60))
 def test_stages_differ_by_one_layer_at_most_and_the_last_is_never_the_longer(stages, extra):
     counts = settings.stage_layers(Recipe(parallel={"pp": stages}), stages + extra)

@@ -47,6 +47,9 @@ class Finetuning:
         set_seed(recipe.train.seed)
 
         source = SourceModel(job.prepared["model_dir"])
+        if recipe.model.config and ranks.rank == 0:
+            for message in models.unknown_settings(recipe.model.config, source.config):
+                emit("warning", message=message)
         model_settings = settings.model_settings(recipe, job.shape, {**source.config, "head_dim": source.head_dim})
         model = models.build_model(models.make_config(model_settings, ranks.place.tp))
         if recipe.model.lora:

@@ -17,6 +17,7 @@ from harness.training.paddleformers_engine.limits import is_moe
 from harness.training.ranks import Ranks
 from harness.training.state import Weight, assign
 from netprobe.errors import InputError
+from netprobe.settings import nearest_hint
 
 
 class RotaryEmbedding(dense.Ernie4_5RotaryEmbedding):
@@ -36,13 +37,27 @@ class MoePipe(moe.Ernie4_5_MoeForCausalLMPipe):
     _rotary_emb_cls = RotaryEmbedding
 
 
+def _config_class(settings: dict[str, Any]) -> Any:
+    return moe.Ernie4_5_MoeConfig if is_moe(settings) else dense.Ernie4_5Config
+
+
 def make_config(settings: dict[str, Any], tp_rank: int) -> Any:
-    config = (moe.Ernie4_5_MoeConfig if is_moe(settings) else dense.Ernie4_5Config)(**settings)
+    config = _config_class(settings)(**settings)
     # The constructors drop some of their arguments, such as those for recompute.
     for key, value in {**settings, "tensor_parallel_rank": tp_rank}.items():
         if key not in ("moe_layer_end_index", "rope_scaling", "torch_dtype"):
             setattr(config, key, value)
     return config
+
+
+def unknown_settings(overrides: dict[str, Any], config: dict[str, Any]) -> list[str]:
+    """Warnings, since the library's config takes any key, and a few that it reads have no default there."""
+    known = [*vars(_config_class(config)()), *config, "fuse_rms_norm", "rope_scaling"]
+    return [
+        f"model.config.{key} is not a known setting of this model and may do nothing{nearest_hint(key, known)}"
+        for key in overrides
+        if key not in known
+    ]
 
 
 def build_model(config: Any) -> Any:

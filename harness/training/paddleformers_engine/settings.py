@@ -122,7 +122,8 @@ def model_settings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> dict
     assert recipe.model
     parallel, on_xpu = recipe.parallel, shape.device == "xpu"
     sequence_parallel = parallel.sequence_parallel and parallel.tp > 1
-    config = {**_ARCHITECTURE_DEFAULTS, **config, **architecture(config, recipe.model.config)}
+    given = {key: value for key, value in config.items() if value is not None}
+    config = {**_ARCHITECTURE_DEFAULTS, **given, **architecture(config, recipe.model.config)}
     # transformers 5 writes the base inside `rope_parameters`, and parts of paddleformers look only beside it.
     rope = {"rope_type": "default", **(config.get("rope_parameters") or config.get("rope_scaling") or {})}
     rope["rope_type"] = rope.pop("type", rope["rope_type"])
