@@ -1,0 +1,17 @@
+#!/bin/sh
+# Runs a recipe, netprobe, a command of `python -m harness`, or any other program.
+
+# PID 1 must reap orphans, and gets no signal for which it has no handler. tini signals its child alone,
+# which lets the agent decide when its workers save.
+if [ $$ -eq 1 ] && command -v tini >/dev/null; then
+  exec tini -- "$0" "$@"
+fi
+
+[ $# -gt 0 ] || set -- --help
+case $1 in
+  run) shift; exec python -m harness.run "$@" ;;
+  netprobe | harness) exec python -m "$@" ;;
+  init | status | report | explain | export | k8s | slurm) exec python -m harness "$@" ;;
+  *.yaml | *.yml | *.json | -* | *=*) exec python -m harness.run "$@" ;;
+  *) exec "$@" ;;
+esac

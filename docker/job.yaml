@@ -1,0 +1,177 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: ernie45-21b-sft-f7ad1b
+  labels:
+    app.kubernetes.io/name: fleet-harness
+    app.kubernetes.io/instance: ernie45-21b-sft
+immutable: true
+data:
+  recipe.yaml: |
+    name: ernie45-21b-sft
+    output_dir: /shared/runs/ernie45-21b-sft
+    cluster:
+      nnodes: 2
+      device: xpu
+    network:
+      rdma: required
+    parallel:
+      tp: 4
+      sharding: 4
+      sequence_parallel: true
+    model:
+      path: /shared/models/ERNIE-4.5-21B-A3B-PT
+    data:
+      train:
+      - path: /shared/data/train.jsonl
+      eval:
+      - path: /shared/data/eval.jsonl
+    train:
+      recompute: true
+      offload_optimizer: true
+      save_steps: 200
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: ernie45-21b-sft
+  labels:
+    app.kubernetes.io/name: fleet-harness
+    app.kubernetes.io/instance: ernie45-21b-sft
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: fleet-harness
+    app.kubernetes.io/instance: ernie45-21b-sft
+  ports:
+  - name: master
+    port: 8090
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: ernie45-21b-sft
+  labels:
+    app.kubernetes.io/name: fleet-harness
+    app.kubernetes.io/instance: ernie45-21b-sft
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  backoffLimit: 6
+  backoffLimitPerIndex: 3
+  maxFailedIndexes: 0
+  podFailurePolicy:
+    rules:
+    - action: Ignore
+      onPodConditions:
+      - type: DisruptionTarget
+        status: "True"
+    - action: Ignore
+      onExitCodes:
+        containerName: harness
+        operator: In
+        values:
+        - 143
+    - action: FailJob
+      onExitCodes:
+        containerName: harness
+        operator: In
+        values:
+        - 2
+        - 3
+        - 4
+    - action: Count
+      onExitCodes:
+        containerName: harness
+        operator: In
+        values:
+        - 75
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: fleet-harness
+        app.kubernetes.io/instance: ernie45-21b-sft
+        sidecar.istio.io/inject: "false"
+        istio.io/dataplane-mode: none
+      annotations:
+        sidecar.istio.io/inject: "false"
+        linkerd.io/inject: disabled
+    spec:
+      restartPolicy: Never
+      subdomain: ernie45-21b-sft
+      terminationGracePeriodSeconds: 360
+      shareProcessNamespace: true
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+          - labelSelector:
+              matchLabels:
+                app.kubernetes.io/name: fleet-harness
+                app.kubernetes.io/instance: ernie45-21b-sft
+            topologyKey: kubernetes.io/hostname
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      containers:
+      - name: harness
+        image: "registry.example.com/fleet-harness:0.1.0"
+        command:
+        - python
+        - "-m"
+        - harness.run
+        args:
+        - /etc/fleet-harness/recipe.yaml
+        env:
+        - name: NODE_RANK
+          valueFrom:
+            fieldRef:
+              fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"
+        - name: NNODES
+          value: "2"
+        - name: MASTER_ADDR
+          value: ernie45-21b-sft-0.ernie45-21b-sft
+        - name: MASTER_PORT
+          value: "8090"
+        - name: HARNESS_JOB_ID
+          value: ernie45-21b-sft
+        - name: HARNESS_TOKEN
+          valueFrom:
+            secretKeyRef:
+              name: fleet-harness
+              key: token
+              optional: true
+        ports:
+        - name: master
+          containerPort: 8090
+        resources:
+          limits:
+            kunlunxin.com/xpu: 8
+            rdma/hca: 1
+        securityContext:
+          capabilities:
+            add:
+            - IPC_LOCK
+        terminationMessagePolicy: FallbackToLogsOnError
+        volumeMounts:
+        - name: harness-recipe
+          mountPath: /etc/fleet-harness
+          readOnly: true
+        - name: harness-shm
+          mountPath: /dev/shm
+        - name: shared
+          mountPath: /shared
+      volumes:
+      - name: harness-recipe
+        configMap:
+          name: ernie45-21b-sft-f7ad1b
+          defaultMode: 365
+      - name: harness-shm
+        emptyDir:
+          medium: Memory
+          sizeLimit: "64Gi"
+      - name: shared
+        persistentVolumeClaim:
+          claimName: training

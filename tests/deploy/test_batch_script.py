@@ -1,0 +1,88 @@
+"""The batch script under bash, with Slurm's commands faked. test_slurm_cluster.py gives it to the real ones."""
+
+import os
+import subprocess
+
+import pytest
+
+from harness.deploy import slurm_script
+from netprobe.errors import InputError
+
+FAKES = {
+    "srun": 'printf "%s\\0" "$@" > "$RECORD/srun"; [ -z "$LATE" ] || kill -USR1 $PPID; sleep 0.1; exit "$CODE"',
+    "scontrol": '[ "$1" = show ] && echo n1 || touch "$RECORD/$1"',
+    "scancel": 'echo "$@" > "$RECORD/scancel"',
+    "sinfo": "echo 198.18.0.1",
+}
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "r.yaml").write_text("model: {path: ./model}\ndata: {train: /data/train.jsonl}\n")
+    return tmp_path / "r.yaml"
+
+
+def run(script, folder, **env):
+    """The exit code, and srun's arguments."""
+    (fakes := folder / "fakes").mkdir()
+    for name, body in FAKES.items():
+        (fakes / name).write_text(f"#!/bin/sh\n{body}\n")
+        (fakes / name).chmod(0o755)
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_JOB_NUM_NODES": "2"}
+    env = {"PATH": f"{fakes}:{os.environ['PATH']}", "RECORD": str(folder), "CODE": "0", **slurm, **env}
+    done = subprocess.run(["bash", "-c", script], env=env, timeout=30)
+    return done.returncode, (folder / "srun").read_bytes().decode().split("\0")[:-1]
+
+
+@pytest.mark.parametrize(
+    ("code", "env", "requeued"),
+    [
+        (143, {"LATE": "1"}, True),
+        (75, {"SLURM_RESTART_COUNT": "9"}, True),
+        (137, {}, True),
+        (75, {"SLURM_RESTART_COUNT": "10"}, False),
+        (0, {"LATE": "1"}, False),
+        *((code, {}, False) for code in (0, 2, 3, 4, 143)),
+    ],
+)
+def test_only_the_time_limit_and_a_lost_node_requeue(recipe, tmp_path, code, env, requeued):
+    assert run(slurm_script(recipe), tmp_path, CODE=str(code), **env)[0] == code
+    assert (tmp_path / "requeue").exists() == requeued
+    assert (tmp_path / "scancel").exists() == ("LATE" in env)
+
+
+def test_users_text_stays_text(recipe, tmp_path):
+    overrides = ["name=a\n#SBATCH --qos=x $(touch hit)", "env.A=`touch hit` 'x' \"y\" \\ 中文\r", "env.B=*;"]
+    script = slurm_script(recipe, [*overrides, "cluster.nnodes=2"])
+    assert run(script, tmp_path)[1][-5:] == ["harness.run", str(recipe), *overrides]
+    assert not (tmp_path / "hit").exists() and "\r" not in script and "\n#SBATCH --qos" not in script
+    assert "\n#SBATCH --nodes=2\n" in script
+
+
+def test_an_image_sees_the_recipes_paths(recipe, tmp_path):
+    words = run(slurm_script(recipe, [], "example.com/harness:1", True), tmp_path)[1]
+    binds = ["--bind", "/data/train.jsonl", "--bind", str(tmp_path)]
+    agent = ["python", "-m", "harness.run", str(recipe), "--preflight-only"]
+    assert words[words.index("apptainer") :] == ["apptainer", "exec", *binds, "docker://example.com/harness:1", *agent]
+
+
+def test_the_signal_leaves_time_to_save(recipe):
+    assert "#SBATCH --signal=B:USR1@960\n" in slurm_script(
+        recipe, ["recovery.stop_timeout=900", "slurm.time_limit=1-0"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("slurm.time_limit=6:00", "no time to train"),
+        ("slurm.time_limit=24h", "hours:minutes:seconds"),
+        ("slurm.partition=a\nb", "one word"),
+        ("slurm.options=[qos=high]", "--name=value"),
+        ("cluster.master=n1", "Slurm chooses"),
+    ],
+)
+def test_mistakes_are_named(recipe, override, message):
+    with pytest.raises(InputError, match=message):
+        slurm_script(recipe, [override])

@@ -1,0 +1,256 @@
+"""What `python -m harness k8s` prints. test_control_plane.py gives it to a real cluster."""
+
+import base64
+import json
+import re
+
+import pytest
+import yaml
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from harness.deploy import kubernetes_manifests
+from harness.deploy.target import object_name
+from harness.recipe.kubernetes import Kubernetes
+from harness.recipe.load import load_recipe
+from harness.recipe.slurm import Slurm
+from netprobe.errors import InputError
+from tests.deploy.programs import generate
+from tests.rigs.commands import ROOT
+
+RECIPE = """
+name: sft
+output_dir: /home/me/runs/sft
+cluster: {nnodes: 2, master: "old-host:1234"}
+model: {path: /home/me/models/ernie}
+data: {train: [/home/me/data/a/train.jsonl, {path: /home/me/data/b/more.jsonl, weight: 2}]}
+"""
+
+
+class Printed:
+    def __init__(self, folder, *overrides, recipe=RECIPE, preflight_only=False):
+        (folder / "recipe.yaml").write_text(recipe)
+        self.text = kubernetes_manifests(folder / "recipe.yaml", overrides, "example.com/image:1", preflight_only)
+        self.objects = {each["kind"]: each for each in yaml.safe_load_all(self.text)}
+        self.job = self.objects["Job"]["spec"]
+        self.metadata, self.pod = self.job["template"]["metadata"], self.job["template"]["spec"]
+        self.container = self.pod["containers"][0]
+        self.env = {each["name"]: each.get("value", each.get("valueFrom")) for each in self.container["env"]}
+        (folder / "in-pod.yaml").write_text(self.objects["ConfigMap"]["data"]["recipe.yaml"])
+        self.recipe = load_recipe(folder / "in-pod.yaml")
+
+
+def test_the_committed_example_is_current():
+    done = generate("k8s", "docker/recipe.yaml", cwd=ROOT)
+    assert done.stdout == (ROOT / "docker/job.yaml").read_text(), "run `make docker/job.yaml`"
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_shipped_recipe_becomes_a_job(recipe):
+    *_, job = yaml.safe_load_all(kubernetes_manifests(recipe, [], "image"))
+    assert job["spec"]["completions"] == job["spec"]["parallelism"] == (load_recipe(recipe).cluster.nnodes or 1)
+
+
+def test_the_default_pod_has_cards_rdma_and_time_to_save_but_no_privileges(tmp_path):
+    printed = Printed(tmp_path, "recovery.stop_timeout=900")
+    assert printed.container["resources"] == {"limits": {"kunlunxin.com/xpu": 8, "rdma/hca": 1}}
+    assert printed.container["securityContext"] == {"capabilities": {"add": ["IPC_LOCK"]}}
+    assert printed.pod["terminationGracePeriodSeconds"] > 900 and "hostNetwork" not in printed.pod
+    assert printed.metadata["labels"]["sidecar.istio.io/inject"] == "false"
+    assert (printed.recipe.cluster.device, printed.recipe.cluster.master) == ("xpu", None)
+    assert list(printed.objects) == ["ConfigMap", "Service", "Job"]
+
+
+def test_the_failure_policy_is_in_its_order(tmp_path):
+    job = Printed(tmp_path).job
+    rules = [(rule["action"], rule.get("onExitCodes", {}).get("values")) for rule in job["podFailurePolicy"]["rules"]]
+    assert rules == [("Ignore", None), ("Ignore", [143]), ("FailJob", [2, 3, 4]), ("Count", [75])]
+    assert (job["backoffLimit"], job["backoffLimitPerIndex"], job["maxFailedIndexes"]) == (6, 3, 0)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "limits"),
+    [
+        (["cluster.device=cpu"], None),
+        (["cluster.nnodes=1", "cluster.nproc_per_node=4"], {"kunlunxin.com/xpu": 4}),
+        (["network.rdma=off", "kubernetes.cards=2"], {"kunlunxin.com/xpu": 2}),
+        (["kubernetes={card_resource: baidu.com/xpu, rdma_resources: {}}"], {"baidu.com/xpu": 8}),
+        (["kubernetes.rdma_resources={rdma/a: 4}"], {"kunlunxin.com/xpu": 8, "rdma/a": 4}),
+    ],
+)
+def test_resources_follow_the_recipe(tmp_path, overrides, limits):
+    assert Printed(tmp_path, *overrides).container.get("resources", {}).get("limits") == limits
+
+
+@pytest.mark.parametrize(
+    ("volumes", "model", "data", "output"),
+    [
+        ("{model: {claim: m}, data: {claim: d}, output: {claim: o}}", "/mnt/model", "/mnt/data/a", "/mnt/output"),
+        ("{all: {claim: c, local: /home/me}}", "/mnt/all/models/ernie", "/mnt/all/data/a", "/mnt/all/runs"),
+        ("{all: {nfs: 'server:/', mount: /home}}", "/home/me/models/ernie", "/home/me/data/a", "/home/me/runs"),
+        (
+            "{all: {host_path: /home, sub_path: me}, fast: {claim: f, local: /home/me/data/a}}",
+            "/mnt/all/models/ernie",
+            "/mnt/fast",
+            "/mnt/all/runs",
+        ),
+    ],
+)
+def test_paths_move_onto_the_volumes(tmp_path, capsys, volumes, model, data, output):
+    recipe = Printed(tmp_path, f"kubernetes.volumes={volumes}").recipe
+    assert (recipe.model.path, recipe.output_dir) == (model, f"{output}/sft")
+    assert (recipe.data.train[0].path, recipe.data.train[1].weight) == (f"{data}/train.jsonl", 2)
+    assert "no volume" not in capsys.readouterr().err
+
+
+def test_paths_on_no_volume_are_warned_of_but_not_for_a_preflight(tmp_path, capsys):
+    Printed(tmp_path, "kubernetes.volumes.near={claim: c, local: /home/m}")
+    assert set(re.findall(r"warning: ([\w.]+).* on no volume", capsys.readouterr().err)) == {
+        "output_dir",
+        "model.path",
+        "data.train",
+    }
+    printed = Printed(tmp_path, preflight_only=True)
+    assert "no volume" not in capsys.readouterr().err
+    assert printed.container["args"][-1] == "--preflight-only" and printed.job["backoffLimit"] == 0
+    assert printed.env["MASTER_ADDR"] == "sft-preflight-0.sft-preflight"
+
+
+def test_one_claim_is_one_volume_and_a_hub_model_is_cached_on_it(tmp_path):
+    volumes = "kubernetes.volumes={output: {claim: c, sub_path: runs}, model: {claim: c, sub_path: models}}"
+    printed = Printed(tmp_path, volumes, "model.path=baidu/ERNIE-4.5-0.3B-PT")
+    assert sum("persistentVolumeClaim" in volume for volume in printed.pod["volumes"]) == 1
+    assert {"name": "output", "mountPath": "/mnt/model", "subPath": "models"} in printed.container["volumeMounts"]
+    assert printed.env["HF_HOME"] == "/mnt/model/huggingface"
+
+
+def test_small_files_travel_in_the_config_map_and_large_ones_do_not(tmp_path, capsys):
+    (tmp_path / "训练.csv").write_bytes(content := "文本,1\r\n".encode("gb18030"))
+    (tmp_path / "large.csv").write_bytes(b"x" * 200_000)
+    printed = Printed(tmp_path, f"data.train={tmp_path}/训练.csv", f"data.eval={tmp_path}/large.csv")
+    ((key, encoded),) = printed.objects["ConfigMap"]["binaryData"].items()
+    assert base64.b64decode(encoded) == content and re.fullmatch(r"[\w.-]+\.csv", key, re.ASCII)
+    assert printed.recipe.data.train[0].path == f"/etc/fleet-harness/{key}"
+    assert "large.csv is on no volume, so the image must hold it" in capsys.readouterr().err
+
+
+def test_a_script_and_its_arguments_move_onto_their_volume(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").touch()
+    recipe = f"command: [python, train.py, --data={tmp_path}/d, /elsewhere]\n"
+    printed = Printed(tmp_path, "kubernetes.volumes.code={claim: c, local: .}", recipe=recipe)
+    assert printed.recipe.command == ["python", "/mnt/code/train.py", "--data=/mnt/code/d", "/elsewhere"]
+    assert printed.container["workingDir"] == "/mnt/code"
+
+
+def test_secrets_in_env_go_to_a_secret(tmp_path):
+    printed = Printed(tmp_path, "env={HF_TOKEN: hf_abcdefgh, https_proxy: 'http://me:pw@proxy', A: 1.10, B: null}")
+    assert printed.recipe.env == {"A": "1.10", "B": None} and "hf_abcdefgh" not in printed.text
+    assert base64.b64decode(printed.objects["Secret"]["data"]["https_proxy"]) == b"http://me:pw@proxy"
+
+
+def test_network_options(tmp_path):
+    host = Printed(tmp_path, "kubernetes.host_network=true").pod
+    assert (host["hostNetwork"], host["dnsPolicy"]) == (True, "ClusterFirstWithHostNet")
+    printed = Printed(tmp_path, "kubernetes={multus_networks: [a, n/b], network_policy: true, volcano_queue: q}")
+    assert printed.metadata["annotations"]["k8s.v1.cni.cncf.io/networks"] == "a,n/b"
+    assert printed.metadata["annotations"]["scheduling.k8s.io/group-name"] == "sft"
+    assert (printed.objects["PodGroup"]["spec"], printed.pod["schedulerName"]) == (
+        {"minMember": 2, "queue": "q"},
+        "volcano",
+    )
+    policy = printed.objects["NetworkPolicy"]["spec"]
+    own = [{"podSelector": {"matchLabels": printed.objects["Service"]["spec"]["selector"]}}]
+    assert policy["ingress"] == [{"from": own}] and policy["egress"][0] == {"to": own}
+    assert {port["port"] for port in policy["egress"][1]["ports"]} == {53}
+
+
+def test_a_patch_adds_changes_and_removes(tmp_path):
+    patch = """
+kubernetes:
+  pod_patch:
+    spec:
+      affinity: null
+      volumes: [{name: keys, secret: {secretName: keys, defaultMode: 0400}}]
+      containers:
+      - name: harness
+        args: [/etc/fleet-harness/recipe.yaml, --smoke]
+        env: [{name: HARNESS_TOKEN, value: "1"}]
+        securityContext: {capabilities: {add: [SYS_PTRACE]}}
+"""
+    printed = Printed(tmp_path, recipe=RECIPE + patch)
+    assert "affinity" not in printed.pod and printed.pod["volumes"][-1]["secret"]["defaultMode"] == 0o400
+    assert printed.container["args"] == ["/etc/fleet-harness/recipe.yaml", "--smoke"]
+    assert printed.container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK", "SYS_PTRACE"]
+    assert {"name": "HARNESS_TOKEN", "value": "1"} in printed.container["env"] and printed.env["NNODES"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("kubernetes.shm_size=64GB", "kubernetes.shm_size: should be a quantity"),
+        ("kubernetes.hostnetwork=true", "did you mean host_network"),
+        ("kubernetes.volumes.output.claims=a", "kubernetes.volumes.output.claims: unknown key"),
+        ("kubernetes.volumes.output={claim: a, host_path: /b}", "exactly one of"),
+        ("kubernetes.volumes.output={claim: a, read_only: true}", "read-only volume"),
+        ("kubernetes.volumes.output={claim: a, sub_path: ../b}", "without .."),
+        ("kubernetes.volumes.output={claim: a, mount: /dev/shm/}", "is taken"),
+        ("kubernetes.volumes.Big={claim: a}", "lower-case"),
+        ("kubernetes={host_network: true, multus_networks: [a]}", "use one of them"),
+        ("kubernetes.pod_patch={tolerations: []}", "metadata and spec"),
+        ("kubernetes.pod_patch.spec.containers=[{name: main}]", "name: harness"),
+        ("kubernetes.pod_patch.metadata.labels=null", "find each other"),
+        ("parallel.tp=3", "2 x 8 workers on XPU"),
+        ("cluster.node_rank=0", "the scheduler gives"),
+        ("env.A=" + "x" * 300_000, "too large"),
+    ],
+    ids=lambda value: value[:50],
+)
+def test_mistakes_are_named(tmp_path, override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        Printed(tmp_path, override)
+
+
+def test_without_an_image_nothing_reaches_kubectl():
+    done = generate("k8s", "recipes/demo.yaml", cwd=ROOT)
+    assert (done.returncode, done.stdout) == (2, "") and "--image" in done.stderr
+
+
+@given(st.text(min_size=1, max_size=200), st.booleans())
+@example("a" * 52, True)
+@example("中文", False)
+def test_any_name_gives_a_dns_label_of_its_own(name, preflight_only):
+    label = object_name(name, preflight_only)
+    assert re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", label) and len(f"{label}-4095-abcde") <= 63
+    assert label != object_name(name + "!", preflight_only)
+
+
+@settings(max_examples=40)
+@given(st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"]), max_size=30))
+@example("1e-5")
+@example("null")
+@example(" a: b\n---\n$(HOME)\n")
+@example("\n")
+@example("\u2028\x85\ufeff")
+def test_users_text_reaches_the_pod_unchanged(tmp_path_factory, text):
+    quoted = yaml.safe_dump(text, default_style='"', width=10**6).strip()
+    printed = Printed(
+        tmp_path_factory.mktemp("text"),
+        f"env.A={quoted}",
+        f"train.sample_prompts=[{quoted}]",
+        f"model.config.note={quoted}",
+    )
+    recipe = printed.recipe
+    assert json.dumps([recipe.env["A"], *recipe.train.sample_prompts, recipe.model.config["note"]]) == json.dumps(
+        [text] * 3
+    )
+
+
+@pytest.mark.parametrize(("page", "section"), [("kubernetes", Kubernetes), ("slurm", Slurm)])
+def test_the_docs_name_every_key_and_their_examples_work(tmp_path, page, section):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    assert [key for key in section.model_fields if f"`{key}`" not in text] == []
+    examples = re.findall(r"```yaml\n(.*?)```", text, re.S)
+    assert examples
+    for settings_text in examples:
+        assert Printed(tmp_path, recipe=RECIPE + settings_text).job["completions"] == 2
