@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 ENVIRONMENTS := .venv/.ready .venv-paddlenlp/.ready .venv-reference/.ready
 
-.PHONY: demo lint test test-slow test-rdma soak
+.PHONY: demo environments lint test test-slow test-rdma soak bench docs
 
 demo: .venv/.ready
 	$(BIN)/python -m harness.starter recipes/demo.yaml
@@ -26,6 +26,15 @@ test-rdma: .venv/.ready
 
 soak: .venv/.ready
 	$(PYTEST) -m soak -s
+
+bench: $(ENVIRONMENTS)
+	for name in startup scale throughput packing preparation faults; do \
+		printf '\n## %s\n\n' $$name && $(BIN)/python -m benchmarks.$$name || exit; done
+
+docs: .venv/.ready
+	$(BIN)/python -m harness.recipe.reference docs
+
+environments: $(ENVIRONMENTS)
 
 .venv/.ready: setup.cfg
 	$(PYTHON) -m venv .venv

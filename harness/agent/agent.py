@@ -70,7 +70,9 @@ class Agent:
         if self._lock:
             state: Stage = "stopped" if code > 128 else "failed" if code else "finished"
             self._training.record_end(state)
-            self._context.writer.timeline("end", exit_code=int(code), mode=self._context.options.mode)
+            self._context.writer.timeline(
+                "end", exit_code=int(code), mode=self._context.options.mode, message=self.last_words
+            )
             self._context.note_status(state, exit_code=int(code))
         await self._context.writer.flush()
         await self._session.close()

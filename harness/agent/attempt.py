@@ -12,7 +12,7 @@ from harness.agent.activity import Activity, NodeActivity, job_hangs
 from harness.agent.children import Child, Children, Event, Listener
 from harness.agent.context import Context
 from harness.agent.memory import Memory
-from harness.diagnosis.classify import classify, last_traceback
+from harness.diagnosis.classify import classify, crash_signal, last_traceback
 from harness.diagnosis.failure import CODES, Failure
 from harness.diagnosis.first_cause import RankState, Vitals, first_cause
 from netprobe.control.session import Session
@@ -160,7 +160,8 @@ class Attempt:
             retry = bool(error.get("retry")) and code != "bad-input"
             return Failure(code, None, None, message, fix or "Correct it, and run the same command again.", retry=retry)
         lines = list(child.tail)
-        if child.exit_code is None:  # it counts only if a traceback is its last word
+        # A live worker counts only if it is dying: it dumps core, or a traceback is its last word.
+        if child.exit_code is None and not crash_signal(lines):
             raised = last_traceback(lines)
             if not raised or raised.end < len(lines):
                 return None

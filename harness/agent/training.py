@@ -15,6 +15,7 @@ from harness.job import Job
 from harness.runfolder.state import RunState, Stage, read_state, refuse_another_run
 from netprobe.control.session import Session
 from netprobe.errors import InputError
+from netprobe.files import write_atomically
 from netprobe.preflight import Result
 from netprobe.waiting import in_thread
 
@@ -79,7 +80,12 @@ class Training:
         self._record_start(job, start)
         command = recipe.command or [sys.executable, "-m", "harness.training", str(context.folder.job(job.node_rank))]
         if not recipe.command:
-            writer.text(context.folder.job(job.node_rank), job_text(job))
+            try:
+                await session.unless_ended(
+                    in_thread(write_atomically, context.folder.job(job.node_rank), job_text(job))
+                )
+            except OSError as error:
+                raise InputError(f"output_dir: cannot write in {context.folder.root}: {error.strerror}") from None
             writer.rewind_metrics(start.resume_step or 0)
             await writer.flush()
         async with open_store(context, result, job.shape.nproc_per_node, command) as store:

@@ -2,20 +2,26 @@
 
 import asyncio
 import json
+import queue
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from harness.runfolder.paths import RunFolder, read_lines
 from netprobe.files import write_atomically, write_json
+from netprobe.waiting import first_of
+
+FLUSH_TIMEOUT_S = 60.0
 
 
 class Writer:
     def __init__(self, folder: RunFolder, node_rank: int, warn: Callable[[str], None]) -> None:
         self.folder, self.node_rank, self._warn = folder, node_rank, warn
-        self._thread = ThreadPoolExecutor(1)
+        self._queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        threading.Thread(target=self._work, daemon=True).start()  # a dead mount must not keep the process alive
         self.keeps_run_files = node_rank == 0
         """The files outside node-*/ are node 0's, or every node's own where the folder is not shared."""
 
@@ -46,18 +52,29 @@ class Writer:
             self._submit(_append, self.folder.timeline, json.dumps(row) + "\n")
 
     async def flush(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(lambda: None))
+        flushed = asyncio.wrap_future(self._submit(lambda *_: None, self.folder.root, None))
+        if not await first_of(flushed, timeout_s=FLUSH_TIMEOUT_S):
+            self._warn(f"{self.folder.root} has not answered for {FLUSH_TIMEOUT_S:g} s; check its mount")
+
+    def _work(self) -> None:
+        while True:
+            self._queue.get()()
 
     def _submit(self, write: Callable[[Path, Any], None], path: Path, value: Any) -> "Future[None]":
         loop = asyncio.get_running_loop()
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # it is written even if nobody waits any more
 
         def attempt() -> None:
             try:
                 write(path, value)
             except OSError as error:
                 loop.call_soon_threadsafe(self._warn, f"cannot write {path}: {error.strerror}")
+            finally:
+                done.set_result(None)
 
-        return self._thread.submit(attempt)
+        self._queue.put(attempt)
+        return done
 
 
 def _append(path: Path, text: str) -> None:

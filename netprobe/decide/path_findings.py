@@ -124,7 +124,7 @@ class _Explainer:
             )
             return f'Take it out of the path (Istio: the pod label `sidecar.istio.io/inject: "false"`). {relay}'
         if self._cluster.behind_nat:
-            return HOST_NETWORK_FIX
+            return f"{HOST_NETWORK_FIX} If MASTER_ADDR is only a Service's address, allow all TCP between the pods."
         if not any(map(self._ephemeral, paths)):
             return f"Open TCP port {example.port} on node 0, or leave the choice to us: network.store_port=auto."
         return (

@@ -9,8 +9,11 @@ from netprobe.observe.host import RDMA_PROGRAMS
 from netprobe.records import Node, RdmaPort, RdmaTest, Target
 from netprobe.waiting import cancel, run_program
 
-TIMEOUT_S = 6.0
-_MESSAGE_BYTES = 65536
+TIMEOUT_S = 8.0
+_FAIR_CHANCE_S = 3.0
+"""A call is not made with less time left: running out of it would prove nothing."""
+_MESSAGE_BYTES = 16384
+"""Several packets of the largest path MTU."""
 _SERVER_NOT_UP = re.compile(r"Couldn't connect to")
 _DEVICE_UNUSABLE = re.compile(
     r"Failed to get IB devices|No IB devices found|IB device \S+ not found|Did not detect devices|"
@@ -44,22 +47,22 @@ async def run_rdma_tests(node: Node, plan: RdmaPlan) -> list[RdmaTest]:
 
 
 async def _test(rank: int, program: str, port: RdmaPort, task: RdmaTask) -> RdmaTest:
-    gid_flag = "-g" if program == "ibv_rc_pingpong" else "-x"
-    command = [program, "-d", port.device, "-i", str(port.port), gid_flag, str(port.gid_index)]
+    own_flags = ["-e", "-g"] if program == "ibv_rc_pingpong" else ["-F", "-x"]  # -e sleeps where it would spin
+    command = [program, "-d", port.device, "-i", str(port.port), *own_flags, str(port.gid_index)]
     command += ["-m", str(task.path_mtu), "-s", str(_MESSAGE_BYTES), "-n", "8"]
     deadline = time.monotonic() + TIMEOUT_S
     server = asyncio.ensure_future(run_program([*command, "-p", str(task.port)], TIMEOUT_S))
     try:
         call = [*command, "-p", str(task.next_node.ports[0]), task.next_node.address]
         while True:
-            code, output = await run_program(call, round(max(deadline - time.monotonic(), 1), 1))
+            code, output = await run_program(call, round(deadline - time.monotonic()))
             not_up = bool(code and _SERVER_NOT_UP.search(output))
-            if not not_up or time.monotonic() > deadline - 1:
+            if not not_up or time.monotonic() > deadline - _FAIR_CHANCE_S:
                 break
             await asyncio.sleep(0.05)
         await server
     finally:
         await cancel(server)
-    last_line = (output.strip().splitlines() or [""])[-1].strip()[:200]
+    last_line = (output.strip().splitlines() or [""])[-1].strip().removeprefix(f"{program} ")[:200]
     passed = None if not_up or _DEVICE_UNUSABLE.search(output) else code == 0
     return RdmaTest(rank, task.next_node.node, task.rail, passed, "" if passed else f"{program}: {last_line}")

@@ -12,7 +12,7 @@ from tests.rigs.commands import clean_env, run_module
 from tests.rigs.hardware import p800_node
 from tests.rigs.pods import Pods, address
 
-DUMP = "import json, os; json.dump(dict(os.environ), open(f\"{os.environ['TAG']}-{os.environ['PADDLE_TRAINER_ID']}.json\", 'w'))"
+DUMP = "import json, os; e = dict(os.environ); json.dump(e, open('{TAG}-{PADDLE_TRAINER_ID}.json'.format(**e), 'w'))"
 
 
 def dumped(folder, tag="ours"):
@@ -141,8 +141,10 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path):
 
 
 @pytest.mark.paddle
-def test_a_segfault_under_paddle_shows_the_python_stack(tmp_path):
-    (tmp_path / "job.py").write_text("import ctypes, paddle\ndef bad_kernel():\n    ctypes.string_at(0)\nbad_kernel()")
+@pytest.mark.parametrize("setup", ["pass", "paddle.disable_signal_handler()"])
+def test_a_segfault_under_paddle_shows_the_python_stack(setup, tmp_path):
+    script = f"import ctypes, paddle\n{setup}\ndef bad_kernel():\n    ctypes.string_at(0)\nbad_kernel()"
+    (tmp_path / "job.py").write_text(script)
     result = run_module("harness.run", "--", sys.executable, "job.py", cwd=tmp_path)
     failure = json.loads((tmp_path / "runs/job/node-0/failure.json").read_text())
     assert (result.returncode, failure["signal"]) == (4, "SIGSEGV")

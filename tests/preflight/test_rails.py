@@ -162,7 +162,7 @@ class TestInPods:
         for small in ("dev/shm", "out"):
             (root.root / small).mkdir()
         (root.root / "sitecustomize.py").write_text("import time; now = time.time; time.time = lambda: now() + 90")
-        small_disks = f'mount -t tmpfs -o size=64m shm {root.root}/dev/shm && mount -t tmpfs -o size=9m out {root.root}/out; exec "$@"'
+        small_disks = f'for d in dev/shm out; do mount -t tmpfs -o size=64m small {root.root}/$d; done; exec "$@"'
         line = [sys.executable, "-m", "netprobe", "--output-dir", root.root / "out", "--sysroot"]
         agents = [
             pods.start(0, [*line, pods.roots[0].root]),

@@ -13,20 +13,30 @@ from typing import Any
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
+def _keeping_our_handlers(function: Any) -> Any:
+    def wrapped(*arguments: Any) -> None:
+        faulthandler.disable()
+        try:
+            function(*arguments)
+        finally:
+            faulthandler.enable(2)
+
+    return wrapped
+
+
 class _AroundPaddleImport:
     """Paddle installs its own crash handlers, which show no Python stack. Ours go on top, and then call Paddle's."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == "paddle" else None
         if spec and spec.loader:
-            execute = spec.loader.exec_module
+            execute = _keeping_our_handlers(spec.loader.exec_module)
 
             def exec_module(module: Any) -> None:
-                faulthandler.disable()
-                try:
-                    execute(module)
-                finally:
-                    faulthandler.enable(2)
+                execute(module)
+                # PaddleNLP and paddleformers call this on import, and it resets every handler.
+                if hasattr(module, "disable_signal_handler"):
+                    module.disable_signal_handler = _keeping_our_handlers(module.disable_signal_handler)
 
             spec.loader.exec_module = exec_module
         return spec

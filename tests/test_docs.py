@@ -1,0 +1,102 @@
+"""The manual is true: its links lead somewhere, its commands run, and it has every code and key."""
+
+import re
+import shlex
+import sys
+
+import jsonschema
+import pytest
+
+from harness import __main__ as harness_commands
+from harness import run, starter
+from harness.diagnosis.failure import CODES as FAILURE_CODES
+from harness.diagnosis.signatures import SIGNATURES
+from harness.recipe import reference
+from harness.recipe.document import read_document
+from harness.recipe.fields import infer_types
+from harness.recipe.load import load_recipe
+from netprobe import cli
+from netprobe.findings import CODES as FINDING_CODES
+from tests.rigs.commands import ROOT, run_module
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCE = "".join(path.read_text() for package in ("harness", "netprobe") for path in (ROOT / package).rglob("*.py"))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def documented_commands():
+    for page in PAGES:
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S):
+            for line in re.findall(
+                r"^(?:\w+=\S+ )*python -m ((?:harness|netprobe).*)", block.replace("\\\n", " "), re.M
+            ):
+                yield tuple(shlex.split(line.partition(" | ")[0], comments=True))
+
+
+def test_every_code_has_its_section_and_every_section_its_code():
+    sections = re.findall(r"^### (.*)", (ROOT / "docs/codes.md").read_text(), re.M)
+    assert sorted(sections) == sorted({*FINDING_CODES, *FAILURE_CODES})
+    raised = set(re.findall(r'(?:Finding|Failure|error)\(\s*"([a-z-]+)"', SOURCE)) | {each.code for each in SIGNATURES}
+    assert raised <= set(sections)
+
+
+def test_every_bkcl_variable_in_the_source_is_documented():
+    used = set(re.findall(r'"((?:BKCL|XCCL)_[A-Z0-9_]+)"', SOURCE))
+    assert used
+    assert used <= set(re.findall(r"`(BKCL_\w+)", (ROOT / "docs/variables.md").read_text()))
+
+
+def test_the_recipe_reference_is_current():
+    for name, content in reference.files().items():
+        assert (ROOT / "docs" / name).read_text() == content, "run `make docs`"
+
+
+@pytest.mark.parametrize("name", starter.names())
+def test_the_json_schema_accepts_the_shipped_recipes_and_no_typo(name):
+    values = infer_types(read_document(ROOT / f"recipes/{name}.yaml").values)
+    jsonschema.validate(values, reference.json_schema())
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(values | {"train": {"epoch": 1}}, reference.json_schema())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+@pytest.mark.parametrize("words", sorted(set(documented_commands())), ids=" ".join)
+def test_a_documented_command_runs(words, tmp_path):
+    """Those that would start a job or need a run are taken as far as their arguments; other tests start such jobs."""
+    module, *arguments = words
+    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    parser = {"netprobe": cli, "harness.run": run}.get(module)
+    flags = (parser.build_parser() if parser else harness_commands.build_parser(own[0])).parse_intermixed_args(
+        own[not parser :]
+    )
+    recipe = next((word for word in own if word.endswith(".yaml")), None)
+    if recipe:
+        name = recipe.removesuffix(".yaml")
+        starter.init(name if name in starter.names() else "ernie45-21b-sft", tmp_path).rename(tmp_path / recipe)
+    if module == "harness.run":
+        overrides = [word for word in flags.words if word != recipe]
+        assert load_recipe(recipe and tmp_path / recipe, overrides, [] if recipe else [sys.executable])
+    if "--dry-run" in own or own[:1] in (["init"], ["k8s"], ["slurm"]):
+        result = run_module(*words, cwd=tmp_path, env={"HF_HUB_OFFLINE": 1})
+        assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("module", ["harness", "harness.run", "netprobe"])
+def test_help_and_version(module, tmp_path):
+    assert run_module(module, "--help", cwd=tmp_path).stdout.startswith(f"usage: python -m {module} ")
+    assert re.fullmatch(r"fleet-harness [0-9.]+\n", run_module(module, "--version", cwd=tmp_path).stdout)
