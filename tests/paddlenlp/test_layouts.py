@@ -34,7 +34,10 @@ def task(tmp_path_factory):
     if not REFERENCE_PYTHON.exists():
         pytest.skip("needs .venv-reference, which `make test` sets up")
     folder, chance = tmp_path_factory.mktemp("task"), random.Random(0)
-    write_tiny_encoder(folder / "base", corpus=["好坏"], hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    # Stage 3 slices only weights of more than 2**20 elements. The feed-forward ones are that large.
+    large = {"num_hidden_layers": 1, "intermediate_size": 16400}
+    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    write_tiny_encoder(folder / "base", corpus=["好坏"], **large, **no_dropout)
     for name, count in (("train", 19), ("eval", 11)):  # The last batches are short: some ranks get only filling.
         texts = ["".join(chance.choices("好坏 ab", k=chance.randint(1, 9))) + "." for _ in range(2 * count)]
         rows = [(texts.pop(), texts.pop() if n % 3 else "", chance.choice("abc")) for n in range(count)]
