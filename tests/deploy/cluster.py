@@ -46,7 +46,7 @@ class ControlPlane:
         host.start(0, [program("kube-apiserver"), *(f"--{name}={value}" for name, value in server.items())])
         self._await("get", "--raw", "/readyz")
         common = [f"--kubeconfig={self._config}", "--leader-elect=false", "--secure-port=0"]
-        controllers = "--controllers=job,serviceaccount,endpointslice,garbagecollector"
+        controllers = "--controllers=job,serviceaccount,endpointslice,persistentvolume-binder"
         host.start(0, [program("kube-controller-manager"), *common, controllers])
         host.start(0, [program("kube-scheduler"), *common])
         self._await("get", "serviceaccount", "default")
@@ -76,6 +76,17 @@ class ControlPlane:
         ]
         self.kubectl("create", "-f", "-", input="".join(map(json.dumps, nodes)))
 
+    def add_claims(self, *names):
+        """The scheduler places no pod until its claims are bound."""
+        size, spec = {"storage": "1Gi"}, {"accessModes": ["ReadWriteMany"]}
+        for name in names:
+            specs = {
+                "PersistentVolume": spec | {"capacity": size, "hostPath": {"path": f"/{name}"}},
+                "PersistentVolumeClaim": spec | {"resources": {"requests": size}, "volumeName": name},
+            }
+            made = [{"apiVersion": "v1", "kind": k, "metadata": {"name": name}, "spec": v} for k, v in specs.items()]
+            self.kubectl("create", "-f", "-", input="".join(map(json.dumps, made)))
+
     def evict(self, pod):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
         path = f"/api/v1/namespaces/default/pods/{pod}/eviction"
@@ -92,9 +103,8 @@ class Container:
     node: str
     running: Running
     termination_log: Path
-    started: float
     signalled: bool = False
-    ended: float | None = None
+    ended: bool = False
 
 
 class Kubelets:
@@ -109,14 +119,14 @@ class Kubelets:
         self.conditions = {}
         """The Job's, by type."""
 
-    def run_until(self, condition, what, timeout=240):
+    def run_until(self, condition, what, timeout=300):
         deadline = time.monotonic() + timeout
         while True:
             self._sync()
             if condition():
                 return
             assert time.monotonic() < deadline, f"timed out waiting for {what}: {self.conditions}\n{self.outputs}"
-            time.sleep(0.3)
+            time.sleep(0.5)
 
     def run_to_end(self):
         self.run_until(lambda: {"Complete", "Failed"} & set(self.conditions), "the Job's end")
@@ -155,7 +165,7 @@ class Kubelets:
                 container.signalled = True
                 container.running.process.terminate()
         elif not container.ended:
-            container.ended = time.monotonic()
+            container.ended = True
             state = {"terminated": {"exitCode": code, "message": container.termination_log.read_text()}}
             spec = pod["spec"]["containers"][0]
             status = {"name": spec["name"], "image": spec["image"], "imageID": "", "ready": False, "restartCount": 0}
@@ -184,7 +194,7 @@ class Kubelets:
         argv = container["command"] + container["args"]
         self._pods.hostnames[index] = spec["hostname"]
         command = self._image.command(argv, mounts, env, container.get("workingDir"), as_pid_1=False)
-        return Container(name, index, spec["nodeName"], self._pods.start(index, command), log, time.monotonic())
+        return Container(name, index, spec["nodeName"], self._pods.start(index, command), log)
 
     def _volume(self, volume, folder):
         if "persistentVolumeClaim" in volume:

@@ -56,6 +56,7 @@ def cluster(tmp_path_factory):
     with Pods(1, tmp_path_factory.mktemp("control-plane"), nics=("eth0",)) as host:
         control_plane = ControlPlane(host)
         control_plane.add_nodes(8)
+        control_plane.add_claims("demo", "runs")
         yield control_plane
 
 
@@ -137,8 +138,7 @@ def test_after_one_eviction_among_eight_pods_the_job_goes_on(cluster, image, tmp
     assert [each.running.returncode for each in first] == [143] * 8, kubelets.outputs
     assert "Complete" in kubelets.conditions, kubelets.outputs
     assert (runs / "started-7").read_text() == "hf_abcdefgh"
-    second = [each for each in kubelets.containers.values() if each not in first]
-    print(f"new pods after {max(each.started for each in second) - max(each.ended for each in first):.0f} s")
+    assert len(kubelets.containers) == 16
 
 
 def test_a_failed_script_fails_the_job_at_once_and_describe_shows_why(cluster, image, tmp_path):
