@@ -66,8 +66,8 @@ def main(arguments: list[str]) -> int:
     report = result.report
     if options.json:
         print(json.dumps(report.as_json(), indent=1, ensure_ascii=False))
-    elif options.export and report.ok:
-        print(render_exports(result.exports))
+    elif options.export:
+        print(render_exports(result.exports) if report.ok else f"(exit {code})")  # so that `eval` fails too
     if options.json or options.export:
         colour = wants_colour(sys.stderr)
         _say("\n".join(filter(None, [render_findings(report.findings, colour), render_verdict(report, colour)])))

@@ -1,7 +1,7 @@
 """The variables that a verdict amounts to on this node, each with its reason. docs/variables.md has the sources."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from netprobe.control.wire import ProtocolError
 from netprobe.decide.verdict import Assignment, Verdict
@@ -26,6 +26,8 @@ Exports = dict[str, Export]
 def exports_for(node: Node, verdict: Verdict, settings: Settings, inherited: Mapping[str, str]) -> Exports:
     own = verdict.assignments[node.rank]
     _check_selection(node, own)
+    if any(settings.env.get(name) for name in VISIBILITY_VARIABLES):
+        own = _in_given_order(node, own)
     exports = _sockets(node, own, settings, len(verdict.assignments)) | _cards(own, settings.apply_env(inherited))
     exports |= _rails(node, own, settings, inherited)
     if node.host.proxy_variables and node.host.no_proxy != "*":
@@ -45,6 +47,12 @@ def _check_selection(node: Node, own: Assignment) -> None:
         raise ProtocolError("the verdict names a NIC that this node does not have")
     if sorted(own.cards) != sorted(card.index for card in node.cards.visible):
         raise ProtocolError("the verdict names other cards than this node's")
+
+
+def _in_given_order(node: Node, own: Assignment) -> Assignment:
+    """The recipe's order of cards stands, so each card takes its rail with it."""
+    cards, rail_of = [card.index for card in node.cards.visible], dict(zip(own.cards, own.rails, strict=False))
+    return replace(own, cards=cards, rails=[rail_of[card] for card in cards] if rail_of else own.rails)
 
 
 def _sockets(node: Node, own: Assignment, settings: Settings, nnodes: int) -> Exports:

@@ -40,7 +40,9 @@ def documented_commands():
 def test_every_code_has_its_section_and_every_section_its_code():
     sections = re.findall(r"^### (.*)", (ROOT / "docs/codes.md").read_text(), re.M)
     assert sorted(sections) == sorted({*FINDING_CODES, *FAILURE_CODES})
-    raised = set(re.findall(r'(?:Finding|Failure|error)\(\s*"([a-z-]+)"', SOURCE)) | {each.code for each in SIGNATURES}
+    raised = set(re.findall(r'\b(?:Finding|Failure|error)\(\s*"([a-z-]+)"', SOURCE)) | {
+        each.code for each in SIGNATURES
+    }
     assert raised <= set(sections)
 
 
@@ -87,7 +89,7 @@ def test_a_documented_command_runs(words, tmp_path):
     recipe = next((word for word in own if word.endswith(".yaml")), None)
     if recipe:
         name = recipe.removesuffix(".yaml")
-        starter.init(name if name in starter.names() else "ernie45-21b-sft", tmp_path).rename(tmp_path / recipe)
+        starter.init(name if name in starter.names() else "ernie45-0.3b-sft", tmp_path).rename(tmp_path / recipe)
     if module == "harness.run":
         overrides = [word for word in flags.words if word != recipe]
         assert load_recipe(recipe and tmp_path / recipe, overrides, [] if recipe else [sys.executable])

@@ -60,7 +60,7 @@ import harness.run, harness.agent.smoke, harness.checkpoints, harness.planning a
 from harness.job import Shape
 from harness.recipe.load import load_recipe
 recipe = load_recipe("{name}.yaml")
-planning.check(recipe, Shape(device="cpu", nnodes=2, nproc_per_node=2), installed=False)
+planning.check(recipe, Shape(device="cpu", nnodes=2, nproc_per_node=recipe.parallel.tp), installed=False)
 planning.identity(recipe)
 print(*sys.modules)
 """

@@ -80,7 +80,7 @@ def _read_tail(path: Path) -> list[str]:
                 data = data[-_TAIL_BYTES:] + chunk
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    lines = data.decode(encoding, errors="replace").lstrip("\ufeff").splitlines()[-_TAIL_LINES:]
+    lines = data.decode(encoding, errors="replace").lstrip("\ufeff").replace("\xa0", " ").splitlines()[-_TAIL_LINES:]
     return [_TIME_PREFIX.sub("", printable(line[:2000])).rstrip() for line in lines if line.strip()]
 
 

@@ -17,7 +17,8 @@ _INTRODUCTION = """\
 
 Only `model.path` and `data.train`, or `command`, are required. Any key can be given on the command line as
 `key.path=value`. Times are seconds. Input paths in the file are relative to the file; `output_dir` and paths on the
-command line, to the working directory. A key's type decides what its text means, so `1e-5` is a number and `off` a word.
+command line, to the working directory. A key's type decides what its text means:
+`1e-5` is a number, `off` a word.
 
 For completion in an editor, start the file with `# yaml-language-server: $schema=PATH/recipe.schema.json`.
 """

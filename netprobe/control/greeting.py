@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from netprobe.control.wire import MAX_GREETING_BYTES, ProtocolError, decode, frame, read_frame
+from netprobe.errors import Exit
 from netprobe.findings import Finding
 from netprobe.place import MAX_NODES
 
@@ -68,7 +69,7 @@ class Ending:
     """What the latest beat of a lost node carried."""
 
     def __post_init__(self) -> None:
-        if self.exit_code not in (2, 3, 4, 75, 130, 143):
+        if self.exit_code not in set(Exit) - {Exit.DONE}:
             raise ValueError("not one of our exit codes")
 
 

@@ -12,6 +12,7 @@ from netprobe.control import endings
 from netprobe.control.greeting import GREETING_TIMEOUT_S, Answer, Credentials, Ending, Hello, challenge
 from netprobe.control.link import BEAT_S, Link, small_segment_socket
 from netprobe.control.wire import Message, ProtocolError, decode, frame
+from netprobe.errors import Exit
 from netprobe.place import Place
 from netprobe.waiting import NETWORK_ERRORS, cancel
 
@@ -107,7 +108,7 @@ class Hub:
             await cancel(*self._tasks)
 
     def _awaits_latecomers(self) -> bool:
-        faulty = self._ending is not None and self._ending.exit_code == 3
+        faulty = self._ending is not None and self._ending.exit_code == Exit.PREFLIGHT_FAILED
         return faulty and not self._complete and len(self._arrivals) < self._expected_arrivals
 
     def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:

@@ -1,6 +1,7 @@
 """Messages between two agents that arrive once and in order, however often the connection is replaced."""
 
 import asyncio
+import contextlib
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +17,7 @@ LOST_AFTER_CLOSED_BEATS = 5
 """A live peer redials at once when its connection is closed."""
 SEGMENT_BYTES = 536
 """Small enough for any IPv4 path, so the channel can report an MTU black hole from inside it."""
+_PIECE_BYTES = 2**15
 
 
 def small_segment_socket(family: int) -> socket.socket:
@@ -32,6 +34,7 @@ class Link:
         self._unconfirmed: deque[bytes] = deque()
         self._confirmed = 0
         self._writer: asyncio.StreamWriter | None = None
+        self._outgoing: asyncio.Queue[bytes] = asyncio.Queue()
         self._closed_beats = 0
         self._closed_by_peer = False
         self.received = 0
@@ -67,6 +70,8 @@ class Link:
         """Carry the link over this connection until it breaks or is replaced."""
         self.disconnect()
         self._writer, self._closed_by_peer, self._closed_beats, self.silent_beats = writer, False, 0, 0
+        self._outgoing = asyncio.Queue()
+        sending = asyncio.create_task(_send_in_pieces(self._outgoing, writer))
         try:
             self._confirm(peer_received)
             for data in self._unconfirmed:
@@ -83,6 +88,7 @@ class Link:
         except (*NETWORK_ERRORS, ProtocolError):
             pass  # the owner notices through `connected` and `lost`
         finally:
+            sending.cancel()
             if self._writer is writer:
                 self._closed_by_peer = True
                 self.disconnect()
@@ -93,5 +99,14 @@ class Link:
             self._confirmed += 1
 
     def _write(self, data: bytes) -> None:
-        if self._writer and not self._writer.is_closing():
-            self._writer.write(data)
+        if self._writer:
+            self._outgoing.put_nowait(data)
+
+
+async def _send_in_pieces(outgoing: "asyncio.Queue[bytes]", writer: asyncio.StreamWriter) -> None:
+    """A transport copies what it cannot send at once, and node 0 sends one large report to thousands of nodes."""
+    with contextlib.suppress(OSError):  # the reading side notices too
+        while data := await outgoing.get():
+            for start in range(0, len(data), _PIECE_BYTES):
+                writer.write(data[start : start + _PIECE_BYTES])
+                await writer.drain()

@@ -18,6 +18,7 @@ from netprobe.control.greeting import PROTOCOL, Credentials, Ending, Hello, new_
 from netprobe.control.hub import FAREWELL_S, LINGER_S, Hub, listen
 from netprobe.control.link import BEAT_S, Link
 from netprobe.control.wire import Message, ProtocolError, decode
+from netprobe.errors import Exit
 from netprobe.findings import name_nodes
 from netprobe.observe.ports import port_holder
 from netprobe.place import Place
@@ -40,6 +41,8 @@ class Session:
         self._hello = Hello(PROTOCOL, credentials.job_id, place.rank, place.nnodes, socket.gethostname(), new_nonce())
         loop = asyncio.get_running_loop()
         self._joined: asyncio.Future[None] = loop.create_future()
+        self._hub_knows: asyncio.Future[None] = loop.create_future()
+        """That the session is over."""
         self._replies: dict[str, asyncio.Future[Any]] = {}
         self._link = Link(self._handle)
         self._tasks: list[asyncio.Task[None]] = []
@@ -134,13 +137,14 @@ class Session:
     async def close(self) -> None:
         """A node with a fault of its own waits a little for its peers, so that they need not wait for it."""
         try:
-            faulty = self._leaving is not None and self._leaving.exit_code == 3
+            faulty = self._leaving is not None and self._leaving.exit_code == Exit.PREFLIGHT_FAILED
             self.leave(endings.node_lost([self.place.rank], "left the job"))
             faulty = faulty and self.place.nnodes > 1
             if faulty:
                 await self._open()
-            if faulty or self._link.connected:
-                await first_of(self.ended, timeout_s=LINGER_S if faulty else FAREWELL_S)
+                await first_of(self.ended, timeout_s=LINGER_S)
+            if self._link.connected:
+                await first_of(self._hub_knows, timeout_s=FAREWELL_S)
         finally:
             await cancel(*self._tasks)
             if self.hub:
@@ -287,5 +291,6 @@ class Session:
                 reply.set_result(message.get("value"))
         elif kind == "notice":
             self.on_notice(decode(int, message.get("node")), message.get("value"))
-        elif kind == "end":
+        elif kind == "end" and not self._hub_knows.done():
+            self._hub_knows.set_result(None)
             self._end(decode(Ending, message.get("ending")))

@@ -12,6 +12,7 @@ from netprobe.records import Nic, Node
 
 def nic_findings(cluster: Cluster, choice: SocketChoice, store_pinned: bool) -> Iterator[Finding]:
     yield from _busy_store_port(cluster.nodes[0], store_pinned)
+    addresses = [option.nic.address or "" for option in choice.chosen if option]
     for node, options, chosen in zip(cluster.nodes, choice.options, choice.chosen, strict=True):
         if chosen is None:
             yield _no_nic(cluster, node, options)
@@ -20,7 +21,7 @@ def nic_findings(cluster: Cluster, choice: SocketChoice, store_pinned: bool) -> 
         if not cluster.local:
             yield from _dead_nics(cluster, node, chosen.nic)
             yield from _hostname(cluster, node)
-            yield from _proxy(node, [option.nic.address or "" for option in choice.chosen if option])
+            yield from _proxy(node, addresses)
         if node.master_name_was_late:
             message = "node 0's name did not resolve at first; it appeared later"
             fix = "Nothing, if the pods were only starting. A headless Service needs `publishNotReadyAddresses: true`."

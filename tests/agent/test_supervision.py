@@ -185,6 +185,16 @@ def test_different_recipes_are_named_by_their_key(tmp_path):
         assert "cluster.nproc_per_node is 1 on nodes 1-2; 2 on node 0" in result.output
 
 
+def test_skipping_the_preflight_only_joins(tmp_path):
+    with Pods(2, tmp_path) as pods:
+        pods.firewall(1, "tcp flags syn / syn,ack reject")
+        results = pods.run_all(harness("--skip-preflight", job=[2]))
+    assert [result.returncode for result in results] == [0, 0], results[0].output
+    report = json.loads((tmp_path / "run/node-1/preflight.json").read_text())
+    assert [finding["code"] for finding in report["findings"]] == ["not-checked"]
+    assert "preflight skipped" in results[1].output
+
+
 def test_a_torch_distributed_script_runs_on_two_pods(tmp_path):
     script = (
         "import torch, torch.distributed as d; d.init_process_group('gloo'); t = torch.tensor([d.get_rank() + 1.]);"

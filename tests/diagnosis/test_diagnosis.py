@@ -154,6 +154,7 @@ def test_explain_says_when_it_cannot_tell(logs, says, tmp_path):
     ("name", "save"),
     [
         ("a.log", lambda text: text.replace("\n", "\r\n").encode("utf-16")),
+        ("a.log", lambda text: text.replace(" ", "\xa0").encode()),
         ("a.log.gz", lambda text: gzip.compress(text.encode())),
         ("a.log", lambda text: b"\xff\x00\n" + text.encode()),
         (

@@ -64,6 +64,17 @@ class TestInPods:
         assert [env["BKCL_RDMA_NICS"] for env in envs] == [TYPICAL] * 2
         assert envs[1]["XPU_VISIBLE_DEVICES"] == "6,7,2,3,0,1,4,5"
 
+    def test_an_order_of_cards_in_the_recipe_stands_and_the_rails_follow_it(self, pods):
+        pods.roots[1] = p800_node(pods.folder / "other", 1, switches=(1, 0, 2, 3))
+        line = [sys.executable, "-m", "harness.run", "--preflight-only", "env.XPU_VISIBLE_DEVICES=0,2"]
+        pods.run_all(lambda pod: [*line, "--sysroot", pods.roots[pod].root])
+        env = json.loads((pods.folder / "runs/job/node-0/preflight.json").read_text())["nodes"][1]["env"]
+        assert (env["XPU_VISIBLE_DEVICES"], env["CUDA_VISIBLE_DEVICES"], env["BKCL_RDMA_NICS"]) == (
+            "0,2",
+            "0,2",
+            "xgbe3,xgbe2",
+        )
+
     def test_a_rail_is_known_by_its_subnet_not_its_name(self, pods):
         for nic, network in (("xgbe2", 2), ("xgbe3", 1)):  # the same cables under swapped names
             pods.ip(1, f"link set {nic} down", f"link set {nic} name swap{network}")

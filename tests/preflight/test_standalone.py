@@ -83,6 +83,12 @@ def test_a_failed_join_still_prints_the_report():
     assert report["findings"][0]["code"] == "master-unreachable"
 
 
+def test_eval_of_the_exports_fails_when_the_preflight_does():
+    env = clean_env(NNODES=2, NODE_RANK=1, MASTER_ADDR="127.0.0.1", MASTER_PORT=1)
+    line = ["sh", "-c", 'eval "$("$@")"', "sh", *NETPROBE, "--export", "--join-timeout", "0.2"]
+    assert subprocess.run(line, env=env, capture_output=True, timeout=60).returncode == 75
+
+
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [
