@@ -5,6 +5,7 @@ import math
 import os
 import re
 import sys
+import unicodedata
 from collections.abc import Iterable
 
 from harness import planning
@@ -47,6 +48,7 @@ def object_name(name: str, preflight_only: bool) -> str:
     room = MAX_NAME - len(suffix)
     if re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name) and len(name) <= room:
         return name + suffix
+    name = unicodedata.normalize("NFC", name)
     plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
     plain = plain if plain[:1].isalpha() else f"job-{plain}"
     return f"{plain[: room - 7].rstrip('-')}-{digest(name)}{suffix}"

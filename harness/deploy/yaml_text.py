@@ -25,4 +25,5 @@ _Dumper.add_representer(str, _represent_text)
 
 
 def to_yaml(*documents: Any) -> str:
-    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+    """ASCII, so that the terminal's encoding does not matter."""
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=2**30)

@@ -241,6 +241,7 @@ def test_users_text_reaches_the_pod_unchanged(tmp_path_factory, text):
         f"model.config.note={quoted}",
     )
     recipe = printed.recipe
+    assert printed.text.isascii()
     assert json.dumps([recipe.env["A"], *recipe.train.sample_prompts, recipe.model.config["note"]]) == json.dumps(
         [text] * 3
     )
