@@ -50,6 +50,8 @@ class Hello:
     """Tells a reconnect from another process that claims the rank."""
     nonce: str = ""
     received: int = 0
+    joined: bool = False
+    """It only wants its session back. A hub that has replaced its old one must not count it as arrived."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.nnodes <= MAX_NODES:

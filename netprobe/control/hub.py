@@ -179,6 +179,9 @@ class Hub:
                 return None
             answer("resumed", received=member.link.received)
             return member.link
+        if hello.joined:
+            answer("later")
+            return None
         if hello.instance not in self._arrivals and not self._complete:
             self._arrivals.add(hello.instance)
             self._last_arrival = time.monotonic()

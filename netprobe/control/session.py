@@ -221,7 +221,7 @@ class Session:
             try:
                 if not self._joined.done():  # a reconnect does not depend on DNS
                     addresses = await dialer.resolve(self.place)
-                hello = replace(self._hello, received=self._link.received)
+                hello = replace(self._hello, received=self._link.received, joined=self._joined.done())
                 await self._use(await dialer.reach(addresses, hello, self._credentials))
                 not_foreign_at = time.monotonic()
             except NotReached as failure:

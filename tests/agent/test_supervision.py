@@ -128,14 +128,16 @@ def test_a_restart_probes_again_and_is_counted(tmp_path):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_replaced_pod_rejoins(victim, tmp_path):
     command = harness("recovery.max_restarts=1", job=[40])
-    with Pods(3, tmp_path) as pods:
+    with Pods(2, tmp_path) as pods:
         agents = pods.start_all(command)
         agents[victim].wait_for("step 3")
         agents[victim].process.kill()
         agents[victim] = pods.start(victim, command)
-        assert [agent.wait(90).returncode for agent in agents] == [0] * 3, [agent.output for agent in agents]
+        assert [agent.wait(90).returncode for agent in agents] == [0, 0], [agent.output for agent in agents]
     assert all("attempt 1 step 40" in agent.output for agent in agents)
-    assert (failure_on(tmp_path, [2])["code"], failure_on(tmp_path, [2])["node"]) == ("node-lost", victim)
+    failure = failure_on(tmp_path, [1 - victim])
+    assert (failure["code"], failure["node"]) == ("node-lost", victim)
+    assert json.loads((tmp_path / "run/run.json").read_text())["restarts"] == 1
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
