@@ -100,9 +100,9 @@ def _card_rows(node: NodeEntry) -> tuple[tuple[str, ...], ...]:
 
 
 def variables(report: Report | None, redactor: Redactor) -> list[tuple[str, str | None, str, list[int]]]:
-    """Name, value (None if it is unset), reason and nodes."""
+    """Name, value (None if it is unset), reason and nodes. A node's own address in a reason would part them all."""
     grouped = _group(
-        (node.rank, (name, node.env.get(name), node.reasons.get(name, "")))
+        (node.rank, (name, node.env.get(name), node.reasons.get(name, "").replace(f" ({node.address})", "")))
         for node in (report.nodes if report else [])
         for name in node.env | node.reasons
     )

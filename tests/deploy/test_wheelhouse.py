@@ -57,6 +57,7 @@ def test_the_xpu_build_comes_from_its_own_index_and_its_dependencies_from_the_us
     with zipfile.ZipFile(project / f"{name}-py3-none-any.whl", "w") as wheel:
         metadata = "Metadata-Version: 2.1\nName: paddlepaddle-xpu\nVersion: 3.3.0\nRequires-Dist: six\n"
         wheel.writestr(f"{name}.dist-info/METADATA", metadata)
+        wheel.writestr(f"{name}.dist-info/RECORD", "")
         wheel.writestr(f"{name}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
 
     made = make_wheelhouse(tmp_path / "wheels", EXTRAS="xpu", PADDLE_INDEX=project.parent.as_uri())

@@ -28,7 +28,7 @@ def node_entry(rank, blocked):
     rails = [name for name in RAILS for _ in range(2)]
     env = {"BKCL_SOCKET_IFNAME": socket, "BKCL_RDMA_NICS": ",".join(rails)}
     reasons = {
-        "BKCL_SOCKET_IFNAME": "passed every test",
+        "BKCL_SOCKET_IFNAME": f"the best NIC in the probes ({nics[0].address})",
         "BKCL_RDMA_NICS": "nearest rail",
         "http_proxy": "not for peers",
     }

@@ -83,6 +83,7 @@ def test_the_odd_node_stands_out_among_64(tmp_path):
     assert "nodes 0-16, 18-63 → node 17: timeout" in text_of(tmp_path, "network")
     environment = text_of(tmp_path, "environment")
     assert "BKCL_SOCKET_IFNAME xgbe2 node 17" in environment and "http_proxy unset all nodes" in environment
+    assert environment.count("BKCL_SOCKET_IFNAME") == 2
     assert "Nodes 0-63" in text_of(tmp_path, "cards")
     assert (tmp_path / "report.html").stat().st_size < 400_000
 
