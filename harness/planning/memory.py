@@ -56,7 +56,7 @@ def _stage(recipe: Recipe, shape: Shape, model: ModelShape, stage: int, layers: 
     parameters = (sum(map(model.layer_parameters, layers)) + tables * model.vocabulary * model.hidden) / parallel.tp
     trained = parameters
     if recipe.model.lora:
-        trained = recipe.model.lora.rank * sum(_adapter_size(model, layer) for layer in layers) / parallel.tp
+        trained = recipe.model.lora.rank * sum(adapter_size(model, layer) for layer in layers) / parallel.tp
     # AdamW keeps two float32 moments and, in mixed precision, a float32 copy of each weight.
     state = 0 if train.offload_optimizer else (2 if width == _FLOAT32 else 3) * _FLOAT32
 
@@ -78,7 +78,7 @@ def _stage(recipe: Recipe, shape: Shape, model: ModelShape, stage: int, layers: 
     )
 
 
-def _adapter_size(model: ModelShape, layer: int) -> int:
+def adapter_size(model: ModelShape, layer: int) -> int:
     """Inputs plus outputs of all projections, which is LoRA's size for each unit of rank."""
     attention = 2 * model.hidden + 2 * model.head_dim * (model.heads + model.kv_heads)
     if layer in model.expert_layers:

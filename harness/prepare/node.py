@@ -12,6 +12,7 @@ from harness.planning.checks import check_settings
 from harness.planning.installation import check_installation
 from harness.prepare.data_sets import Preparation
 from harness.prepare.remarks import data_warnings, summary_line
+from harness.prepare.storage import storage_warnings
 
 
 def prepare(job: Job) -> dict[str, Any]:
@@ -26,7 +27,7 @@ def prepare(job: Job) -> dict[str, Any]:
 
     data = Preparation(recipe, model, folder, recipe.run_dir / "cache").run()
     events.emit("note", message=summary_line(data))
-    for warning in data_warnings(recipe, data):
+    for warning in data_warnings(recipe, data) + storage_warnings(job, model, data.total_steps):
         events.emit("warning", message=warning)
 
     folder = hub.fetch_weights(recipe.model, model.engine)

@@ -4,6 +4,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -55,6 +56,17 @@ def test_a_broken_record_is_bad_input_and_leaves_no_half_cache(tmp_path, chat_mo
     assert error["message"].startswith(f"{tmp_path}/train.jsonl:41: ")
     assert "Traceback" not in result.stdout
     assert not [path for path in (tmp_path / "run/cache").iterdir() if path.is_dir()]
+
+
+@pytest.mark.parametrize(("free_bytes", "warned"), [(2_700_000, True), (2_900_000, False)])
+def test_too_little_room_for_the_checkpoints_gets_a_warning(
+    tmp_path, chat_model, warnings, monkeypatch, free_bytes, warned
+):
+    """53,760 parameters: 12 bytes of each in four checkpoints, and 4 in the model."""
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free_bytes))
+    write_records(tmp_path / "train.jsonl", RECORDS)
+    prepared_job(tmp_path, chat_model, train={"max_steps": 9, "save_steps": 1})
+    assert any(warning.startswith("storage-low:") for warning in warnings) == warned
 
 
 def test_a_tokenizer_of_another_model_is_refused(tmp_path):
