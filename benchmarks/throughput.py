@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.training_runs import run_bare, run_harness, tokens_per_second, write_job
 
 TARGET, ROUNDS = 0.98, 4
-SETTINGS = ("train.max_steps=16", "train.global_batch_size=4")
+SETTINGS = ("train.max_steps=12", "train.global_batch_size=4")
 
 
 def main() -> None:

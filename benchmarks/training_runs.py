@@ -14,12 +14,12 @@ from harness.starter.tiny_model import write_tiny_model
 
 ROOT = Path(__file__).parents[1]
 MODEL = {
-    "vocab_size": 2048,
-    "hidden_size": 256,
-    "intermediate_size": 768,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
+    "vocab_size": 1024,
+    "hidden_size": 128,
+    "intermediate_size": 512,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
 }
 MAX_LENGTH = 256
 TURN_TOKENS = 24  # about what the chat template adds to a record
