@@ -98,7 +98,7 @@ def run(launcher: str, fault: Fault, turn: threading.Semaphore) -> str:
             started = time.time()
             nodes = pods.start_all(lambda pod: command(launcher, fault, pods, pod, envs[pod]), envs.__getitem__)
             while any(node.returncode is None for node in nodes) and time.time() - started < LIMIT_S:
-                if holding and time.time() - started > 12 and idle(pods):
+                if holding and time.time() - started > 5 and idle(pods):
                     holding = False
                     turn.release()
                 time.sleep(0.1)
@@ -115,7 +115,7 @@ def main() -> None:
     ]
     turn = threading.Semaphore()
     print(f"| fault | {' | '.join(LAUNCHERS)} |\n|---|---|---|---|")
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(6) as pool:
         rows = [[pool.submit(run, launcher, fault, turn) for launcher in LAUNCHERS] for fault in faults]
         for fault, row in zip(faults, rows, strict=True):
             print(f"| {fault.name} | {' | '.join(cell.result() for cell in row)} |", flush=True)

@@ -27,7 +27,7 @@ def harness(*arguments: object) -> list[object]:
 
 def collective_times(output: str) -> list[float]:
     """When the job's script finished each of its first collectives."""
-    return [float(stamp) for stamp in re.findall(r"collective: rank \d+ sum \d+ at ([0-9.]+)", output)]
+    return [float(stamp) for stamp in re.findall(r"^collective: rank \d+ sum \d+ at ([0-9.]+)", output, re.M)]
 
 
 def verdict(value: float, target: float) -> str:

@@ -22,9 +22,7 @@ class Scalar(str):
 class Section(BaseModel):
     """Attribute docstrings become the recipe reference and the JSON Schema."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 def resolve_path(value: object) -> object:

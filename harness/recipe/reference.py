@@ -1,5 +1,8 @@
 """`python -m harness.recipe.reference FOLDER` writes the recipe's reference and its JSON Schema, from the code."""
 
+import ast
+import inspect
+import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -34,8 +37,12 @@ _SHORT_FORMS: dict[tuple[str, str], dict[str, Any]] = {
 
 def json_schema() -> dict[str, Any]:
     schema = Recipe.model_json_schema()
-    for (section, key), short in _SHORT_FORMS.items():
-        properties = (schema if section == "Recipe" else schema["$defs"][section])["properties"]
+    for section in _sections(Recipe):
+        properties = (schema if section is Recipe else schema["$defs"][section.__name__])["properties"]
+        for key, meaning in _meanings(section).items():
+            properties[key]["description"] = meaning
+    for (name, key), short in _SHORT_FORMS.items():
+        properties = (schema if name == "Recipe" else schema["$defs"][name])["properties"]
         properties[key] = {"description": properties[key].get("description", ""), "anyOf": [properties[key], short]}
     return schema
 
@@ -44,18 +51,36 @@ def markdown() -> str:
     return "\n".join([_INTRODUCTION, *_tables(Recipe, "")])
 
 
+def _sections(section: type[Section]) -> Iterator[type[Section]]:
+    yield section
+    for field in section.model_fields.values():
+        for inner in sections_in(field.annotation):
+            yield from _sections(inner)
+
+
+def _meanings(section: type[Section]) -> dict[str, str]:
+    """The attributes' docstrings. Pydantic could read them, but would do so at every start of an agent."""
+    [definition] = ast.parse(inspect.getsource(section)).body
+    assert isinstance(definition, ast.ClassDef)
+    return {
+        ast.unparse(field.target): inspect.cleandoc(ast.literal_eval(text.value))
+        for field, text in itertools.pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
+
+
 def _tables(section: type[Section], prefix: str) -> Iterator[str]:
-    schema = section.model_json_schema()["properties"]
+    schema, meanings = section.model_json_schema()["properties"], _meanings(section)
     yield f"## {prefix.rstrip('.') or 'Top level'}\n\n{_one_line(section.__doc__)}\n"
     yield "| Key | Default | Meaning |\n|---|---|---|"
     for name, field in section.model_fields.items():
-        if not field.description:  # a section, which has its own table
+        if name not in meanings:  # a section, which has its own table
             continue
         default = "required" if field.is_required() else f"`{_as_yaml(field.get_default(call_default_factory=True))}`"
         choices = (
             " One of " + ", ".join(f"`{word}`" for word in schema[name]["enum"]) + "." if "enum" in schema[name] else ""
         )
-        yield f"| `{prefix}{name}` | {default} | {_one_line(field.description)}{choices} |"
+        yield f"| `{prefix}{name}` | {default} | {_one_line(meanings[name])}{choices} |"
     yield ""
     for name, field in section.model_fields.items():
         for inner in dict.fromkeys(sections_in(field.annotation)):

@@ -14,7 +14,7 @@ def make_nodes(count, nics, pins=None, store_ports=STORE_PORTS):
         Node(
             rank,
             f"pod-{rank}",
-            [Nic(f"net{net}", f"198.18.{net * 16 + rank // 250}.{rank % 250 + 1}", 20) for net in range(nics)],
+            [Nic(f"net{net}", f"198.18.{net * 16 + rank // 256}.{rank % 256}", 20) for net in range(nics)],
             wishes=Wishes(pinned_nic=(pins or {}).get(rank)),
             ephemeral_ports=EPHEMERAL_PORTS,
             store_ports=store_ports if rank == 0 else [],
