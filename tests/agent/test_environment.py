@@ -39,6 +39,7 @@ def test_it_matches_the_real_launchers(tmp_path):
     assert len(dumped(tmp_path)) == 4
     for rank, (own, stock) in enumerate(zip(dumped(tmp_path), dumped(tmp_path, "stock"), strict=True)):
         names = {name for name in stock if name.startswith("PADDLE_")}
+        names.remove("PADDLE_BACKUP_ENV_PATH")  # a copy of the others, read only where one of them is missing
         differing = {name for name in names if own[name] != stock[name]}
         assert differing == {
             "PADDLE_MASTER",
