@@ -46,7 +46,6 @@ def test_it_matches_the_real_launchers(tmp_path):
             "PADDLE_CURRENT_ENDPOINT",
             "PADDLE_TRAINER_ENDPOINTS",
             "PADDLE_LOG_DIR",
-            "PADDLE_AUTO_CLUSTER",
         }
         for env in (own, stock):
             endpoints = env["PADDLE_TRAINER_ENDPOINTS"].split(",")
