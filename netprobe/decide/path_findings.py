@@ -17,7 +17,7 @@ HOST_NETWORK_FIX = (
 _SYMPTOMS = {
     "timeout": "gets no answer, as behind a firewall that drops",
     "refused": "is refused, as by a firewall that rejects",
-    "unreachable": "has no route, or is rejected by ICMP",
+    "unreachable": "is rejected by a firewall (ICMP), or has no route",
     "reset": "is cut right after connecting",
     "stranger": "is answered by another program",
     "stalled": f"passes small packets but loses full-size ones ({PAYLOAD_BYTES} bytes did not get through)",
