@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-from netprobe.errors import Exit, InputError
-from netprobe.settings import nearest_hint
+from netprobe.errors import Exit, InputError, nearest_hint
 from netprobe.usage import Parser, exit_with
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from harness.recipe.schema import Recipe
+from harness.recipe.training import Parallel
 
 
 class Shape(BaseModel):
@@ -39,3 +40,18 @@ class Job(BaseModel):
     @classmethod
     def read(cls, path: str | Path) -> "Job":
         return cls.model_validate_json(Path(path).read_bytes())
+
+
+def data_parallel(parallel: Parallel, shape: Shape) -> int:
+    return shape.world_size // (parallel.tp * parallel.pp * parallel.sharding)
+
+
+def replicas(parallel: Parallel, shape: Shape) -> int:
+    """Copies of the model that each take a part of the batch."""
+    return shape.world_size // (parallel.tp * parallel.pp)
+
+
+def dtype_of(recipe: Recipe, shape: Shape) -> str:
+    if recipe.model and recipe.model.dtype != "auto":
+        return recipe.model.dtype
+    return "bfloat16" if shape.device == "xpu" else "float32"

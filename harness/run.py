@@ -1,20 +1,13 @@
 """`python -m harness.run`: the same line on every node."""
 
 import argparse
-import asyncio
-import contextlib
 import os
 import re
 import sys
 from pathlib import Path
 
-from harness.agent import farewell, hosting
-from harness.agent.context import Options
-from harness.recipe.document import Document
-from harness.recipe.load import assemble, node_count_of, place_of, validate
-from netprobe.errors import Exit, InputError
+from harness.agent.options import Options
 from netprobe.place import MAX_NODES
-from netprobe.redact import Redactor
 from netprobe.usage import Parser, exit_with, split_command
 
 
@@ -51,20 +44,10 @@ def main(arguments: list[str]) -> int:
             command = [sys.executable]  # a test of the cluster needs no job, and never runs this
         elif not words:
             parser.error("give a recipe, or a command after `--`")
-    document = None
-    try:
-        document = assemble(path, words, command)
-        recipe = validate(document)
-        if flags.dry_run:
-            from harness.dry_run import dry_run
+    # Imported here, where Ctrl-C is handled; `--help` and a typo do not wait for it either.
+    from harness.start import start
 
-            return dry_run(recipe, options.local_nodes or node_count_of(document, os.environ), options.sysroot)
-        if options.local_nodes:
-            return asyncio.run(hosting.run_local_nodes(recipe, options))
-        place = place_of(document, os.environ)
-    except InputError as error:
-        return _refuse(error, document, path, alone=bool(flags.dry_run or options.local_nodes))
-    return asyncio.run(hosting.run_node(recipe, place, options))
+    return start(path, words, command, options, flags.dry_run)
 
 
 def _options(parser: Parser, flags: argparse.Namespace) -> Options:
@@ -80,27 +63,6 @@ def _options(parser: Parser, flags: argparse.Namespace) -> Options:
         flags.local_nodes or 0,
         flags.sysroot,
     )
-
-
-def _refuse(error: InputError, document: Document | None, path: str | None, alone: bool) -> int:
-    problem = Redactor(os.environ).text(str(error))
-    print(f"error: {problem}", file=sys.stderr)
-    farewell.write_termination_message(os.environ, f"error: {problem}")
-    with contextlib.suppress(InputError):
-        place = place_of(document or Document(""), os.environ)
-        if place.nnodes > 1 and not alone:
-            asyncio.run(
-                hosting.tell_peers(place, str(document.values["name"]) if document else _name_in(path), problem)
-            )
-    return Exit.BAD_INPUT
-
-
-def _name_in(path: str | None) -> str:
-    """The job's name, from a file that is not even YAML."""
-    with contextlib.suppress(OSError), open(path or "", encoding="utf-8-sig", errors="replace") as file:
-        if found := re.search(r"""^name: +["']?([^"'#\n]+)""", file.read(2**16), re.M):
-            return found[1].strip()
-    return Path(path).stem if path else "job"
 
 
 if __name__ == "__main__":

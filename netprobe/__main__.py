@@ -1,4 +1,10 @@
-from netprobe.cli import main
 from netprobe.usage import exit_with
+
+
+def main(arguments: list[str]) -> int:
+    from netprobe import cli  # imported here, where Ctrl-C is handled
+
+    return cli.main(arguments)
+
 
 exit_with(main)

@@ -16,16 +16,17 @@ from netprobe.control.endings import SessionEnded
 from netprobe.control.greeting import Credentials, Ending
 from netprobe.control.session import Session
 from netprobe.decide.verdict import Verdict
-from netprobe.errors import Exit, InputError
+from netprobe.errors import Exit, InputError, nearest_hint
 from netprobe.exports import values_of
 from netprobe.findings import CODES, exit_code
 from netprobe.observe.host import raise_soft_limits
 from netprobe.observe.node import observe_node
 from netprobe.place import Place, find_place
 from netprobe.preflight import Result, run_preflight
-from netprobe.render import render_exports, render_findings, render_report, render_verdict, wants_colour
+from netprobe.render import render_exports, render_findings, render_report, render_verdict
 from netprobe.report import unjoined_report
-from netprobe.settings import DEFAULT_JOIN_TIMEOUT_S, Settings, is_nic_name, nearest_hint, with_changes
+from netprobe.settings import DEFAULT_JOIN_TIMEOUT_S, Settings, is_nic_name, with_changes
+from netprobe.terminal import wants_colour
 from netprobe.usage import Parser, split_command
 
 

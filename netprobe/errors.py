@@ -1,5 +1,6 @@
-"""Exit codes, and the error for input that the user can correct."""
+"""Exit codes, and the error and hints for input that the user can correct."""
 
+from collections.abc import Iterable
 from enum import IntEnum
 
 
@@ -15,3 +16,10 @@ class Exit(IntEnum):
 
 class InputError(Exception):
     """Bad usage, recipe or data. The text names the place and the fix, and is printed without a traceback."""
+
+
+def nearest_hint(word: str, choices: Iterable[str]) -> str:
+    import difflib  # only a mistake pays for it
+
+    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    return f"; did you mean {nearest[0]}?" if nearest else ""

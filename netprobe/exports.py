@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from netprobe.control.wire import ProtocolError
 from netprobe.decide.verdict import Assignment, Verdict
-from netprobe.observe.cards import VISIBILITY_VARIABLES
+from netprobe.observe.cards import VISIBILITY_VARIABLES, visibility_exports
 from netprobe.observe.node import RAIL_VARIABLES, SOCKET_VARIABLES
 from netprobe.records import Node
 from netprobe.settings import Settings
@@ -74,8 +74,8 @@ def _sockets(node: Node, own: Assignment, settings: Settings, nnodes: int) -> Ex
 
 
 def _cards(own: Assignment, env: Mapping[str, str]) -> Exports:
-    order = Export(",".join(map(str, own.cards)), "ordered so that equal local ranks share a rail on all nodes")
-    return {name: order for name in VISIBILITY_VARIABLES if own.cards and (name in env or "LINK" not in name)}
+    reason = "ordered so that equal local ranks share a rail on all nodes"
+    return {name: Export(order, reason) for name, order in visibility_exports(env, own.cards).items() if own.cards}
 
 
 def _rails(node: Node, own: Assignment, settings: Settings, inherited: Mapping[str, str]) -> Exports:

@@ -46,8 +46,3 @@ class Redactor:
             flags = [item if isinstance(item, str) and item.startswith("--") else "" for item in value]
             return [self.values(item, flag) for item, flag in zip(value, ["", *flags], strict=False)]
         return self.variable(name, value) if isinstance(value, str) else value
-
-
-def printable(text: str) -> str:
-    """Text from a peer or a log cannot steer the terminal."""
-    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)

@@ -1,30 +1,14 @@
 """A report as text for people, and exports as text for a shell."""
 
-import os
 import shlex
-from collections.abc import Iterable, Sequence
-from typing import TextIO
+from collections.abc import Iterable
 
 from netprobe.exports import Exports
 from netprobe.findings import Finding, name_nodes
-from netprobe.redact import printable
 from netprobe.report import NodeEntry, Report
+from netprobe.terminal import paint, printable, table
 
 MAX_TABLE_NODES = 16
-_COLOURS = {"error": "1;31", "warning": "1;33", "info": "36", "ok": "1;32"}
-
-
-def wants_colour(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-
-
-def paint(text: str, level: str, colour: bool) -> str:
-    return f"\x1b[{_COLOURS[level]}m{text}\x1b[0m" if colour else text
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return printable("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
 
 def render_findings(findings: Iterable[Finding], colour: bool = False) -> str:

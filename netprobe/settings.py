@@ -1,7 +1,7 @@
 """What the caller asks of a preflight."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -55,10 +55,3 @@ def check_nic_name(name: str) -> str:
     if not is_nic_name(name):
         raise ValueError("give one network interface's name, such as eth0")
     return name
-
-
-def nearest_hint(word: str, choices: Iterable[str]) -> str:
-    import difflib  # only a mistake pays for it
-
-    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1)
-    return f"; did you mean {nearest[0]}?" if nearest else ""

@@ -7,9 +7,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from netprobe.errors import Exit, InputError
+from netprobe.errors import Exit, InputError, nearest_hint
 from netprobe.redact import Redactor
-from netprobe.settings import nearest_hint
 from netprobe.version import VERSION
 
 

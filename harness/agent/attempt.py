@@ -1,19 +1,17 @@
 """One attempt: this node's workers from their start until all nodes agree on how it ended."""
 
 import asyncio
-import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from harness.agent import stacks
 from harness.agent.activity import Activity, NodeActivity, job_hangs
 from harness.agent.children import Child, Children, Event, Listener
 from harness.agent.context import Context
+from harness.agent.evidence import Evidence
 from harness.agent.memory import Memory
-from harness.diagnosis.classify import classify, crash_signal, last_traceback
-from harness.diagnosis.failure import CODES, Failure
+from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import RankState, Vitals, first_cause
 from netprobe.control.session import Session
 from netprobe.control.wire import ProtocolError, decode
@@ -65,7 +63,7 @@ class Attempt:
     def __init__(self, context: Context, session: Session, rules: Rules) -> None:
         self._context, self._session, self._rules = context, session, rules
         self._memory = Memory()
-        self._oom_kills = self._memory.oom_kills()
+        self._evidence = Evidence(context, self._memory)
         self._workers: dict[int, Activity] = {}
         self._children: Children | None = None
         self._over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -145,27 +143,10 @@ class Attempt:
     def _on_exit(self, child: Child) -> None:
         if self._rules.built_in and child.exit_code == Exit.TERMINATED:  # the signal went to a worker, and all saved
             self.request_stop(Exit.TERMINATED)
-        elif failure := self._failure_of(self._workers[child.rank]):
+        elif failure := self._evidence.failure_of(self._workers[child.rank]):
             self._announce(_Notice(failed_rank=child.rank, echo=failure.echo))
         if all(worker.child.exit_code is not None for worker in self._workers.values()):
             self._announce(_Notice(done=True))
-
-    def _failure_of(self, worker: Activity) -> Failure | None:
-        child, error = worker.child, worker.error
-        if child.exit_code == 0:
-            return None
-        if error:
-            code = error["code"] if error.get("code") in CODES else "worker-error"
-            message, fix = (self._context.redactor.text(str(error.get(key) or "")) for key in ("message", "fix"))
-            retry = bool(error.get("retry")) and code != "bad-input"
-            return Failure(code, None, None, message, fix or "Correct it, and run the same command again.", retry=retry)
-        lines = list(child.tail)
-        # A live worker counts only if it is dying: it dumps core, or a traceback is its last word.
-        if child.exit_code is None and not crash_signal(lines):
-            raised = last_traceback(lines)
-            if not raised or raised.end < len(lines):
-                return None
-        return classify(lines, child.exit_code, self._memory.oom_kills() > self._oom_kills)
 
     def _announce(self, notice: _Notice) -> None:
         if not self._settled:
@@ -234,28 +215,7 @@ class Attempt:
             return [Vitals()]
 
     async def _describe_ranks(self) -> list[RankState]:
-        now, node = time.monotonic(), self._session.place.rank
-        states = [
-            RankState(
-                node,
-                rank,
-                socket.gethostname(),
-                worker.child.exit_code,
-                self._failure_of(worker),
-                worker.step,
-                worker.phase,
-                stopped=worker.stopped_at is not None,
-                idle_s=now - worker.progress_at,
-            )
-            for rank, worker in self._workers.items()
-        ]
+        workers = list(self._workers.values())
         if self._cause_known or self.stop_code or self._session.ended.done():
-            return states
-        dumps = await stacks.dump_stacks([worker.child for worker in self._workers.values()])
-        for rank, dump in dumps.items():
-            self._context.writer.text(self._context.folder.stack(node, rank), "\n".join(dump) + "\n")
-        frames = {rank: stacks.main_thread(dump) for rank, dump in dumps.items()}
-        return [
-            replace(state, stack=frames.get(state.rank, []), waiting=stacks.is_waiting(frames.get(state.rank, [])))
-            for state in states
-        ]
+            return [self._evidence.state_of(worker) for worker in workers]
+        return await self._evidence.states_with_stacks(workers)

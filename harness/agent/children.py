@@ -15,7 +15,8 @@ from typing import Any
 import psutil
 
 from harness.events import PIPE_VARIABLE
-from netprobe.redact import Redactor, printable
+from netprobe.redact import Redactor
+from netprobe.terminal import printable
 from netprobe.waiting import cancel, first_of
 
 TAIL_LINES = 400

@@ -9,8 +9,8 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TextIO
 
-from netprobe.redact import Redactor, printable
-from netprobe.render import paint, wants_colour
+from netprobe.redact import Redactor
+from netprobe.terminal import paint, printable, wants_colour
 
 _REDRAW_S = 0.1
 _PIPE_LINE_S = 30.0

@@ -5,29 +5,19 @@ import socket
 import tempfile
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from harness.agent.activity import Activity
 from harness.agent.console import Console
+from harness.agent.options import Options
 from harness.diagnosis.first_cause import Vitals
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
+from harness.runfolder.status import STATUS_EVERY_S, STATUS_VERSION, WorkerStatus
 from harness.runfolder.writer import Writer
 from netprobe.place import Place
 from netprobe.redact import Redactor
-
-STATUS_VERSION = 1
-STATUS_EVERY_S = 5.0
-
-
-@dataclass(frozen=True)
-class Options:
-    mode: Literal["train", "preflight-only", "smoke"] = "train"
-    skip_preflight: bool = False
-    local_nodes: int = 0
-    sysroot: Path | None = None
 
 
 class Context:
@@ -50,5 +40,5 @@ class Context:
 
     def note_workers(self, workers: list[Activity], vitals: Vitals) -> None:
         if time.monotonic() - self._status_at >= STATUS_EVERY_S:
-            rows = [{"rank": w.child.rank, "pid": w.child.pid, "phase": w.phase, "step": w.step} for w in workers]
+            rows = [vars(WorkerStatus(w.child.rank, w.child.pid, w.phase, w.step)) for w in workers]
             self.note_status("running", workers=rows, **vars(vitals))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from netprobe.errors import InputError
-from netprobe.observe.cards import VISIBILITY_VARIABLES
+from netprobe.observe.cards import VISIBILITY_VARIABLES, visibility_exports
 from netprobe.observe.node import RAIL_VARIABLES
 from netprobe.settings import with_changes
 
@@ -113,7 +113,7 @@ def card_variables(env: Mapping[str, str], local_rank: int, group_size: int) -> 
         return {"FLAGS_selected_xpus": str(local_rank)}
     cards = visible_cards(env)
     own = slice(local_rank * group_size, (local_rank + 1) * group_size)
-    variables = {name: ",".join(cards[own]) for name in VISIBILITY_VARIABLES if name in env or "LINK" not in name}
+    variables = visibility_exports(env, cards[own])
     for name in RAIL_VARIABLES:
         if len(rails := env.get(name, "").split(",")) == len(cards):
             variables[name] = ",".join(rails[own])

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from harness.agent import farewell
 from harness.agent.agent import Agent
-from harness.agent.context import Context, Options
+from harness.agent.context import Context
+from harness.agent.options import Options
 from harness.recipe.schema import Recipe
 from netprobe.control.greeting import Credentials
 from netprobe.control.session import Session
 from netprobe.errors import Exit
-from netprobe.observe.cards import VISIBILITY_VARIABLES, read_cards
+from netprobe.observe.cards import VISIBILITY_VARIABLES, read_cards, visibility_exports
 from netprobe.observe.host import raise_soft_limits
 from netprobe.place import Place
 from netprobe.probe.listeners import reserve
@@ -48,9 +49,8 @@ def _share_cards(recipe: Recipe, options: Options) -> list[Mapping[str, str]]:
     env = with_changes(os.environ, recipe.env)
     cards = [] if recipe.cluster.device == "cpu" else read_cards(options.sysroot or Path("/"), env).visible
     each = len(cards) // options.local_nodes
-    lists = [",".join(str(card.index) for card in cards[n * each : (n + 1) * each]) for n in range(options.local_nodes)]
-    names = [name for name in VISIBILITY_VARIABLES if cards and (name in env or "LINK" not in name)]
-    return [dict.fromkeys(names, listed) for listed in lists]
+    shares = (cards[node * each : (node + 1) * each] for node in range(options.local_nodes))
+    return [visibility_exports(env, (card.index for card in share)) if cards else {} for share in shares]
 
 
 async def _run(contexts: list[Context]) -> int:

@@ -14,7 +14,8 @@ from harness.job import Shape
 from harness.recipe.schema import Recipe
 from netprobe.errors import InputError
 from netprobe.records import Card, Cards
-from netprobe.redact import Redactor, printable
+from netprobe.redact import Redactor
+from netprobe.terminal import printable
 
 FAREWELL_S = 60
 """What an agent may need after `recovery.stop_timeout`, to kill what is left and write its report."""

@@ -11,13 +11,13 @@ from pathlib import Path
 from harness.diagnosis.classify import classify
 from harness.diagnosis.failure import FAILURE_VERSION, Failure, render_failure
 from harness.diagnosis.signatures import STORE_NOT_LISTENING
-from harness.runfolder.paths import RunFolder, read_record
+from harness.runfolder.paths import RunFolder, read_as
 from harness.runfolder.state import read_state
-from netprobe.control.wire import ProtocolError, decode
 from netprobe.errors import InputError
-from netprobe.findings import Finding
-from netprobe.redact import Redactor, printable
+from netprobe.redact import Redactor
 from netprobe.render import render_findings
+from netprobe.report import REPORT_VERSION, Report
+from netprobe.terminal import printable
 
 _TAIL_BYTES = 2**20
 _TAIL_LINES = 2000
@@ -45,14 +45,11 @@ def _recorded_cause(folders: list[RunFolder]) -> str | None:
     state = read_state(folders[0])
     causes: list[tuple[float, bool, str]] = []
     for folder, node in [(each, node) for each in folders for node in each.node_ranks()]:
-        try:
-            if record := read_record(path := folder.failure(node), FAILURE_VERSION):
-                causes.append((path.stat().st_mtime, False, render_failure(decode(Failure, record))))
-            if (record := read_record(path := folder.preflight(node))) and not record.get("ok"):
-                errors = [f for f in decode(list[Finding], record.get("findings")) if f.severity == "error"]
-                causes.append((path.stat().st_mtime, True, render_findings(errors)))
-        except ProtocolError as error:
-            raise InputError(f"{path} is damaged ({error}); give the workers' logs instead") from None
+        if failure := read_as(Failure, path := folder.failure(node), FAILURE_VERSION):
+            causes.append((path.stat().st_mtime, False, render_failure(failure)))
+        if (report := read_as(Report, path := folder.preflight(node), REPORT_VERSION)) and not report.ok:
+            errors = [finding for finding in report.findings if finding.severity == "error"]
+            causes.append((path.stat().st_mtime, True, render_findings(errors)))
     if not causes:
         calm = {"finished": "The run finished", "stopped": "The run was stopped by a signal"}
         return f"{calm[state.state]}, and nothing failed." if state and state.state in calm else None

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from netprobe.redact import printable
-from netprobe.render import paint
+from netprobe.terminal import paint, printable
 
 FAILURE_VERSION = 1
 CODES = (

@@ -16,7 +16,7 @@ from harness.planning.memory import memory_warnings
 from harness.recipe.data import Data
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Model
-from harness.training.paddleformers_engine.settings import check as check_chat_model
+from harness.training.paddleformers_engine.limits import check as check_chat_model
 from harness.training.paddlenlp_engine.settings import check as check_classifier
 from netprobe.errors import InputError
 

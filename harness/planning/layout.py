@@ -3,21 +3,12 @@
 from collections.abc import Iterable, Iterator
 from math import log
 
-from harness.job import Shape
+from harness.job import Shape, data_parallel, replicas
 from harness.models.config import ModelShape
 from harness.recipe.training import Parallel, Train
 from netprobe.errors import InputError
 
 SUGGESTIONS = 4
-
-
-def data_parallel(parallel: Parallel, shape: Shape) -> int:
-    return shape.world_size // (parallel.tp * parallel.pp * parallel.sharding)
-
-
-def replicas(parallel: Parallel, shape: Shape) -> int:
-    """Copies of the model that each take a part of the batch."""
-    return shape.world_size // (parallel.tp * parallel.pp)
 
 
 def describe(parallel: Parallel, shape: Shape) -> str:

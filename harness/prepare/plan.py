@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.data.conversations import read_conversations
 from harness.data.labelled import read_labelled
 from harness.data.text import open_text
-from harness.job import Job
+from harness.job import Job, replicas
 from harness.models import hub
 from harness.models.config import ModelShape
 from harness.planning import layout, memory
@@ -49,10 +49,10 @@ def _model_row(job: Job, model: ModelShape | None) -> tuple[str, str]:
 
 def _layout_rows(job: Job) -> Rows:
     parallel, train, shape = job.recipe.parallel, job.recipe.train, job.shape
-    replicas = layout.replicas(parallel, shape)
-    passes = train.global_batch_size // (replicas * train.micro_batch_size)
+    copies = replicas(parallel, shape)
+    passes = train.global_batch_size // (copies * train.micro_batch_size)
     workers = f"{counted(shape.nnodes, 'node')} x {counted(shape.nproc_per_node, 'worker')} on {shape.device}"
-    batch = f"{replicas} data-parallel x {passes} accumulated x {train.micro_batch_size} a micro-batch"
+    batch = f"{copies} data-parallel x {passes} accumulated x {train.micro_batch_size} a micro-batch"
     return [
         ("layout", f"{layout.describe(parallel, shape)}; {workers}"),
         ("batch", f"{counted(train.global_batch_size, 'sequence')} a step: {batch}"),

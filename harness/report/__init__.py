@@ -14,7 +14,8 @@ from harness.runfolder.paths import RunFolder
 from netprobe.errors import InputError
 from netprobe.files import write_atomically
 from netprobe.findings import name_nodes
-from netprobe.redact import Redactor, printable
+from netprobe.redact import Redactor
+from netprobe.terminal import printable
 from netprobe.version import VERSION
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.diagnosis.failure import FAILURE_VERSION, Failure
-from harness.runfolder.paths import RunFolder, read_lines, read_record
+from harness.runfolder.paths import RunFolder, read_as, read_lines
 from harness.runfolder.state import STATE_VERSION, RunState
+from harness.runfolder.status import SILENT_AFTER_S, STATUS_VERSION, Status
 from netprobe.control.wire import ProtocolError, decode
 from netprobe.errors import InputError
 from netprobe.report import REPORT_VERSION, Report
@@ -16,16 +17,6 @@ Figures = dict[str, float]
 
 _LARGEST = 1e100
 """Beyond any float32, and far enough from infinity to compute an axis."""
-SILENT_AFTER_S = 60.0
-"""A running agent renews its status every few seconds."""
-
-
-@dataclass(frozen=True)
-class Status:
-    hostname: str = ""
-    state: str = ""
-    time: float = 0.0
-    exit_code: int | None = None
 
 
 @dataclass(frozen=True)
@@ -78,14 +69,11 @@ class Run:
 def read_run(folder: RunFolder) -> Run:
     unreadable: list[str] = []
 
-    def read(kind: type[T], path: Path, version: int = 1) -> T | None:
+    def read(kind: type[T], path: Path, version: int) -> T | None:
         try:
-            record = read_record(path, version)
-            return decode(kind, record) if record else None
+            return read_as(kind, path, version)
         except InputError as error:
             unreadable.append(str(error).split(";")[0])
-        except ProtocolError as error:
-            unreadable.append(f"{path} is damaged ({error})")
         return None
 
     def lines(path: Path) -> list[dict[str, Any]]:
@@ -96,7 +84,7 @@ def read_run(folder: RunFolder) -> Run:
             return []
 
     ranks = folder.node_ranks()
-    statuses = {rank: status for rank in ranks if (status := read(Status, folder.status(rank)))}
+    statuses = {rank: status for rank in ranks if (status := read(Status, folder.status(rank), STATUS_VERSION))}
     # The lowest rank speaks, unless it fell silent while others went on.
     newest = max((status.time for status in statuses.values()), default=0.0)
     ranks.sort(key=lambda rank: rank not in statuses or statuses[rank].time < newest - SILENT_AFTER_S)

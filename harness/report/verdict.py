@@ -1,11 +1,11 @@
 """The top of the page: how the run ended, why, and what to do."""
 
 import statistics
-import time
 from dataclasses import dataclass, field
 
-from harness.report.sources import SILENT_AFTER_S, Event, Run
+from harness.report.sources import Event, Run
 from harness.report.timeline import History, clock, duration
+from harness.runfolder.status import Status
 from netprobe.errors import Exit
 from netprobe.findings import Finding, name_nodes
 
@@ -47,7 +47,7 @@ def verdict_of(run: Run) -> Verdict:
         )
         (causes if fatal else remarks).insert(0, note)
     if run.status and code is None and not causes:
-        return _unfinished(run, run.status.time, remarks)
+        return _unfinished(run, run.status, remarks)
     if code in (Exit.TERMINATED, Exit.INTERRUPTED):
         return Verdict("warning", "Stopped" + _progress(run), _what_a_new_start_does(run), [], causes + remarks)
     if code or causes:
@@ -104,13 +104,12 @@ def _what_a_new_start_does(run: Run) -> str:
     return f"The same command resumes from checkpoint-{saved[-1]}." if saved else "The same command starts it again."
 
 
-def _unfinished(run: Run, heard_at: float, remarks: list[Note]) -> Verdict:
-    assert run.status
-    if time.time() - heard_at < SILENT_AFTER_S or run.status.state != "running":
+def _unfinished(run: Run, status: Status, remarks: list[Note]) -> Verdict:
+    if not status.silent:
         return Verdict(
-            "warning", run.status.state.capitalize() + _progress(run), f"As of {clock(heard_at)}.", [], remarks
+            "warning", status.state.capitalize() + _progress(run), f"As of {clock(status.time)}.", [], remarks
         )
-    detail = f"Nothing was heard after {clock(heard_at)}: the job was killed, or this is a copy of a running job."
+    detail = f"Nothing was heard after {clock(status.time)}: the job was killed, or this is a copy of a running job."
     return Verdict("error", "No sign of life" + _progress(run), f"{detail} {_what_a_new_start_does(run)}", [], remarks)
 
 

@@ -4,9 +4,12 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from netprobe.control.wire import ProtocolError, decode
 from netprobe.errors import InputError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class RunFolder:
         return has_steps or self.model.exists() or any(self.root.glob("checkpoint-*"))
 
 
-def read_record(path: Path, newest_version: int = 1) -> dict[str, Any] | None:
+def read_as(kind: type[T], path: Path, newest_version: int) -> T | None:
     """None if there is no such file."""
     try:
         record = json.loads(path.read_bytes())
@@ -89,7 +92,10 @@ def read_record(path: Path, newest_version: int = 1) -> dict[str, Any] | None:
         raise InputError(f"{path} is damaged, or is not ours; restore it, or use another output_dir")
     if record["version"] > newest_version:
         raise InputError(f"{path} was written by a newer release (format {record['version']}); upgrade fleet-harness")
-    return record
+    try:
+        return decode(kind, record)
+    except ProtocolError as error:
+        raise InputError(f"{path} is damaged ({error}); restore it, or use another output_dir") from None
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

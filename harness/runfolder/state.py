@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from harness.runfolder.paths import RunFolder, read_record
-from netprobe.control.wire import ProtocolError, decode
+from harness.runfolder.paths import RunFolder, read_as
 from netprobe.errors import InputError
 
 Stage = Literal["running", "finished", "failed", "stopped"]
@@ -34,11 +33,7 @@ class RunState:
 
 
 def read_state(folder: RunFolder) -> RunState | None:
-    record = read_record(folder.state, STATE_VERSION)
-    try:
-        return decode(RunState, record) if record else None
-    except ProtocolError as error:
-        raise InputError(f"{folder.state} is damaged ({error}); restore it, or use another output_dir") from None
+    return read_as(RunState, folder.state, STATE_VERSION)
 
 
 def refuse_another_run(folder: RunFolder, state: RunState | None, identity: dict[str, str]) -> None:

@@ -10,7 +10,8 @@ import paddle.distributed as dist
 from paddle.base import core
 from paddle.distributed import fleet
 
-from harness.job import Job
+from harness.data.batches import Sequence
+from harness.job import Job, data_parallel
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,7 @@ class Ranks:
         self._meetings = itertools.count()
         self.rank: int = dist.get_rank()
         self.count = job.shape.world_size
-        self.degrees = Place(
-            self.count // (parallel.sharding * parallel.pp * parallel.tp), parallel.sharding, parallel.pp, parallel.tp
-        )
+        self.degrees = Place(data_parallel(parallel, job.shape), parallel.sharding, parallel.pp, parallel.tp)
         self.places = self._read_places()
         self.place = self.places[self.rank]
         self.node = self.node_of(self.rank)
@@ -51,6 +50,10 @@ class Ranks:
 
     def node_of(self, rank: int) -> int:
         return rank // self._job.shape.nproc_per_node
+
+    def share_of(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Dealt out by length, longest first, so that the ranks finish together and little padding is needed."""
+        return sorted(sequences, key=lambda sequence: -sequence.length)[self.data_rank :: self.data_ranks]
 
     def add_up(self, values: list[float]) -> list[float]:
         """Sums over all ranks, in float32, which every backend has."""

@@ -15,7 +15,7 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from harness.events import emit
-from harness.job import Job
+from harness.job import Job, dtype_of
 from harness.training import cpu_shims
 from netprobe.errors import Exit
 
@@ -31,8 +31,7 @@ class WrongResult(Exception):
 class SmokeTest:
     def __init__(self, job: Job) -> None:
         self._job, self._device = job, job.shape.device
-        dtype = job.recipe.model.dtype if job.recipe.model else "auto"
-        self._dtype = dtype if dtype != "auto" else "bfloat16" if self._device == "xpu" else "float32"
+        self._dtype = dtype_of(job.recipe, job.shape)
         self._pattern = np.arange(_ELEMENTS[self._device], dtype="float32") % 251
 
     def run(self) -> None:

@@ -4,14 +4,13 @@ Node 0 is a member like the others, over a socket pair to its own hub. After a l
 """
 
 import asyncio
-import errno
 import socket
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from netprobe.control import dialer, endings
+from netprobe.control import dialer, endings, rivals
 from netprobe.control.dialer import Connection, NotReached
 from netprobe.control.endings import SessionEnded
 from netprobe.control.greeting import PROTOCOL, Credentials, Ending, Hello, new_nonce
@@ -20,7 +19,6 @@ from netprobe.control.link import BEAT_S, Link
 from netprobe.control.wire import Message, ProtocolError, decode
 from netprobe.errors import Exit
 from netprobe.findings import name_nodes
-from netprobe.observe.ports import port_holder
 from netprobe.place import Place
 from netprobe.waiting import cancel, first_of, in_thread
 
@@ -182,35 +180,15 @@ class Session:
             self._tasks.append(asyncio.create_task(self._look_for_other_master()))
 
     async def _explain_busy_port(self, error: OSError) -> None:
-        if error.errno != errno.EADDRINUSE:
-            self._end(endings.master_port_busy(self.place, f"the system ({error.strerror})"))
-            return
-        ending = endings.master_port_busy(self.place, await in_thread(port_holder, self.place.master_port))
-        try:
-            here = [(int(socket.AF_INET), ("127.0.0.1", self.place.master_port))]
-            connection = await asyncio.wait_for(dialer.reach(here, self._hello, self._credentials), 3 * BEAT_S)
-            connection.writer.close()
-            answer = connection.greeted.answer
-            if answer.kind == "stranger":
-                other = endings.other_job(self.place, self.job_id)
-                ending = replace(ending, findings=ending.findings + other.findings)
-            ending = answer.ending or ending
-        except (NotReached, asyncio.TimeoutError):
-            pass
-        self._end(ending)
+        self._end(await rivals.explain_busy_port(self.place, self._hello, self._credentials, error))
 
     async def _look_for_other_master(self) -> None:
         """A node that wrongly believes itself rank 0 would otherwise wait alone."""
         while not await first_of(self._joined, self.ended, timeout_s=BEAT_S):
-            try:
-                connection = await dialer.reach(await dialer.resolve(self.place), self._hello, self._credentials)
-            except NotReached:
-                continue
-            connection.writer.close()
-            answer = connection.greeted.answer
-            if answer.kind == "self":
+            answer = await rivals.call_master(self.place, self._hello, self._credentials)
+            if answer and answer.kind == "self":
                 return
-            if answer.ending and self.hub:
+            if answer and answer.ending and self.hub:
                 self._end(answer.ending)
                 self.hub.end(answer.ending, linger=False)
 

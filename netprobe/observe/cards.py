@@ -1,7 +1,7 @@
 """The P800 cards that this container may use."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from netprobe.observe.sysfs import children, pci_distance, read
@@ -11,6 +11,12 @@ from netprobe.records import Card, Cards
 KUNLUNXIN = "0x2057"
 VISIBILITY_VARIABLES = ("XPULINK_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 """In the order in which Paddle's launcher reads them."""
+
+
+def visibility_exports(env: Mapping[str, str], cards: Iterable[object]) -> dict[str, str]:
+    """The variables that show just these cards. The first is not ours to add, but one that is set would win."""
+    names = (name for name in VISIBILITY_VARIABLES if name in env or name != "XPULINK_VISIBLE_DEVICES")
+    return dict.fromkeys(names, ",".join(map(str, cards)))
 
 
 def cards_on_bus(root: Path) -> list[Path]:

@@ -6,7 +6,7 @@ import shlex
 import shutil
 from dataclasses import dataclass, field
 
-from netprobe.redact import printable
+from netprobe.terminal import printable
 from netprobe.waiting import run_program
 
 TIMEOUT_S = 5.0

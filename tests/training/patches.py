@@ -8,7 +8,7 @@ from paddle.distributed.fleet.utils import tensor_fusion_helper
 from paddleformers.trainer import TrainingArguments
 
 from harness.export.pieces import Split
-from harness.training import stopping
+from harness.training import arguments, loop, stopping
 from harness.training.paddleformers_engine import feeding, finetuning, model, settings, trainer
 from tests.rigs.commands import wait_until
 
@@ -33,7 +33,7 @@ def bfloat16_card():
 
     Only the arithmetic is stood in for: layers see their weights widened, and AdamW's kernel gets the master weight.
     """
-    settings.dtype_of = lambda recipe, shape: "bfloat16"
+    arguments.dtype_of = settings.dtype_of = finetuning.dtype_of = lambda recipe, shape: "bfloat16"
     tensor_fusion_helper.get_current_device_type = lambda: "xpu"
     layer, depth = paddle.nn.Layer, 0
     call, get, adamw = layer.__call__, layer.__getattr__, paddle._C_ops.adamw_
@@ -90,8 +90,8 @@ def no_row_indices():
 
 
 def librarys_sharding_defaults():
-    finetuning.make_arguments = lambda arguments: TrainingArguments(
-        **{key: value for key, value in arguments.items() if key != "split_param"}
+    finetuning.make_arguments = lambda given: TrainingArguments(
+        **{key: value for key, value in given.items() if key != "split_param"}
     )
 
 
@@ -102,7 +102,7 @@ def librarys_pipeline_rope():
 
 
 def librarys_weight_decay():
-    finetuning.decay_by_name = lambda *_: None
+    loop.decay_by_name = lambda *_: None
 
 
 def stage_3_slices_not_averaged():

@@ -13,7 +13,7 @@ from harness.job import Job, Shape
 from harness.models.config import published_shape
 from harness.recipe.load import load_recipe
 from harness.recipe.schema import Recipe
-from harness.training.paddleformers_engine import settings
+from harness.training.paddleformers_engine import limits, settings
 from netprobe.errors import InputError
 from tests.rigs.commands import ROOT, clean_env
 
@@ -114,7 +114,7 @@ class TestInTheLibrary:
 
 def check(*, workers=4, device="cpu", config=None, model=None, **sections):
     recipe = Recipe(model={"path": "org/name", **(model or {})}, **sections)
-    return settings.check(recipe, Shape(device=device, nnodes=1, nproc_per_node=workers), config)
+    return limits.check(recipe, Shape(device=device, nnodes=1, nproc_per_node=workers), config)
 
 
 MOE = {"model_type": "ernie4_5_moe", "moe_num_experts": 6, "num_hidden_layers": 4}

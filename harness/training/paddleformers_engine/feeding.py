@@ -22,8 +22,7 @@ class Feeder:
         self._multiple = math.lcm(LENGTH_MULTIPLE[job.shape.device], ranks.degrees.tp)
 
     def share(self, sequences: list[Sequence]) -> Iterator[MicroBatch]:
-        """Dealt out by length, so that the ranks finish together and a micro-batch needs little padding."""
-        mine = sorted(sequences, key=lambda sequence: -sequence.length)[self._ranks.data_rank :: self._ranks.data_ranks]
+        mine = self._ranks.share_of(sequences)
         for start in range(0, len(mine), self._size):
             # A pipeline sends all micro-batches of a step in one shape.
             longest = mine[0 if self._ranks.degrees.pp > 1 else start].length

@@ -20,7 +20,6 @@ CHUNK_BYTES = 64 << 20
 
 
 def write_final_model(job: Job, ranks: Ranks, checkpoint: Path) -> None:
-    emit("phase", name="export")
     run_dir = job.recipe.run_dir
     final, partial, collected = run_dir / "model", run_dir / ".model.partial", run_dir / ".model.collected"
     manifest = Manifest.read(checkpoint)

@@ -1,6 +1,5 @@
-"""One rank's run from start to end: load, train, save, evaluate, export."""
+"""One rank's ERNIE 4.5: its model, its batches, its loss and its export."""
 
-import contextlib
 import os
 import zlib
 from collections.abc import Iterator
@@ -15,9 +14,10 @@ from harness.checkpoints.folder import checkpoint_dir
 from harness.data.batches import EvaluationBatches, TrainingBatches
 from harness.events import emit
 from harness.export.source import SourceModel
-from harness.job import Job
+from harness.job import Job, dtype_of
 from harness.training import cpu_shims
 from harness.training.clipping import GlobalNormClip
+from harness.training.loop import Loop, Step
 from harness.training.paddleformers_engine import model as models
 from harness.training.paddleformers_engine import settings
 from harness.training.paddleformers_engine.feeding import Feeder
@@ -27,14 +27,10 @@ from harness.training.paddleformers_engine.samples import show_samples
 from harness.training.paddleformers_engine.trainer import HarnessTrainer, MicroBatch, make_arguments
 from harness.training.saving import CheckpointSaver
 from harness.training.session import Session
-from harness.training.state import TrainingState, Weight, decay_by_name
+from harness.training.state import TrainingState, Weight
 
 
-class _Done(Exception):
-    """Leaves the Trainer's loop, which cannot end without having made a step."""
-
-
-class Finetuning:
+class Finetuning(Loop):
     def __init__(self, job: Job) -> None:
         recipe = job.recipe
         assert recipe.model
@@ -90,7 +86,7 @@ class Finetuning:
             "model_path": model.path,
             # A download moves with the run's folder.
             "model_dir": os.path.relpath(folder, run_dir) if folder.is_relative_to(run_dir) else str(folder),
-            "dtype": settings.dtype_of(job.recipe, job.shape),
+            "dtype": dtype_of(job.recipe, job.shape),
             "config": settings.architecture(source.config, model.config),
             "stop_ids": job.prepared["stop_ids"],
             "chat_template": template and Path(template).read_text(encoding="utf-8-sig"),
@@ -99,32 +95,14 @@ class Finetuning:
             "trained": sorted({name for own in names for name in own}),
         }
 
-    def run(self) -> None:
-        session, trainer = self._session, self._trainer
-        with contextlib.suppress(_Done):
-            trainer.train()
-        if not session.stopping:
-            show_samples("after training", session, trainer, self._feeder)
-        checkpoint = self._save()
-        trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
-        if session.stopping:
-            raise session.stop()
-        write_final_model(self._job, session.ranks, checkpoint)
-        session.ranks.part()
-
-    def _before_steps(self) -> None:
-        session, trainer = self._session, self._trainer
-        self._state.attach(trainer.optimizer, trainer.scaler if trainer.do_grad_scaling else None)
-        self._clip.attach(trainer.optimizer)
-        decay_by_name(trainer.optimizer, self._trained)
-        trainer.state.global_step = session.step
-        if session.step:
-            trainer.lr_scheduler.step(session.step)
+    def _before_training(self) -> None:
+        if self._session.step:
+            self._trainer.lr_scheduler.step(self._session.step)
         else:
-            show_samples("before training", session, trainer, self._feeder)
-        session.begin()
-        # A checkpoint comes before its step's evaluation, which may not have been reached.
-        self._evaluate_or_end()
+            show_samples("before training", self._session, self._trainer, self._feeder)
+
+    def _after_training(self) -> None:
+        show_samples("after training", self._session, self._trainer, self._feeder)
 
     def _micro_batches(self) -> Iterator[MicroBatch]:
         session, trainer = self._session, self._trainer
@@ -141,31 +119,12 @@ class Finetuning:
                 set_seed(zlib.crc32(f"{self._job.recipe.train.seed} {session.step}".encode()) >> 2)
             yield from self._feeder.share(sequences)
 
-    def _after_step(self) -> None:
-        session = self._session
-        share = self._loss.take_sum() / session.ranks.degrees.tp / self._reply_tokens
-        grad_norm = self._clip.take_norm()
-        loss = session.end_step(share, self._learning_rate, grad_norm, self._tokens)
-        self._log(loss=loss, learning_rate=self._learning_rate, grad_norm=grad_norm or 0.0)
-        if session.save_is_due:
-            self._save()
-            session.resume_training()
-        self._evaluate_or_end()
+    def _take_step(self) -> Step:
+        share = self._loss.take_sum() / self._session.ranks.degrees.tp / self._reply_tokens
+        return Step(share, self._learning_rate, self._tokens)
 
-    def _save(self) -> Path:
-        return self._saver.save(self._session.step, self._state.write)
-
-    def _evaluate_or_end(self) -> None:
+    def _evaluate(self) -> dict[str, float] | None:
         session = self._session
-        if session.evaluation_is_due and not session.stopping:
-            self._evaluate()
-            session.resume_training()
-        if session.stopping or session.step >= session.total_steps:
-            raise _Done
-
-    def _evaluate(self) -> None:
-        session = self._session
-        emit("phase", name="evaluate")
         total, reply_tokens = 0.0, 0
         for index in range(len(self._evaluation)):
             sequences = self._evaluation.sequences(index)
@@ -173,11 +132,8 @@ class Finetuning:
             total += session.add_up([self._loss.take_sum() / session.ranks.degrees.tp])[0]
             reply_tokens += sum(sequence.reply_tokens for sequence in sequences)
             if session.stopping:
-                return
-        eval_loss = total / max(1, reply_tokens)
-        session.report_evaluation(eval_loss=eval_loss)
-        self._log(eval_loss=eval_loss)
+                return None
+        return {"eval_loss": total / max(1, reply_tokens)}
 
-    def _log(self, **figures: float) -> None:
-        """To the worker's log, and to VisualDL or TensorBoard."""
-        self._trainer.log({**figures, "global_step": self._session.step})
+    def _export(self, checkpoint: Path) -> None:
+        write_final_model(self._job, self._session.ranks, checkpoint)

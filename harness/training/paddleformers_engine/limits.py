@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from harness.job import Shape
+from harness.job import Shape, data_parallel
 from harness.recipe.schema import Recipe
+from harness.training.arguments import RECIPE_KEYS, common_problems
 from netprobe.errors import InputError
 
 _OWN_CHECKPOINTS = "the harness saves and resumes; see train.save_steps and train.keep_checkpoints"
@@ -31,24 +32,11 @@ _LAYOUT = _recipe_keys(
 RESERVED_ARGUMENTS = {
     **_LAYOUT,
     **_recipe_keys(
-        output_dir="output_dir",
-        device="cluster.device",
-        seed="train.seed",
-        max_steps="train.max_steps",
-        num_train_epochs="train.epochs",
-        per_device_train_batch_size="train.micro_batch_size",
+        **RECIPE_KEYS,
         per_device_eval_batch_size="train.micro_batch_size",
-        gradient_accumulation_steps="train.global_batch_size",
-        max_grad_norm="train.max_grad_norm",
-        sharding="parallel.sharding_stage",
         sharding_parallel_size="parallel.sharding",
-        bf16="model.dtype",
-        fp16="model.dtype",
         tensorwise_offload_optimizer="train.offload_optimizer",
         recompute_granularity="train.recompute",
-        do_eval="data.eval",
-        evaluation_strategy="train.eval_steps",
-        eval_steps="train.eval_steps",
     ),
     **_reasons(
         _OWN_CHECKPOINTS,
@@ -98,10 +86,6 @@ def check(recipe: Recipe, shape: Shape, config: dict[str, Any] | None) -> list[s
     return _warnings(recipe, shape, config or {})
 
 
-def _data_parallel(recipe: Recipe, shape: Shape) -> int:
-    return shape.world_size // (recipe.parallel.tp * recipe.parallel.pp * recipe.parallel.sharding)
-
-
 def _layout_problems(recipe: Recipe, shape: Shape) -> list[str]:
     parallel, problems = recipe.parallel, []
     stage = parallel.sharding_stage if parallel.sharding > 1 else 0
@@ -113,7 +97,7 @@ def _layout_problems(recipe: Recipe, shape: Shape) -> list[str]:
         problems.append("parallel.sharding_stage: stage 2 does not combine with sequence_parallel; use stage 1")
     if parallel.pp_layers and len(parallel.pp_layers) != parallel.pp:
         problems.append(f"parallel.pp_layers: {len(parallel.pp_layers)} stages are listed, and pp is {parallel.pp}")
-    if recipe.train.offload_optimizer and (dp := _data_parallel(recipe, shape)) > 1:
+    if recipe.train.offload_optimizer and (dp := data_parallel(parallel, shape)) > 1:
         problems.append(
             f"train.offload_optimizer: the library cannot offload under data parallelism (dp is {dp}); "
             f"set parallel.sharding: {dp * parallel.sharding}"
@@ -126,8 +110,7 @@ def _setting_problems(recipe: Recipe, shape: Shape) -> list[str]:
     model, train = recipe.model, recipe.train
     problems = [f"train.extra.{key}: {RESERVED_ARGUMENTS[key]}" for key in train.extra if key in RESERVED_ARGUMENTS]
     problems += [f"model.config.{key}: {RESERVED_SETTINGS[key]}" for key in model.config if key in RESERVED_SETTINGS]
-    if shape.device == "cpu" and model.dtype in ("bfloat16", "float16"):
-        problems.append(f"model.dtype: Paddle cannot train in {model.dtype} on CPU; use auto or float32")
+    problems += common_problems(recipe, shape)
     if shape.device == "cpu" and model.attention == "flashmask":
         problems.append("model.attention: flashmask has no CPU kernel; use auto or eager")
     float32 = model.dtype == "float32" or shape.device == "cpu"
@@ -136,8 +119,6 @@ def _setting_problems(recipe: Recipe, shape: Shape) -> list[str]:
         for key in ("amp_master_grad", "split_param")
         if float32 and train.extra.get(key)
     ]
-    if train.min_learning_rate > train.learning_rate:
-        problems.append(f"train.min_learning_rate: it is above train.learning_rate ({train.learning_rate})")
     if model.config.get("use_filtered_label_loss") and train.micro_batch_size > 1:
         problems.append("model.config.use_filtered_label_loss: it picks the wrong tokens unless micro_batch_size is 1")
     return problems
@@ -167,7 +148,7 @@ def _warnings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> list[str]
             "first, then compare a few steps with model.dtype=float32 model.attention=eager"
         )
         halved = recipe.model.dtype != "float32"
-        if halved and parallel.sharding > 1 and parallel.sharding_stage > 1 and _data_parallel(recipe, shape) > 1:
+        if halved and parallel.sharding > 1 and parallel.sharding_stage > 1 and data_parallel(parallel, shape) > 1:
             warnings.append(
                 f"sharding stage {parallel.sharding_stage} beside data parallelism adds up gradients in 16 bits; "
                 "shard over all replicas, or use stage 1, to keep them in float32"

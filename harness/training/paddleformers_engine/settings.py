@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from harness.job import Shape
+from harness.job import Shape, data_parallel, dtype_of
 from harness.recipe.schema import Recipe
-from harness.training.paddleformers_engine.limits import check, is_moe
-
-__all__ = ["check", "dtype_of", "model_settings", "stage_layers", "trainer_arguments"]
+from harness.training.arguments import common_arguments
+from harness.training.paddleformers_engine.limits import is_moe
 
 # From the vendor's P800 recipes for ERNIE 4.5.
 _XPU_ARGUMENTS = {
@@ -34,42 +33,21 @@ _MOE_DEFAULTS = {"moe_num_experts": 64, "moe_k": 6, "moe_intermediate_size": 153
 _ROPE_THETA = 500000.0
 
 
-def dtype_of(recipe: Recipe, shape: Shape) -> str:
-    assert recipe.model
-    if recipe.model.dtype == "auto":
-        return "bfloat16" if shape.device == "xpu" else "float32"
-    return recipe.model.dtype
-
-
 def trainer_arguments(recipe: Recipe, shape: Shape, total_steps: int) -> dict[str, Any]:
     parallel, train, dtype = recipe.parallel, recipe.train, dtype_of(recipe, shape)
-    data_ranks = shape.world_size // (parallel.tp * parallel.pp)
     stage = parallel.sharding_stage if parallel.sharding > 1 else 0
     # Stages 2 and 3 cannot keep float32 gradients beside data parallelism.
-    master_grad = dtype != "float32" and not (stage > 1 and data_ranks > parallel.sharding)
+    master_grad = dtype != "float32" and not (stage > 1 and data_parallel(parallel, shape) > 1)
     master_grad = train.extra.get("amp_master_grad", master_grad)
     return {
-        "output_dir": str(recipe.run_dir),
-        "device": shape.device,
-        "do_train": True,
-        "seed": train.seed,
-        "max_steps": total_steps,
-        "per_device_train_batch_size": train.micro_batch_size,
-        "gradient_accumulation_steps": train.global_batch_size // (data_ranks * train.micro_batch_size),
+        **common_arguments(recipe, shape, total_steps),
         **_schedule(recipe),
-        "weight_decay": train.weight_decay,
-        "adam_beta1": train.adam_beta1,
-        "adam_beta2": train.adam_beta2,
-        "adam_epsilon": train.adam_epsilon,
         "tensor_model_parallel_size": parallel.tp,
         "pipeline_model_parallel_size": parallel.pp,
-        "sharding": f"stage{stage}" if stage else "",
         "sharding_parallel_size": parallel.sharding if stage else -1,
         "sequence_parallel": parallel.sequence_parallel and parallel.tp > 1,
         "tensorwise_offload_optimizer": train.offload_optimizer,
         **(_RECOMPUTE if train.recompute else {}),
-        "bf16": dtype == "bfloat16",
-        "fp16": dtype == "float16",
         "fp16_opt_level": "O2",
         "amp_master_grad": master_grad,
         "split_param": master_grad and stage == 1,
@@ -77,12 +55,6 @@ def trainer_arguments(recipe: Recipe, shape: Shape, total_steps: int) -> dict[st
         "batch_p2p_comm": False,
         "partial_send_recv": False,
         **(_XPU_ARGUMENTS if shape.device == "xpu" else {}),
-        "report_to": train.log_to,
-        "logging_dir": str(recipe.run_dir / train.log_to),
-        # The harness clips, reports and saves.
-        "max_grad_norm": 0.0,
-        "logging_strategy": "no",
-        "save_strategy": "no",
         **train.extra,
     }
 
@@ -96,7 +68,7 @@ def _schedule(recipe: Recipe) -> dict[str, Any]:
         kind = {"lr_scheduler_type": "polynomial", "power": 1.0, "lr_end": train.min_learning_rate}
     else:
         kind = {"lr_scheduler_type": train.lr_schedule, "min_lr": train.min_learning_rate}
-    return {"learning_rate": train.learning_rate, "warmup_steps": train.warmup_steps, **kind}
+    return {"warmup_steps": train.warmup_steps, **kind}
 
 
 def stage_layers(recipe: Recipe, layers: int) -> list[int]:

@@ -1,6 +1,5 @@
 """The library's Trainer, fed with the harness's batches and calling back after each step."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,18 +7,14 @@ import paddle
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from harness.events import emit
-from netprobe.errors import InputError
-from netprobe.settings import nearest_hint
+from harness.training.arguments import refuse_unknown
 
 MicroBatch = dict[str, Any]
 
 
 def make_arguments(arguments: dict[str, Any]) -> Any:
     """This also runs `fleet.init`."""
-    known = [field.name for field in dataclasses.fields(TrainingArguments)]
-    for key in arguments:
-        if key not in known:
-            raise InputError(f"train.extra.{key}: not an argument of paddleformers' Trainer{nearest_hint(key, known)}")
+    refuse_unknown(arguments, TrainingArguments, "paddleformers'")
     return TrainingArguments(**arguments)
 
 

@@ -1,6 +1,5 @@
-"""One rank's run from start to end: load, train, save, evaluate, export."""
+"""One rank's classifier: its model, its batches, its scores and its export."""
 
-import contextlib
 import math
 import shutil
 import zlib
@@ -14,25 +13,21 @@ import paddle.distributed as dist
 
 from harness.checkpoints.folder import checkpoint_dir
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches, collate_classification
-from harness.events import emit
 from harness.export.tensor_files import Array
 from harness.job import Job
 from harness.training.clipping import GlobalNormClip
 from harness.training.failure import writing
+from harness.training.loop import Loop, Step
 from harness.training.paddlenlp_engine import scores, settings
 from harness.training.paddlenlp_engine.export import write_model
 from harness.training.paddlenlp_engine.model import Pretrained
 from harness.training.paddlenlp_engine.trainer import ClassifierTrainer, MicroBatch, make_arguments
 from harness.training.saving import CheckpointSaver, publish
 from harness.training.session import Session
-from harness.training.state import TrainingState, Weight, decay_by_name
+from harness.training.state import TrainingState, Weight
 
 
-class _Done(Exception):
-    """Leaves the Trainer's loop, which cannot end without having made a step."""
-
-
-class Finetuning:
+class Finetuning(Loop):
     def __init__(self, job: Job) -> None:
         recipe, total_steps = job.recipe, job.prepared["total_steps"]
         self._job = job
@@ -44,9 +39,9 @@ class Finetuning:
         pretrained = Pretrained(job)
         model = pretrained.build(recipe.train.recompute, announce=ranks.rank == 0 and not job.resume_step)
         self._description = pretrained.description
-        self._weights = [Weight.of(name, parameter) for name, parameter in model.named_parameters()]
+        self._trained = [Weight.of(name, parameter) for name, parameter in model.named_parameters()]
         resume_from = checkpoint_dir(recipe.run_dir, job.resume_step) if job.resume_step else None
-        self._state = TrainingState(self._weights, ranks, resume_from)
+        self._state = TrainingState(self._trained, ranks, resume_from)
         self._state.restore_weights()
         ranks.meet()
 
@@ -59,31 +54,8 @@ class Finetuning:
         )
         self._tokens = self._records = 0
 
-    def run(self) -> None:
-        session, trainer = self._session, self._trainer
-        with contextlib.suppress(_Done):
-            trainer.train()
-        self._save()
-        trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
-        if session.stopping:
-            raise session.stop()
-        self._export()
-        session.ranks.part()
-
-    def _before_steps(self) -> None:
-        trainer = self._trainer
-        self._state.attach(trainer.optimizer, trainer.scaler if trainer.do_grad_scaling else None)
-        self._clip.attach(trainer.optimizer)
-        decay_by_name(trainer.optimizer, self._weights)
-        trainer.state.global_step = self._session.step
-        self._session.begin()
-        # A checkpoint comes before its step's evaluation, which may not have been reached.
-        self._evaluate_or_end()
-
     def _share(self, sequences: list[Sequence]) -> Iterator[MicroBatch]:
-        """Dealt out by length, so that the ranks finish together and a micro-batch needs little padding."""
-        ranks, size = self._session.ranks, self._job.recipe.train.micro_batch_size
-        mine = sorted(sequences, key=lambda sequence: -sequence.length)[ranks.data_rank :: ranks.data_ranks]
+        mine, size = self._session.ranks.share_of(sequences), self._job.recipe.train.micro_batch_size
         for start in range(0, len(mine), size):
             arrays = collate_classification(mine[start : start + size])
             yield {name: paddle.to_tensor(array) for name, array in arrays.items()}
@@ -101,34 +73,15 @@ class Finetuning:
             paddle.seed(zlib.crc32(f"{train.seed} {session.step} {session.ranks.rank}".encode()))
             yield from self._share(sequences)
 
-    def _after_step(self) -> None:
-        session = self._session
-        rate, grad_norm = self._rate(session.step), self._clip.take_norm()
-        loss = session.end_step(self._trainer.take_loss_sum() / self._records, rate, grad_norm, self._tokens)
-        self._log(loss=loss, learning_rate=rate, grad_norm=grad_norm or 0.0)
-        if session.save_is_due:
-            self._save()
-            session.resume_training()
-        self._evaluate_or_end()
+    def _take_step(self) -> Step:
+        return Step(self._trainer.take_loss_sum() / self._records, self._rate(self._session.step), self._tokens)
 
-    def _save(self) -> None:
-        def write(folder: Path) -> list[Path]:
-            ranks, names = self._session.ranks, [weight.name for weight in self._weights]
-            described = [self._description.save(folder, ranks.rank, names)] if ranks.keeps_disk else []
-            return described + self._state.write(folder)
+    def _write_checkpoint(self, folder: Path) -> list[Path]:
+        ranks, names = self._session.ranks, [weight.name for weight in self._trained]
+        described = [self._description.save(folder, ranks.rank, names)] if ranks.keeps_disk else []
+        return described + super()._write_checkpoint(folder)
 
-        self._saver.save(self._session.step, write)
-
-    def _evaluate_or_end(self) -> None:
-        session = self._session
-        if session.evaluation_is_due and not session.stopping:
-            self._evaluate()
-            session.resume_training()
-        if session.stopping or session.step >= session.total_steps:
-            raise _Done
-
-    def _evaluate(self) -> None:
-        emit("phase", name="evaluate")
+    def _evaluate(self) -> dict[str, float] | None:
         session, classes = self._session, len(self._job.prepared["labels"])
         total, counts = 0.0, np.zeros((3, classes))
         for index in range(len(self._evaluation)):
@@ -138,14 +91,8 @@ class Finetuning:
             loss, *summed = session.add_up([self._trainer.take_loss_sum(), *own.ravel().tolist()])
             total, counts = total + loss, counts + np.reshape(summed, counts.shape)
             if session.stopping:
-                return
-        figures = {"eval_loss": total / float(counts[0].sum()), **scores.scores(counts)}
-        session.report_evaluation(**figures)
-        self._log(**figures)
-
-    def _log(self, **figures: float) -> None:
-        """To the worker's log, and to VisualDL or TensorBoard."""
-        self._trainer.log({**figures, "global_step": self._session.step})
+                return None
+        return {"eval_loss": total / float(counts[0].sum()), **scores.scores(counts)}
 
     def _whole(self, weight: Weight) -> Array:
         if not hasattr(weight.parameter, "fw_storage"):
@@ -154,11 +101,10 @@ class Finetuning:
         dist.all_gather(slices, weight.parameter.fw_storage.astype("float32"), self._trainer.sharding_group)
         return paddle.concat(slices).numpy()[: math.prod(weight.shape)].reshape(weight.shape)
 
-    def _export(self) -> None:
+    def _export(self, checkpoint: Path) -> None:
         """From memory: without shared storage, node 0's disk may hold only a part of the checkpoint."""
-        emit("phase", name="export")
         with paddle.no_grad():
-            weights = {weight.name: self._whole(weight) for weight in self._weights}
+            weights = {weight.name: self._whole(weight) for weight in self._trained}
         if self._session.ranks.rank:
             return
         final = self._job.recipe.run_dir / "model"

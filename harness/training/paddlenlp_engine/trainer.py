@@ -1,6 +1,5 @@
 """PaddleNLP's Trainer, fed with the harness's batches and calling back after each step."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,8 +8,7 @@ from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from harness.data.batches import NO_LOSS
 from harness.events import emit
-from netprobe.errors import InputError
-from netprobe.settings import nearest_hint
+from harness.training.arguments import refuse_unknown
 
 MicroBatch = dict[str, Any]
 
@@ -23,10 +21,7 @@ class _Arguments(TrainingArguments):
 
 def make_arguments(arguments: dict[str, Any]) -> Any:
     """This also joins the other ranks."""
-    known = [field.name for field in dataclasses.fields(TrainingArguments)]
-    for key in arguments:
-        if key not in known:
-            raise InputError(f"train.extra.{key}: not an argument of PaddleNLP's Trainer{nearest_hint(key, known)}")
+    refuse_unknown(arguments, TrainingArguments, "PaddleNLP's")
     return _Arguments(**arguments)
 
 

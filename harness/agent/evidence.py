@@ -1,0 +1,65 @@
+"""What this node's workers show of how an attempt ended: the input to `first_cause`."""
+
+import socket
+import time
+from dataclasses import replace
+
+from harness.agent import stacks
+from harness.agent.activity import Activity
+from harness.agent.context import Context
+from harness.agent.memory import Memory
+from harness.diagnosis.classify import classify, crash_signal, last_traceback
+from harness.diagnosis.failure import CODES, Failure
+from harness.diagnosis.first_cause import RankState
+
+
+class Evidence:
+    """Make it before the workers start: only OOM kills from then on count."""
+
+    def __init__(self, context: Context, memory: Memory) -> None:
+        self._context, self._memory = context, memory
+        self._oom_kills = memory.oom_kills()
+
+    def failure_of(self, worker: Activity) -> Failure | None:
+        child, error = worker.child, worker.error
+        if child.exit_code == 0:
+            return None
+        if error:
+            code = error["code"] if error.get("code") in CODES else "worker-error"
+            message, fix = (self._context.redactor.text(str(error.get(key) or "")) for key in ("message", "fix"))
+            retry = bool(error.get("retry")) and code != "bad-input"
+            return Failure(code, None, None, message, fix or "Correct it, and run the same command again.", retry=retry)
+        lines = list(child.tail)
+        # A live worker counts only if it is dying: it dumps core, or a traceback is its last word.
+        if child.exit_code is None and not crash_signal(lines):
+            raised = last_traceback(lines)
+            if not raised or raised.end < len(lines):
+                return None
+        return classify(lines, child.exit_code, self._memory.oom_kills() > self._oom_kills)
+
+    def state_of(self, worker: Activity) -> RankState:
+        return RankState(
+            self._context.place.rank,
+            worker.child.rank,
+            socket.gethostname(),
+            worker.child.exit_code,
+            self.failure_of(worker),
+            worker.step,
+            worker.phase,
+            stopped=worker.stopped_at is not None,
+            idle_s=time.monotonic() - worker.progress_at,
+        )
+
+    async def states_with_stacks(self, workers: list[Activity]) -> list[RankState]:
+        """The whole stacks go into the run's folder."""
+        states = [self.state_of(worker) for worker in workers]  # first: asking wakes a stopped worker
+        dumps = await stacks.dump_stacks([worker.child for worker in workers])
+        for rank, dump in dumps.items():
+            self._context.writer.text(
+                self._context.folder.stack(self._context.place.rank, rank), "\n".join(dump) + "\n"
+            )
+        frames = [stacks.main_thread(dumps.get(state.rank, [])) for state in states]
+        return [
+            replace(state, stack=stack, waiting=stacks.is_waiting(stack))
+            for state, stack in zip(states, frames, strict=True)
+        ]

@@ -1,0 +1,13 @@
+"""What the command line asks of an agent, besides the recipe."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Options:
+    mode: Literal["train", "preflight-only", "smoke"] = "train"
+    skip_preflight: bool = False
+    local_nodes: int = 0
+    sysroot: Path | None = None

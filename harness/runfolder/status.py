@@ -1,0 +1,37 @@
+"""`node-<rank>/status.json`: what an agent last said of itself."""
+
+import time
+from dataclasses import dataclass, field
+
+STATUS_VERSION = 1
+STATUS_EVERY_S = 5.0
+SILENT_AFTER_S = 60.0
+"""Many renewals, to allow for clocks and for a shared disk's caches."""
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    rank: int
+    pid: int | None = None
+    phase: str = ""
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    hostname: str = ""
+    state: str = ""
+    time: float = 0.0
+    exit_code: int | None = None
+    memory_bytes: int = 0
+    memory_limit_bytes: int = 0
+    workers: list[WorkerStatus] = field(default_factory=list)
+
+    @property
+    def age_s(self) -> float:
+        return time.time() - self.time
+
+    @property
+    def silent(self) -> bool:
+        """Only a running agent renews its status."""
+        return self.state == "running" and self.age_s >= SILENT_AFTER_S

@@ -1,0 +1,53 @@
+"""From a recipe's file to its agents; or to a refusal, which the other nodes hear of too."""
+
+import asyncio
+import contextlib
+import os
+import re
+import sys
+from pathlib import Path
+
+from harness.agent import farewell, hosting
+from harness.agent.options import Options
+from harness.recipe.document import Document
+from harness.recipe.load import assemble, node_count_of, place_of, validate
+from netprobe.errors import Exit, InputError
+from netprobe.redact import Redactor
+
+
+def start(path: str | None, overrides: list[str], command: list[str], options: Options, dry: bool) -> int:
+    document = None
+    try:
+        document = assemble(path, overrides, command)
+        recipe = validate(document)
+        if dry:
+            from harness.dry_run import dry_run
+
+            return dry_run(recipe, options.local_nodes or node_count_of(document, os.environ), options.sysroot)
+        if options.local_nodes:
+            return asyncio.run(hosting.run_local_nodes(recipe, options))
+        place = place_of(document, os.environ)
+    except InputError as error:
+        return _refuse(error, document, path, alone=dry or bool(options.local_nodes))
+    return asyncio.run(hosting.run_node(recipe, place, options))
+
+
+def _refuse(error: InputError, document: Document | None, path: str | None, alone: bool) -> int:
+    problem = Redactor(os.environ).text(str(error))
+    print(f"error: {problem}", file=sys.stderr)
+    farewell.write_termination_message(os.environ, f"error: {problem}")
+    with contextlib.suppress(InputError):
+        place = place_of(document or Document(""), os.environ)
+        if place.nnodes > 1 and not alone:
+            asyncio.run(
+                hosting.tell_peers(place, str(document.values["name"]) if document else _name_in(path), problem)
+            )
+    return Exit.BAD_INPUT
+
+
+def _name_in(path: str | None) -> str:
+    """The job's name, from a file that is not even YAML."""
+    with contextlib.suppress(OSError), open(path or "", encoding="utf-8-sig", errors="replace") as file:
+        if found := re.search(r"""^name: +["']?([^"'#\n]+)""", file.read(2**16), re.M):
+            return found[1].strip()
+    return Path(path).stem if path else "job"

@@ -1,0 +1,70 @@
+"""What the two libraries' Trainers are told alike, and refuse alike. Imports no Paddle, so the agent can check it."""
+
+import dataclasses
+from typing import Any
+
+from harness.job import Shape, dtype_of, replicas
+from harness.recipe.schema import Recipe
+from netprobe.errors import InputError, nearest_hint
+
+RECIPE_KEYS = {
+    "output_dir": "output_dir",
+    "device": "cluster.device",
+    "seed": "train.seed",
+    "max_steps": "train.max_steps",
+    "num_train_epochs": "train.epochs",
+    "per_device_train_batch_size": "train.micro_batch_size",
+    "gradient_accumulation_steps": "train.global_batch_size",
+    "max_grad_norm": "train.max_grad_norm",
+    "sharding": "parallel.sharding_stage",
+    "bf16": "model.dtype",
+    "fp16": "model.dtype",
+    "do_eval": "data.eval",
+    "evaluation_strategy": "train.eval_steps",
+    "eval_steps": "train.eval_steps",
+}
+"""Arguments that `train.extra` may not set, and the keys that do."""
+
+
+def common_arguments(recipe: Recipe, shape: Shape, total_steps: int) -> dict[str, Any]:
+    parallel, train, dtype = recipe.parallel, recipe.train, dtype_of(recipe, shape)
+    return {
+        "output_dir": str(recipe.run_dir),
+        "device": shape.device,
+        "do_train": True,
+        "seed": train.seed,
+        "max_steps": total_steps,
+        "per_device_train_batch_size": train.micro_batch_size,
+        "gradient_accumulation_steps": train.global_batch_size // (replicas(parallel, shape) * train.micro_batch_size),
+        "learning_rate": train.learning_rate,
+        "weight_decay": train.weight_decay,
+        "adam_beta1": train.adam_beta1,
+        "adam_beta2": train.adam_beta2,
+        "adam_epsilon": train.adam_epsilon,
+        "sharding": f"stage{parallel.sharding_stage}" if parallel.sharding > 1 else "",
+        "bf16": dtype == "bfloat16",
+        "fp16": dtype == "float16",
+        "report_to": train.log_to,
+        "logging_dir": str(recipe.run_dir / train.log_to),
+        # The harness clips, reports and saves.
+        "max_grad_norm": 0.0,
+        "logging_strategy": "no",
+        "save_strategy": "no",
+    }
+
+
+def common_problems(recipe: Recipe, shape: Shape) -> list[str]:
+    problems = []
+    if shape.device == "cpu" and (dtype := dtype_of(recipe, shape)) != "float32":
+        problems.append(f"model.dtype: Paddle cannot train in {dtype} on CPU; use auto or float32")
+    if recipe.train.min_learning_rate > recipe.train.learning_rate:
+        problems.append(f"train.min_learning_rate: it is above train.learning_rate ({recipe.train.learning_rate})")
+    return problems
+
+
+def refuse_unknown(arguments: dict[str, Any], library_arguments: Any, library: str) -> None:
+    """`library_arguments` is the library's dataclass, which only a worker can import."""
+    known = [field.name for field in dataclasses.fields(library_arguments)]
+    for key in arguments:
+        if key not in known:
+            raise InputError(f"train.extra.{key}: not an argument of {library} Trainer{nearest_hint(key, known)}")

@@ -1,0 +1,107 @@
+"""The order of a rank's work, which is the same in every engine: train, save, evaluate, export.
+
+The library's Trainer drives it. It takes its micro-batches from the engine, and calls back around its steps.
+"""
+
+import contextlib
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness.events import emit
+from harness.training.clipping import GlobalNormClip
+from harness.training.saving import CheckpointSaver
+from harness.training.session import Session
+from harness.training.state import TrainingState, Weight, decay_by_name
+
+
+class Step(NamedTuple):
+    loss_share: float
+    """This rank's part of the global mean."""
+    learning_rate: float
+    tokens: int
+
+
+class _Done(Exception):
+    """Leaves the Trainer's loop, which cannot end without having made a step."""
+
+
+class Loop(ABC):
+    """An engine makes these parts, and gives `_before_steps` and `_after_step` to its Trainer."""
+
+    _session: Session
+    _trainer: Any
+    _trained: list[Weight]
+    _state: TrainingState
+    _saver: CheckpointSaver
+    _clip: GlobalNormClip
+
+    @abstractmethod
+    def _take_step(self) -> Step:
+        """The figures of the step that has just been made."""
+
+    @abstractmethod
+    def _evaluate(self) -> dict[str, float] | None:
+        """None if a request to stop cut it short."""
+
+    @abstractmethod
+    def _export(self, checkpoint: Path) -> None:
+        """Writes `model/`."""
+
+    def _write_checkpoint(self, folder: Path) -> list[Path]:
+        return self._state.write(folder)
+
+    def _before_training(self) -> None:  # noqa: B027
+        """Also after a resume."""
+
+    def _after_training(self) -> None:  # noqa: B027
+        """Not after a request to stop."""
+
+    def run(self) -> None:
+        session, trainer = self._session, self._trainer
+        with contextlib.suppress(_Done):
+            trainer.train()
+        if not session.stopping:
+            self._after_training()
+        checkpoint = self._saver.save(session.step, self._write_checkpoint)
+        trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
+        if session.stopping:
+            raise session.stop()
+        emit("phase", name="export")
+        self._export(checkpoint)
+        session.ranks.part()
+
+    def _before_steps(self) -> None:
+        trainer = self._trainer
+        self._state.attach(trainer.optimizer, trainer.scaler if trainer.do_grad_scaling else None)
+        self._clip.attach(trainer.optimizer)
+        decay_by_name(trainer.optimizer, self._trained)
+        trainer.state.global_step = self._session.step
+        self._before_training()
+        self._session.begin()
+        # A checkpoint comes before its step's evaluation, which may not have been reached.
+        self._evaluate_or_end()
+
+    def _after_step(self) -> None:
+        session, step, grad_norm = self._session, self._take_step(), self._clip.take_norm()
+        loss = session.end_step(step.loss_share, step.learning_rate, grad_norm, step.tokens)
+        self._log(loss=loss, learning_rate=step.learning_rate, grad_norm=grad_norm or 0.0)
+        if session.save_is_due:
+            self._saver.save(session.step, self._write_checkpoint)
+            session.resume_training()
+        self._evaluate_or_end()
+
+    def _evaluate_or_end(self) -> None:
+        session = self._session
+        if session.evaluation_is_due and not session.stopping:
+            emit("phase", name="evaluate")
+            if figures := self._evaluate():
+                session.report_evaluation(**figures)
+                self._log(**figures)
+            session.resume_training()
+        if session.stopping or session.step >= session.total_steps:
+            raise _Done
+
+    def _log(self, **figures: float) -> None:
+        """To the worker's log, and to VisualDL or TensorBoard."""
+        self._trainer.log({**figures, "global_step": self._session.step})

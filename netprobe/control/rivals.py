@@ -1,0 +1,41 @@
+"""What node 0 does about another that would be node 0: on its own port, or at the master's address."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+from dataclasses import replace
+
+from netprobe.control import dialer, endings
+from netprobe.control.dialer import NotReached
+from netprobe.control.greeting import Answer, Credentials, Ending, Hello
+from netprobe.control.link import BEAT_S
+from netprobe.observe.ports import port_holder
+from netprobe.place import Place
+from netprobe.waiting import in_thread
+
+
+async def explain_busy_port(place: Place, hello: Hello, credentials: Credentials, error: OSError) -> Ending:
+    """The holder may be a hub, of this job or of another."""
+    if error.errno != errno.EADDRINUSE:
+        return endings.master_port_busy(place, f"the system ({error.strerror})")
+    busy = endings.master_port_busy(place, await in_thread(port_holder, place.master_port))
+    here = [(int(socket.AF_INET), ("127.0.0.1", place.master_port))]
+    try:
+        connection = await asyncio.wait_for(dialer.reach(here, hello, credentials), 3 * BEAT_S)
+    except (NotReached, asyncio.TimeoutError):
+        return busy
+    connection.writer.close()
+    answer = connection.greeted.answer
+    if answer.kind == "stranger":
+        return replace(busy, findings=busy.findings + endings.other_job(place, credentials.job_id).findings)
+    return answer.ending or busy
+
+
+async def call_master(place: Place, hello: Hello, credentials: Credentials) -> Answer | None:
+    """The answer of whichever hub is at the master's address. A true node 0 hears `self`."""
+    with contextlib.suppress(NotReached):
+        connection = await dialer.reach(await dialer.resolve(place), hello, credentials)
+        connection.writer.close()
+        return connection.greeted.answer
+    return None

@@ -1,0 +1,26 @@
+"""Text for a terminal: colour, columns, and nothing that could steer it."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import TextIO
+
+_COLOURS = {"error": "1;31", "warning": "1;33", "info": "36", "ok": "1;32"}
+
+
+def printable(text: str) -> str:
+    """For text from a peer or a log."""
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+
+
+def wants_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def paint(text: str, level: str, colour: bool) -> str:
+    return f"\x1b[{_COLOURS[level]}m{text}\x1b[0m" if colour else text
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return printable("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
