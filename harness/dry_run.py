@@ -18,6 +18,7 @@ from netprobe.errors import Exit
 from netprobe.observe.cards import read_cards
 from netprobe.redact import Redactor
 from netprobe.settings import with_changes
+from netprobe.terminal import show
 
 
 def dry_run(recipe: Recipe, nnodes: int, sysroot: Path | None) -> int:
@@ -25,11 +26,11 @@ def dry_run(recipe: Recipe, nnodes: int, sysroot: Path | None) -> int:
     shape = resolve_shape(recipe, nnodes, read_cards(sysroot or Path("/"), env))
     if recipe.command:
         planning.check_worker_count(recipe.parallel, shape)
-        print(f"{recipe.name}: {shape.nnodes} x {shape.nproc_per_node} workers on {shape.device.upper()}, each running")
-        print(f"  {Redactor(env).text(shlex.join(recipe.command))}\noutput: {recipe.run_dir}")
+        show(f"{recipe.name}: {shape.nnodes} x {shape.nproc_per_node} workers on {shape.device.upper()}, each running")
+        show(f"  {Redactor(env).text(shlex.join(recipe.command))}\noutput: {recipe.run_dir}")
         return Exit.DONE
     for warning in planning.check(recipe, shape, installed=False):
-        print(f"warning: {warning}")
+        show(f"warning: {warning}")
     folder = RunFolder(recipe.run_dir)
     if folder.holds_results():
         refuse_another_run(folder, read_state(folder), planning.identity(recipe))

@@ -13,6 +13,7 @@ from harness.recipe.document import Document
 from harness.recipe.load import assemble, node_count_of, place_of, validate
 from netprobe.errors import Exit, InputError
 from netprobe.redact import Redactor
+from netprobe.terminal import show
 
 
 def start(path: str | None, overrides: list[str], command: list[str], options: Options, dry: bool) -> int:
@@ -34,7 +35,7 @@ def start(path: str | None, overrides: list[str], command: list[str], options: O
 
 def _refuse(error: InputError, document: Document | None, path: str | None, alone: bool) -> int:
     problem = Redactor(os.environ).text(str(error))
-    print(f"error: {problem}", file=sys.stderr)
+    show(f"error: {problem}", sys.stderr)
     farewell.write_termination_message(os.environ, f"error: {problem}")
     with contextlib.suppress(InputError):
         place = place_of(document or Document(""), os.environ)

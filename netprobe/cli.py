@@ -26,7 +26,7 @@ from netprobe.preflight import Result, run_preflight
 from netprobe.render import render_exports, render_findings, render_report, render_verdict
 from netprobe.report import unjoined_report
 from netprobe.settings import DEFAULT_JOIN_TIMEOUT_S, Settings, is_nic_name, with_changes
-from netprobe.terminal import wants_colour
+from netprobe.terminal import show, wants_colour
 from netprobe.usage import Parser, split_command
 
 
@@ -66,17 +66,16 @@ def main(arguments: list[str]) -> int:
     result, code = asyncio.run(_preflight(place, settings, options.join_timeout))
     report = result.report
     if options.json:
-        print(json.dumps(report.as_json(), indent=1, ensure_ascii=False))
+        show(json.dumps(report.as_json(), indent=1, ensure_ascii=False))
     elif options.export:
-        print(render_exports(result.exports) if report.ok else f"(exit {code})")  # so that `eval` fails too
+        show(render_exports(result.exports) if report.ok else f"(exit {code})")  # so that `eval` fails too
     if options.json or options.export:
         colour = wants_colour(sys.stderr)
         _say("\n".join(filter(None, [render_findings(report.findings, colour), render_verdict(report, colour)])))
     else:
         stream = sys.stderr if command else sys.stdout
-        print(render_report(report, place.rank, wants_colour(stream)), file=stream)
+        show(render_report(report, place.rank, wants_colour(stream)), stream)
     if command and report.ok:
-        sys.stdout.flush()
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would pass that on
         command = launcher.redirect(command, result.verdict)
         try:
@@ -87,7 +86,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr)
+    show(text, sys.stderr)
 
 
 def _words(text: str) -> list[str]:

@@ -1,7 +1,9 @@
 """Text for a terminal: colour, columns, and nothing that could steer it."""
 
+import contextlib
 import os
 import re
+import sys
 from collections.abc import Sequence
 from typing import TextIO
 
@@ -24,3 +26,18 @@ def paint(text: str, level: str, colour: bool) -> str:
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return printable("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def show(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
+    """A reader that has gone, as `head` does, changes neither what the command does nor its exit code."""
+    stream = stream or sys.stdout
+    try:
+        print(text, end=end, file=stream, flush=True)
+    except (BrokenPipeError, ConnectionResetError):
+        discard(stream)
+
+
+def discard(stream: TextIO) -> None:
+    """Also what is still in its buffer, which Python would try again at exit."""
+    with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from netprobe.errors import Exit, InputError, nearest_hint
 from netprobe.redact import Redactor
+from netprobe.terminal import discard, show
 from netprobe.version import VERSION
 
 
@@ -43,11 +44,11 @@ def exit_with(main: Callable[[list[str]], int]) -> NoReturn:
         code = main(sys.argv[1:])
         sys.stdout.flush()
     except InputError as error:
-        print(f"error: {Redactor(os.environ).text(str(error))}", file=sys.stderr)
+        show(f"error: {Redactor(os.environ).text(str(error))}", sys.stderr)
         code = Exit.BAD_INPUT
     except KeyboardInterrupt:
         code = Exit.INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # from a command that only prints; those with a verdict use `show`
+        discard(sys.stdout)
         code = Exit.DONE
     sys.exit(int(code))

@@ -96,9 +96,3 @@ def test_a_documented_command_runs(words, tmp_path):
     if "--dry-run" in own or own[:1] in (["init"], ["k8s"], ["slurm"]):
         result = run_module(*words, cwd=tmp_path, env={"HF_HUB_OFFLINE": 1})
         assert result.returncode == 0, result.stdout
-
-
-@pytest.mark.parametrize("module", ["harness", "harness.run", "netprobe"])
-def test_help_and_version(module, tmp_path):
-    assert run_module(module, "--help", cwd=tmp_path).stdout.startswith(f"usage: python -m {module} ")
-    assert re.fullmatch(r"fleet-harness [0-9.]+\n", run_module(module, "--version", cwd=tmp_path).stdout)

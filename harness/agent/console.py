@@ -1,8 +1,6 @@
 """What the operator sees. Writing happens in a thread, so that a stalled terminal cannot stop the heartbeats."""
 
 import asyncio
-import contextlib
-import os
 import shutil
 import sys
 import time
@@ -10,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TextIO
 
 from netprobe.redact import Redactor
-from netprobe.terminal import paint, printable, wants_colour
+from netprobe.terminal import discard, paint, printable, wants_colour
 
 _REDRAW_S = 0.1
 _PIPE_LINE_S = 30.0
@@ -88,5 +86,4 @@ def _emit(text: str, stream: TextIO, erase_bar: bool) -> None:
             print("\r\x1b[K", end="", flush=True)
         print(text, end="", file=stream, flush=True)
     except OSError:  # whoever was reading has gone; the job goes on, and the logs have it all
-        with contextlib.suppress(OSError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        discard(stream)

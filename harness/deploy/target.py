@@ -15,7 +15,7 @@ from harness.recipe.schema import Recipe
 from netprobe.errors import InputError
 from netprobe.records import Card, Cards
 from netprobe.redact import Redactor
-from netprobe.terminal import printable
+from netprobe.terminal import printable, show
 
 FAREWELL_S = 60
 """What an agent may need after `recovery.stop_timeout`, to kill what is left and write its report."""
@@ -67,4 +67,4 @@ def data_paths(recipe: Recipe) -> list[str]:
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(f"warning: {printable(Redactor(os.environ).text(warning))}", file=sys.stderr)
+        show(f"warning: {printable(Redactor(os.environ).text(warning))}", sys.stderr)
