@@ -1,6 +1,7 @@
 """`report.html`: one page about a run, which loads nothing from outside and can be attached to a ticket."""
 
 import os
+import re
 import time
 from pathlib import Path
 
@@ -47,6 +48,8 @@ def _render(run: Run) -> str:
         lstrip_blocks=True,
     )
     templates.filters |= {"nodes": name_nodes, "duration": timeline.duration, "clock": timeline.clock}
+    # Redacted first, since a secret may hold a backtick.
+    templates.filters["split_code"] = lambda text: re.split(r"`([^`]+)`", redactor.text(text))
     plots = []
     if run.steps or run.evaluations:
         from harness.report.plots import draw_plots

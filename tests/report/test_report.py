@@ -98,6 +98,13 @@ def test_tensor_parallel_ranks_are_neighbours_and_sharding_is_outside_the_pipeli
     ]
 
 
+def test_commands_in_a_fix_are_set_as_code_and_stay_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_API_KEY", "cret`one`cret")
+    failure = replace(FAILURE, fix="Run `ip <b>` with cret`one`cret, or ` alone.")
+    page = write_report(write_run(tmp_path, exit_code=4, events=FAILED, failure=failure)).read_text()
+    assert "Run <code>ip &lt;b&gt;</code> with ***, or ` alone." in page
+
+
 def test_secrets_are_masked_wherever_they_stand(tmp_path, monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "se<cret-one")
     failure = replace(FAILURE, message="bad key se<cret-one", log=["GET https://me:secret-two@example.com/"])
