@@ -18,9 +18,10 @@ from netprobe.exports import Exports, exports_for
 from netprobe.launcher import launcher_exports
 from netprobe.observe import storage
 from netprobe.probe.listeners import Listeners, reserve
+from netprobe.probe.pauses import Pauses
 from netprobe.probe.rdma import RdmaPlan, run_rdma_tests
-from netprobe.probe.tcp import dial_all, node_tag
-from netprobe.records import Node, RdmaTest, Target
+from netprobe.probe.tcp import DIAL_TIMEOUT_S, dial_all, node_tag
+from netprobe.records import Node, Path, RdmaTest, Target
 from netprobe.redact import Redactor
 from netprobe.report import Report, build_report, own_entry
 from netprobe.settings import Settings
@@ -68,11 +69,10 @@ async def run_preflight(session: Session, node: Node, settings: Settings, inheri
             busy_ports=listeners.busy_ports,
             storage_mark=held.enter_context(storage.marked(settings.output_dir if node.rank == 0 else None)),
         )
+        pauses = held.enter_context(contextlib.closing(Pauses()))
         plan = await session.exchange("inventory", node, _Plan, chair.plan)
-        evidence = await session.unless_ended(_gather_evidence(session, node, settings, plan))
-        # Dialling all pairs of a large job takes time in proportion to its size.
-        timeout_s = EXCHANGE_TIMEOUT_S + session.place.nnodes
-        rdma_plan = await session.exchange("probes", evidence, RdmaPlan, chair.plan_rdma, timeout_s)
+        evidence = await _gather_evidence(session, node, settings, plan, pauses)
+        rdma_plan = await session.exchange("probes", evidence, RdmaPlan, chair.plan_rdma)
     tests = await session.unless_ended(run_rdma_tests(node, rdma_plan))
     verdict = await session.agree("rdma", _RdmaResults(tests), Verdict, chair.decide)
     try:
@@ -90,17 +90,31 @@ async def run_preflight(session: Session, node: Node, settings: Settings, inheri
     return Result(report, verdict, exports)
 
 
-async def _gather_evidence(session: Session, node: Node, settings: Settings, plan: _Plan) -> Evidence:
+async def _gather_evidence(session: Session, node: Node, settings: Settings, plan: _Plan, pauses: Pauses) -> Evidence:
     looking = None
     if node.rank and settings.output_dir and plan.storage_mark:
         looking = in_thread(storage.sees_mark, settings.output_dir, plan.storage_mark)
+    paths = await session.unless_ended(_dial(session, node, plan.targets))
+    # Dialling all pairs of a large job takes time in proportion to its size.
+    timeout_s = EXCHANGE_TIMEOUT_S + session.place.nnodes
+    timed_out = await session.agree("time-outs", any(path.timed_out for path in paths), bool, any, timeout_s)
+    # Asked only now that all dials are over: a node may be paused after its own.
+    if timed_out and await session.agree("pauses", pauses.total_s > DIAL_TIMEOUT_S, bool, any):
+        if any(path.timed_out for path in paths):
+            paths = await session.unless_ended(_dial(session, node, plan.targets))
+        await session.agree("second dials", True, bool, all, timeout_s)
+    with contextlib.ExitStack() as held:
+        spare: list[socket.socket] = [held.enter_context(reserve()) for _ in node.rdma]
+        return Evidence(
+            paths, await session.unless_ended(looking) if looking else True, [sock.getsockname()[1] for sock in spare]
+        )
+
+
+async def _dial(session: Session, node: Node, targets: list[Target]) -> list[Path]:
     if session.place.nnodes > 4 * ALL_PAIRS_UP_TO:
         await asyncio.sleep(node.rank * STAGGER_S)
     addresses = {nic.name: nic.address for nic in node.nics if nic.address}
-    paths = await dial_all(session.job_id, node.rank, plan.targets, addresses)
-    with contextlib.ExitStack() as held:
-        spare: list[socket.socket] = [held.enter_context(reserve()) for _ in node.rdma]
-        return Evidence(paths, await looking if looking else True, [sock.getsockname()[1] for sock in spare])
+    return await dial_all(session.job_id, node.rank, targets, addresses)
 
 
 class _Chair:

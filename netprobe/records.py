@@ -202,6 +202,10 @@ class Path:
     def passed(self) -> bool:
         return self.outcome in ("ok", "intercepted")
 
+    @property
+    def timed_out(self) -> bool:
+        return self.outcome in ("timeout", "stalled")
+
 
 @dataclass(frozen=True)
 class RdmaTest:

@@ -13,7 +13,7 @@ from netprobe.errors import Exit
 from netprobe.findings import Finding
 from netprobe.place import MAX_NODES
 
-PROTOCOL = 1
+PROTOCOL = 2
 GREETING_TIMEOUT_S = 10.0
 
 

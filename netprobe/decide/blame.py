@@ -50,5 +50,7 @@ def _where(rank: int, pairs: set[Pair]) -> str:
     sources = {source for source, node in pairs if node == rank}
     targets = {node for source, node in pairs if source == rank}
     if sources and targets:
-        return f"between node {rank} and {name_nodes(sources | targets)}"
+        peers = sources | targets
+        first, second = ([rank], peers) if len(peers) > 1 else sorted([[rank], [*peers]])
+        return f"between {name_nodes(first)} and {name_nodes(second)}"
     return f"from {name_nodes(sources or [rank])} to {name_nodes(targets or [rank])}"

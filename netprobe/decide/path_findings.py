@@ -94,7 +94,7 @@ class _Explainer:
     def _ports(self, paths: list[Path]) -> str:
         store = sorted({path.port for path in paths if not self._ephemeral(path)})
         ephemeral = [path.port for path in paths if self._ephemeral(path)]
-        parts = [f"store port {' and '.join(map(str, store))}"] if store else []
+        parts = [f"store port{'s' * (len(store) > 1)} {', '.join(map(str, store))}"] if store else []
         return " and ".join(parts + ([f"ephemeral ports such as {min(ephemeral)}"] if ephemeral else []))
 
     def _remedy(self, paths: list[Path]) -> str:

@@ -70,9 +70,10 @@ async def dial_all(job_id: str, rank: int, targets: Sequence[Target], own_addres
         async with slots:
             for _ in range(2):
                 outcome, detail = await _dial((target.address, port), source, node_tag(job_id, target.node))
-                if outcome not in ("timeout", "stalled"):
+                path = Path(rank, target.node, target.nic, port, outcome, detail, target.rail)
+                if not path.timed_out:
                     break
-        return Path(rank, target.node, target.nic, port, outcome, detail, target.rail)
+        return path
 
     return await asyncio.gather(*(dial(target, port) for target in targets for port in target.ports))
 

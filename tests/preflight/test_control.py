@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from netprobe.control.endings import SessionEnded
-from netprobe.control.greeting import Credentials
+from netprobe.control.greeting import PROTOCOL, Credentials
 from netprobe.control.session import Session
 from netprobe.control.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, frame
 from netprobe.decide.verdict import Assignment, Verdict
@@ -21,7 +21,7 @@ from tests.agent.store import Middlebox
 from tests.preflight.simulation import make_nodes
 from tests.rigs.commands import free_port
 
-HELLO = {"netprobe": 1, "job_id": "job", "rank": 1, "nnodes": 2, "hostname": "h", "instance": "i"}
+HELLO = {"netprobe": PROTOCOL, "job_id": "job", "rank": 1, "nnodes": 2, "hostname": "h", "instance": "i"}
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from([*HELLO, "nics", "name"]), inner),

@@ -1,6 +1,7 @@
 """Every fault ends in a real fleet collective, or in its code on every node. Healthy twins stay quiet."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -64,3 +65,29 @@ def test_any_other_fault_stops_every_node_with_its_code(fault, tmp_path):
         if fault.nodes:
             errors = [(f["code"], f["nodes"]) for f in report["findings"] if f["severity"] == "error"]
             assert errors == [(fault.code, fault.nodes)]
+
+
+PAUSED_NETPROBE = """
+import runpy, time
+from netprobe import preflight
+
+dial, pauses = preflight._dial, [7]
+
+async def dial_after_a_pause(*arguments):
+    time.sleep(pauses.pop() if pauses else 0)  # holds up the whole event loop
+    return await dial(*arguments)
+
+preflight._dial = dial_after_a_pause
+runpy.run_module("netprobe", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(("rule", "codes"), [("accept", []), ("tcp dport 8091 drop", ["tcp-blocked"])])
+def test_a_node_that_is_paused_in_the_probes_is_no_fault_and_hides_none(rule, codes, tmp_path):
+    with Pods(2, tmp_path) as pods:
+        pods.firewall(0, rule)
+        commands = [[sys.executable, "-m", "netprobe"], [sys.executable, "-c", PAUSED_NETPROBE]]
+        results = pods.run_all(commands.__getitem__, timeout=120)
+    for result in results:
+        assert result.returncode == 0, result.output
+        assert re.findall(r"^(?:warning|error) \[(.*?)\]", result.output, re.M) == codes

@@ -14,7 +14,7 @@ dist.init_parallel_env()
 if len(sys.argv) > 1:
     time.sleep(float(sys.argv[1]))
     fleet.init(is_collective=True)
-total = paddle.to_tensor([dist.get_rank() + 1.0])
+total = paddle.full([2**16], dist.get_rank() + 1.0)  # large enough for full-size packets
 dist.all_reduce(total)
-print(f"collective: rank {dist.get_rank()} sum {total.item():g} at {time.time():.3f}", flush=True)
+print(f"collective: rank {dist.get_rank()} sum {total[-1].item():g} at {time.time():.3f}", flush=True)
 dist.barrier()

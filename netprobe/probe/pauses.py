@@ -1,0 +1,28 @@
+"""How long this process was kept from running, as by a CPU quota or a stalled host. To a probe that is packet loss."""
+
+import asyncio
+import time
+
+_TICK_S = 0.1
+
+
+class Pauses:
+    def __init__(self) -> None:
+        self._total_s = 0.0
+        self._wait_for_tick()
+
+    @property
+    def total_s(self) -> float:
+        late_s = time.monotonic() - self._due
+        return self._total_s + (late_s if late_s > _TICK_S else 0)
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _tick(self) -> None:
+        self._total_s = self.total_s
+        self._wait_for_tick()
+
+    def _wait_for_tick(self) -> None:
+        self._due: float = time.monotonic() + _TICK_S
+        self._timer: asyncio.TimerHandle = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
