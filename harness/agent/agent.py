@@ -14,7 +14,7 @@ from harness.agent.inputs import check_inputs, identity_of, preflight_settings, 
 from harness.agent.preparation import prepare
 from harness.agent.training import SharedInputError, Training
 from harness.diagnosis.failure import Failure, render_failure
-from harness.diagnosis.first_cause import lost_node
+from harness.diagnosis.first_cause import lost_node, suspect_the_path
 from harness.job import Job, Shape
 from harness.runfolder.lock import lock_node_folder
 from harness.runfolder.state import Stage
@@ -118,7 +118,7 @@ class Agent:
             outcome = await self._work(result, job.model_copy(update={"shared_storage": result.verdict.shared_storage}))
             if not outcome.failure:
                 return outcome.stop_code or Exit.DONE
-            if not self._may_restart_after(outcome.failure):
+            if not self._may_restart_after(suspect_the_path(outcome.failure, result.verdict.intercepted)):
                 return Exit.BAD_INPUT if outcome.failure.code == "bad-input" else Exit.TRAINING_FAILED
             node = await self._observe()
 

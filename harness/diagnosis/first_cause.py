@@ -7,6 +7,7 @@ from harness.diagnosis.failure import Failure
 from harness.diagnosis.signatures import HOST_MEMORY_FIX, STORE_FIX
 from netprobe.control.greeting import Ending
 from netprobe.control.wire import ProtocolError, decode
+from netprobe.findings import name_nodes
 
 NEAR_MEMORY_LIMIT = 0.9
 
@@ -97,6 +98,18 @@ def _stalled(running: list[RankState], symptom: str, peers_gave_up: bool) -> Fai
 
 def _place(failure: Failure, state: RankState) -> Failure:
     return replace(failure, node=state.node, rank=state.rank, hostname=state.hostname, step=state.step)
+
+
+def suspect_the_path(failure: Failure, intercepted: list[int]) -> Failure:
+    """Where no rank is to blame, a proxy that the preflight could not avoid is the likeliest cause."""
+    if not intercepted or not (failure.echo or (failure.code == "worker-hang" and failure.node is None)):
+        return failure
+    fix = (
+        f"No rank failed before it, and the preflight found a proxy or NAT in front of {name_nodes(intercepted)}"
+        " (tcp-intercepted). A sidecar cuts idle connections, and the collectives' own are not redialled: take it out"
+        ' of the path (Istio: the pod label `sidecar.istio.io/inject: "false"`).'
+    )
+    return replace(failure, fix=fix)
 
 
 def lost_node(ending: Ending, hostnames: list[str]) -> Failure:

@@ -8,7 +8,7 @@ from netprobe.decide.nic_findings import nic_findings
 from netprobe.decide.path_findings import path_findings
 from netprobe.decide.rail_matching import Rail, assign_cards, match_rails
 from netprobe.decide.rails import choose_rails, wanted_rails
-from netprobe.decide.sockets import SocketChoice, choose_sockets
+from netprobe.decide.sockets import Quality, SocketChoice, choose_sockets
 from netprobe.findings import Finding, demote, merge_alike
 from netprobe.records import Node, Path, RdmaTest, address_number, check_port
 from netprobe.settings import Settings
@@ -44,6 +44,8 @@ class Verdict:
     ports: list[int] = field(default_factory=list)
     """On node 0: the store's, then a spare one for a script's own rendezvous."""
     shared_storage: bool = True
+    intercepted: list[int] = field(default_factory=list)
+    """Nodes that the job can reach only through a proxy or NAT."""
 
     def __post_init__(self) -> None:
         for port in self.ports:
@@ -100,4 +102,6 @@ class Judge:
         if settings.store_port:
             ports = [settings.store_port, *(port for port in ports if port != settings.store_port)]
         shared = all(own.sees_storage_mark for own in self.evidence)
-        return Verdict(merge_alike(demote(findings, settings.ignore)), assignments, ports[:2], shared)
+        qualities = [option and option.quality for option in self.sockets.chosen]
+        intercepted = [rank for rank, quality in enumerate(qualities) if quality == Quality.INTERCEPTED]
+        return Verdict(merge_alike(demote(findings, settings.ignore)), assignments, ports[:2], shared, intercepted)

@@ -66,3 +66,25 @@ def test_without_the_relay_the_cut_is_named(tmp_path):
     for result in results:
         assert result.returncode == 4
         assert "error [store-connection-cut] node 1" in result.output, result.output
+
+
+@pytest.mark.slow
+def test_a_sidecar_that_cuts_the_collectives_own_connections_is_named_in_the_failure(tmp_path):
+    with Pods(2, tmp_path) as pods:
+        for pod in range(2):
+            pods.sidecar(pod, "meta l4proto tcp", idle_s=3)
+        results = pods.run_all([sys.executable, "-m", "harness.run", "--", *JOB])
+    for rank, result in enumerate(results):
+        assert result.returncode == 4, result.output
+        failure = json.loads((tmp_path / f"runs/job/node-{rank}/failure.json").read_text())
+        assert "proxy or NAT in front of nodes 0-1" in failure["fix"], result.output
+
+
+def test_a_scripts_own_error_is_not_blamed_on_a_sidecar(tmp_path):
+    with Pods(2, tmp_path) as pods:
+        pods.sidecar(0, "meta l4proto tcp", idle_s=60)
+        results = pods.run_all([sys.executable, "-m", "harness.run", "--", sys.executable, "-c", "{}['label']"])
+    assert "warning [tcp-intercepted]" in results[0].output
+    assert (
+        "Correct what the traceback shows" in json.loads((tmp_path / "runs/job/node-0/failure.json").read_text())["fix"]
+    )
