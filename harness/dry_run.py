@@ -8,9 +8,7 @@ import tempfile
 from pathlib import Path
 
 from harness import planning
-from harness.agent.inputs import resolve_shape
-from harness.agent.preparation import job_text
-from harness.job import Job
+from harness.job import Job, resolve_shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import read_state, refuse_another_run
@@ -35,7 +33,7 @@ def dry_run(recipe: Recipe, nnodes: int, sysroot: Path | None) -> int:
     if folder.holds_results():
         refuse_another_run(folder, read_state(folder), planning.identity(recipe))
     with tempfile.NamedTemporaryFile("w", suffix=".json", encoding="utf-8") as file:
-        file.write(job_text(Job(recipe=recipe, shape=shape)))
+        file.write(Job(recipe=recipe, shape=shape).as_json())
         file.flush()
         prepared = subprocess.run([sys.executable, "-m", "harness.prepare", file.name, "--dry-run"], env=env)
     return Exit.BAD_INPUT if prepared.returncode else Exit.DONE

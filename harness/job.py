@@ -1,5 +1,6 @@
-"""What an agent hands to the processes that it starts: the data preparation and the built-in trainer."""
+"""A recipe on its hardware, with every `auto` resolved: what an agent hands to the processes that it starts."""
 
+import math
 from pathlib import Path
 from typing import Any, Literal
 
@@ -7,6 +8,9 @@ from pydantic import BaseModel, ConfigDict
 
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Parallel
+from netprobe.records import Cards
+
+P800_CARDS_PER_NODE = 8
 
 
 class Shape(BaseModel):
@@ -37,9 +41,26 @@ class Job(BaseModel):
     prepared: dict[str, Any] = {}
     """The result of `harness.prepare` on this node, which the agent passes on unread."""
 
+    def as_json(self) -> str:
+        """Without `env`: the child has it in its environment, and it may hold secrets."""
+        return self.model_dump_json(indent=1, exclude={"recipe": {"env"}})
+
     @classmethod
     def read(cls, path: str | Path) -> "Job":
         return cls.model_validate_json(Path(path).read_bytes())
+
+
+def resolve_shape(recipe: Recipe, nnodes: int, cards: Cards) -> Shape:
+    """Where the cards cannot be seen, as in a dry run elsewhere, an XPU node is taken to have eight."""
+    cluster, parallel = recipe.cluster, recipe.parallel
+    on_xpu = cluster.device == "xpu" or (cluster.device == "auto" and cards.on_bus > 0)
+    if cluster.nproc_per_node != "auto":
+        nproc = cluster.nproc_per_node
+    elif on_xpu:
+        nproc = len(cards.visible) or P800_CARDS_PER_NODE
+    else:
+        nproc = math.lcm(parallel.tp * parallel.pp * parallel.sharding, nnodes) // nnodes
+    return Shape(device="xpu" if on_xpu else "cpu", nnodes=nnodes, nproc_per_node=nproc)
 
 
 def data_parallel(parallel: Parallel, shape: Shape) -> int:

@@ -47,6 +47,14 @@ def test_only_the_training_code_imports_paddle():
     assert [path for path in importers if not path.startswith("harness/training/")] == []
 
 
+def test_only_the_command_line_knows_the_agent():
+    importers = {path for path, module in imports_under("harness") if module.startswith("harness.agent")}
+    assert {path for path in importers if not path.startswith("harness/agent/")} == {
+        "harness/run.py",
+        "harness/start.py",
+    }
+
+
 def test_the_keeper_and_the_hook_need_only_the_standard_library():
     alone = ("harness/agent/keeper.py", "harness/agent/worker_hook/sitecustomize.py")
     assert {top(module) for path, module in imports_under("harness/agent") if path in alone} <= sys.stdlib_module_names

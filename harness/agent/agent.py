@@ -10,12 +10,12 @@ from typing import BinaryIO, TypeVar
 from harness.agent import farewell
 from harness.agent.attempt import Attempt, Outcome, Rules
 from harness.agent.context import Context
-from harness.agent.inputs import check_inputs, identity_of, preflight_settings, resolve_shape
+from harness.agent.inputs import check_inputs, identity_of, preflight_settings
 from harness.agent.preparation import prepare
 from harness.agent.training import SharedInputError, Training
 from harness.diagnosis.failure import Failure, render_failure
 from harness.diagnosis.first_cause import lost_node, suspect_the_path
-from harness.job import Job, Shape
+from harness.job import Job, Shape, resolve_shape
 from harness.runfolder.lock import lock_node_folder
 from harness.runfolder.state import Stage
 from netprobe.control.endings import SessionEnded

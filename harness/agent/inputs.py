@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import shutil
 import sys
@@ -18,21 +17,6 @@ from netprobe.errors import InputError
 from netprobe.observe.host import paddle_version
 from netprobe.records import Cards
 from netprobe.settings import Settings
-
-P800_CARDS_PER_NODE = 8
-
-
-def resolve_shape(recipe: Recipe, nnodes: int, cards: Cards) -> Shape:
-    """Where the cards cannot be seen, as in a dry run elsewhere, an XPU node is taken to have eight."""
-    cluster, parallel = recipe.cluster, recipe.parallel
-    on_xpu = cluster.device == "xpu" or (cluster.device == "auto" and cards.on_bus > 0)
-    if cluster.nproc_per_node != "auto":
-        nproc = cluster.nproc_per_node
-    elif on_xpu:
-        nproc = len(cards.visible) or P800_CARDS_PER_NODE
-    else:
-        nproc = math.lcm(parallel.tp * parallel.pp * parallel.sharding, nnodes) // nnodes
-    return Shape(device="xpu" if on_xpu else "cpu", nnodes=nnodes, nproc_per_node=nproc)
 
 
 def identity_of(recipe: Recipe) -> dict[str, str]:

@@ -18,7 +18,7 @@ PREPARATION_TIMEOUT_S = 24 * 3600.0
 
 async def prepare(context: Context, job: Job) -> dict[str, Any]:
     path = Path(context.scratch.name, "prepare.json")
-    path.write_text(job_text(job), encoding="utf-8")
+    path.write_text(job.as_json(), encoding="utf-8")
     env = with_changes(context.inherited, context.recipe.env)
     child = Child(0, [sys.executable, "-m", "harness.prepare", str(path)], env)
     last: dict[str, Event] = {}
@@ -45,8 +45,3 @@ async def prepare(context: Context, job: Job) -> dict[str, Any]:
         raise InputError("\n".join(filter(None, (error.get("message"), error.get("fix")))))
     last_words = "".join(f"\n  | {line}" for line in list(child.tail)[-3:])
     raise InputError(f"the model and data could not be prepared (exit code {child.exit_code}){last_words}")
-
-
-def job_text(job: Job) -> str:
-    """Without `env`: the child has it in its environment, and it may hold secrets."""
-    return job.model_dump_json(indent=1, exclude={"recipe": {"env"}})

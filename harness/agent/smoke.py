@@ -12,7 +12,6 @@ from harness.agent.children import Child, Event
 from harness.agent.context import Context
 from harness.agent.environment import Group
 from harness.agent.launch import make_workers, open_store
-from harness.agent.preparation import job_text
 from harness.job import Job
 from netprobe.control.session import Session
 from netprobe.findings import name_nodes
@@ -49,7 +48,7 @@ async def run_smoke_test(
 ) -> Outcome:
     shape, recovery, console = job.shape, job.recipe.recovery, context.console
     path = Path(context.scratch.name, "smoke.json")
-    path.write_text(job_text(job), encoding="utf-8")
+    path.write_text(job.as_json(), encoding="utf-8")
     command = [sys.executable, "-m", "harness.training.smoke", str(path)]
     rules = Rules(True, shape.device == "cpu", recovery.hang_timeout, recovery.stop_timeout, STAGE_DEADLINE_S)
     nproc, address = shape.nproc_per_node, result.verdict.assignments[job.node_rank].address

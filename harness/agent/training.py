@@ -7,7 +7,7 @@ from typing import Any
 from harness.agent.attempt import Attempt, Outcome, Rules
 from harness.agent.context import Context
 from harness.agent.launch import make_workers, open_store
-from harness.agent.preparation import PREPARATION_TIMEOUT_S, job_text
+from harness.agent.preparation import PREPARATION_TIMEOUT_S
 from harness.agent.progress import Progress
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import cannot_succeed
@@ -82,7 +82,7 @@ class Training:
         if not recipe.command:
             try:
                 await session.unless_ended(
-                    in_thread(write_atomically, context.folder.job(job.node_rank), job_text(job))
+                    in_thread(write_atomically, context.folder.job(job.node_rank), job.as_json())
                 )
             except OSError as error:
                 raise InputError(f"output_dir: cannot write in {context.folder.root}: {error.strerror}") from None

@@ -26,7 +26,7 @@ class WordPiece:
         names = {"cls_token": "[CLS]", "sep_token": "[SEP]", "unk_token": "[UNK]", **named_tokens(settings)}
         if missing := [names[key] for key in ("cls_token", "sep_token", "unk_token") if names[key] not in ids]:
             raise InputError(f"{file}: the vocabulary lacks {missing[0]}. Copy the model's own here.")
-        self.cls_id, self.sep_id, self.unk_id = (ids[names[key]] for key in ("cls_token", "sep_token", "unk_token"))
+        self.cls_id, self.sep_id = ids[names["cls_token"]], ids[names["sep_token"]]
         # Without added tokens, text that spells [SEP] stays text.
         self._tokenizer = Tokenizer(models.WordPiece(ids, unk_token=names["unk_token"]))
         self._tokenizer.normalizer = normalizers.BertNormalizer(lowercase=settings.get("do_lower_case", True))

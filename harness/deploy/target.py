@@ -9,8 +9,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from harness import planning
-from harness.agent.inputs import resolve_shape
-from harness.job import Shape
+from harness.job import Shape, resolve_shape
 from harness.recipe.schema import Recipe
 from netprobe.errors import InputError
 from netprobe.records import Card, Cards
