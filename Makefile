@@ -28,8 +28,7 @@ soak: .venv/.ready
 	$(PYTEST) -m soak -s
 
 bench: $(ENVIRONMENTS)
-	for name in startup scale throughput packing preparation faults; do \
-		printf '\n## %s\n\n' $$name && $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m benchmarks $(ONLY)
 
 docs: .venv/.ready
 	$(BIN)/python -m harness.recipe.reference docs

@@ -2,8 +2,7 @@
 
     python -m benchmarks.faults [NAME ...]
 
-Each runs one all-reduce on pods of its own. One that has not ended on every node after 30 s "hangs". A failure "names
-the cause" if some node's output matches the fault's pattern in CAUSES, and otherwise "misleads". Needs root.
+Each runs on pods of its own, and its nodes' output is kept in runs/faults/NAME/. Needs root.
 """
 
 import re
@@ -16,110 +15,96 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.launchers import FLEET_JOB, collective_times, harness, stock, torchrun
-from tests.rigs.faults import FATAL, HEALED, HEALTHY, Fault
-from tests.rigs.pods import Pods, Running, address
+from benchmarks.fault_cases import GROUPS, Case
+from benchmarks.fault_outcomes import LAUNCHERS, NodeEnd, Outcome, judge, summary, table
+from benchmarks.launchers import harness, stock, torchrun
+from tests.rigs.commands import ROOT
+from tests.rigs.pods import Pods, address
 
-LIMIT_S = 30
-LAUNCHERS = ("paddle.distributed.launch", "torchrun", "harness")
-TORCH_JOB = """import sys, time, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-time.sleep(float((sys.argv[1:] or [0])[0]))
-dist.new_group()
-total = torch.ones(1)
-dist.all_reduce(total)
-print(f"collective: rank {dist.get_rank()} sum {total.item():g} at {time.time():.3f}", flush=True)
-dist.barrier()
-dist.destroy_process_group()
-"""
-CAUSES = {
-    "hostname-misleading": r"hostname|name resolution|127\.0\.1\.1",
-    "proxy-variable": r"proxy",
-    "nic-unusable": r"Unable to find address for|IPv6|no route|unreachable",
-    "tcp-intercepted": r"proxy or NAT|sidecar",
-    "tcp-blocked": r"firewall|--network host",
-    "mtu-black-hole": r"\bMTU\b",
-    "port-busy": r"already in use|EADDRINUSE|is held by",
-    "rank-conflict": r"claim rank|duplicate",
-    "job-mismatch": r"another job|expects \d+ nodes|already in use|EADDRINUSE",
-    "node-missing": r"did not join|clients joined",
-    "master-unreachable": r"could not reach node 0|timed out .* connect",
-}
-IDLE_S = 7
-CUTS = [
-    Fault("sidecar-cuts-idle-connections", lambda p: p.sidecar(0, "meta l4proto tcp", idle_s=5), "tcp-intercepted"),
-]
-"""Here the job pauses after connecting, as one that loads a model does."""
+LIMIT_S = 45
+"""Longer than the 30 s after which Paddle's gloo gives up."""
+IDLE_S, IDLE_CORES = 2, 0.05
+"""A run that uses no more than this, for this long, only waits."""
+PATIENCE_S = 12
+"""Most runs have ended by then, and need not be repeated."""
+JOB = Path(__file__).with_name("fault_job.py")
+OUTPUTS = ROOT / "runs/faults"
 
 
-def command(launcher: str, fault: Fault, pods: Pods, pod: int, env: dict[str, object]) -> list[object]:
-    place, pause = pods.place(pod) | env, [IDLE_S] * (fault in CUTS)
+def command(launcher: str, case: Case, pods: Pods, pod: int, env: dict[str, object]) -> list[object]:
+    place = pods.place(pod) | env
     if launcher == "harness":
-        return harness(*fault.overrides, "--", sys.executable, FLEET_JOB, *pause)
+        return harness(*case.overrides, "--", sys.executable, JOB, "paddle", case.mishap)
     if launcher == "torchrun":
-        return torchrun(place, "torch_job.py", *pause)
+        waits = [word.partition("=")[2] for word in case.overrides if word.startswith("cluster.join_timeout=")]
+        return torchrun(place, *(f"--rdzv-conf=timeout={wait}" for wait in waits), JOB, "torch", case.mishap)
     # It serves only on a literal address, so it gets the one behind the name, if there is one yet.
     named = re.search(r"(\S+) pod-0$", (pods.folder / f".hosts-{pod}").read_text(), re.M)
-    line = stock(pods, pod, place, FLEET_JOB, *pause)
+    line = stock(pods, pod, place, JOB, "paddle", case.mishap)
     return [str(word).replace(address(0), named[1] if named else "pod-0") for word in line]
 
 
-def idle(pods: Pods) -> bool:
-    """Whether the next run may start beside this one, which only waits."""
-    try:
-        processes = [psutil.Process(pid) for pod in range(pods.count) for pid in pods.pids(pod)]
-        before = sum(sum(process.cpu_times()[:2]) for process in processes)
-        time.sleep(1)
-        return sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.2
-    except psutil.Error:
-        return False
+class Activity:
+    def __init__(self, pods: Pods) -> None:
+        self._pods, self._looked_at, self._cpu_s = pods, time.monotonic(), 0.0
+
+    def is_idle(self) -> bool:
+        if time.monotonic() - self._looked_at < IDLE_S:
+            return False
+        try:
+            pids = [pid for pod in range(self._pods.count) for pid in self._pods.pids(pod)]
+            cpu_s = sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+        except psutil.Error:
+            return False
+        used_s, self._cpu_s, self._looked_at = cpu_s - self._cpu_s, cpu_s, time.monotonic()
+        return 0 <= used_s < IDLE_S * IDLE_CORES
 
 
-def judge(fault: Fault, nodes: list[Running], started: float, ended: float) -> str:
-    outputs = [node.output for node in nodes]
-    if all(map(collective_times, outputs)) and not any(node.returncode for node in nodes):
-        alarm = ", false alarm" if fault.code is None and "warning [" in outputs[0] else ""
-        return f"trains, {max(collective_times(output)[0] for output in outputs) - started:.0f} s{alarm}"
-    failed = [node.output for node in nodes if node.returncode]
-    named = any(re.search(CAUSES.get(fault.code or "", "$^"), output) for output in failed)
-    if any(node.returncode is None for node in nodes):
-        return "hangs" + ("; one node names the cause" if named else "; one node misleads" if failed else "")
-    return f"{'names the cause' if named else 'misleads'}, {ended - started:.0f} s"
-
-
-def run(launcher: str, fault: Fault, turn: threading.Semaphore) -> str:
+def run(launcher: str, case: Case, turn: threading.Lock, may_yield: bool = True) -> Outcome:
+    """One run has the cores at a time. One that only waits lets the next begin, and is repeated if it then ends."""
     turn.acquire()
-    holding = True
+    has_turn = True
     try:
-        with tempfile.TemporaryDirectory() as folder, Pods(fault.pods, folder) as pods:
-            Path(folder, "torch_job.py").write_text(TORCH_JOB)
-            envs = fault.inject(pods) or [{}] * fault.pods
+        with tempfile.TemporaryDirectory() as folder, Pods(case.pods, folder) as pods:
+            envs = case.inject(pods) or [{}] * case.pods
             pods.settle()
-            started = time.time()
-            nodes = pods.start_all(lambda pod: command(launcher, fault, pods, pod, envs[pod]), envs.__getitem__)
+            started, activity = time.time(), Activity(pods)
+            nodes = pods.start_all(lambda pod: command(launcher, case, pods, pod, envs[pod]), envs.__getitem__)
             while any(node.returncode is None for node in nodes) and time.time() - started < LIMIT_S:
-                if holding and time.time() - started > 5 and idle(pods):
-                    holding = False
+                if has_turn and may_yield and activity.is_idle() and time.time() - started > PATIENCE_S:
+                    has_turn = False
                     turn.release()
                 time.sleep(0.1)
-            return judge(fault, nodes, started, time.time())
+            ended, ends = time.time(), [NodeEnd(node.returncode, node.output) for node in nodes]
     finally:
-        if holding:
+        if has_turn:
             turn.release()
+    (OUTPUTS / case.name).mkdir(parents=True, exist_ok=True)
+    for pod, end in enumerate(ends):
+        (OUTPUTS / case.name / f"{launcher}-{pod}.log").write_text(f"{end.output}\nexit code: {end.exit_code}\n")
+    outcome = judge(case.cause, [end for pod, end in enumerate(ends) if pod != case.vanishes], started, ended)
+    if not has_turn and outcome.kind != "hangs":
+        return run(launcher, case, turn, may_yield=False)
+    print(f"{case.name}, {launcher}: {outcome}", file=sys.stderr)
+    return outcome
 
 
-def main() -> None:
-    # A pin is a recipe's key, which the other launchers do not have.
-    faults = [
-        f for f in (*HEALTHY, *CUTS, *HEALED, *FATAL) if "pinned" not in f.name and f.name in (sys.argv[1:] or [f.name])
-    ]
-    turn = threading.Semaphore()
-    print(f"| fault | {' | '.join(LAUNCHERS)} |\n|---|---|---|---|")
-    with ThreadPoolExecutor(6) as pool:
-        rows = [[pool.submit(run, launcher, fault, turn) for launcher in LAUNCHERS] for fault in faults]
-        for fault, row in zip(faults, rows, strict=True):
-            print(f"| {fault.name} | {' | '.join(cell.result() for cell in row)} |", flush=True)
+def main(names: list[str]) -> None:
+    cases = {case.name: case for group in GROUPS.values() for case in group}
+    if unknown := set(names) - set(cases):
+        sys.exit(f"no such fault: {', '.join(unknown)}. There are: {', '.join(cases)}")
+    turn, pool = threading.Lock(), ThreadPoolExecutor(5)
+    try:
+        runs = {name: [pool.submit(run, each, cases[name], turn) for each in LAUNCHERS] for name in names or cases}
+        outcomes = {name: [each.result() for each in row] for name, row in runs.items()}
+    finally:
+        pool.shutdown(cancel_futures=True)
+    healthy = [(name, row) for name, row in outcomes.items() if cases[name].cause is None]
+    print(summary([(name, row) for name, row in outcomes.items() if cases[name].cause], healthy))
+    for title, group in GROUPS.items():
+        if rows := [(case.name, outcomes[case.name]) for case in group if case.name in outcomes]:
+            print(f"\n{table(title, rows)}")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

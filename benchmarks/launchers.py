@@ -28,7 +28,3 @@ def harness(*arguments: object) -> list[object]:
 def collective_times(output: str) -> list[float]:
     """When the job's script finished each of its first collectives."""
     return [float(stamp) for stamp in re.findall(r"^collective: rank \d+ sum \d+ at ([0-9.]+)", output, re.M)]
-
-
-def verdict(value: float, target: float) -> str:
-    return f"at most {target:g}: {'met' if value <= target else 'MISSED'}"

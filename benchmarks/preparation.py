@@ -14,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.targets import at_most
 from harness.job import Job, Shape
 from harness.recipe.schema import Recipe
 from harness.starter.tiny_model import write_tiny_model
@@ -54,10 +55,11 @@ def main() -> None:
             job_file.write_text(job.model_dump_json())
             rows.append((*measure(job_file), measure(job_file)[0]))
     small, large = rows
+    growth, more_mib = large[0] / small[0], large[2] - small[2]
     print(f"| Preparation | {SIZES[0]:,} records | {SIZES[1]:,} records | Growth | Target |\n|---|---|---|---|---|")
-    print(f"| Time | {small[0]:.1f} s | {large[0]:.1f} s | {large[0] / small[0]:.1f} x | at most 11 x |")
+    print(f"| Time | {small[0]:.1f} s | {large[0]:.1f} s | {growth:.1f} x | {at_most(growth, 11)} |")
     print(f"| CPU time | {small[1]:.1f} s | {large[1]:.1f} s | {large[1] / small[1]:.1f} x | |")
-    print(f"| Peak memory | {small[2]:.0f} MiB | {large[2]:.0f} MiB | {large[2] - small[2]:+.0f} MiB | under 100 MiB |")
+    print(f"| Peak memory | {small[2]:.0f} MiB | {large[2]:.0f} MiB | {more_mib:+.0f} MiB | {at_most(more_mib, 100)} |")
     print(f"| Time once cached | {small[3]:.1f} s | {large[3]:.1f} s | {large[3] / small[3]:.1f} x | |")
 
 

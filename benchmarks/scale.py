@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 
-from benchmarks.launchers import verdict
+from benchmarks.targets import at_most
 from netprobe.control.wire import decode, frame
 from netprobe.decide.verdict import Evidence, Judge
 from netprobe.records import Node
@@ -51,7 +51,7 @@ def simulated_decision(count: int) -> tuple[float, int]:
 def main() -> None:
     small, large = real_preflight(8), real_preflight(64)
     print("| pods with five NICs | seconds | of 8 pods' | target |\n|---|---|---|---|")
-    print(f"| 8 | {small:.2f} | 1 | |\n| 64 | {large:.2f} | {large / small:.1f} | {verdict(large / small, 12)} |")
+    print(f"| 8 | {small:.2f} | 1 | |\n| 64 | {large:.2f} | {large / small:.1f} | {at_most(large / small, 12)} |")
     print("\n| simulated nodes | seconds to decide | MiB of observations to node 0 | KiB a node |\n|---|---|---|---|")
     for count in (64, 256, 1024, 4096):
         seconds, size = simulated_decision(count)

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.launchers import FLEET_JOB, collective_times, harness, stock, verdict
+from benchmarks.launchers import FLEET_JOB, collective_times, harness, stock
+from benchmarks.targets import at_most
 from harness import starter
 from tests.rigs.commands import wait_until
 from tests.rigs.pods import Pods, Running
@@ -88,13 +89,13 @@ def main() -> None:
         ("restart", "`harness.run`: SIGKILL of a rank to the next collective", 1),
     ):
         median, spread = statistics.median(times[key]), f"{min(times[key]):.2f}-{max(times[key]):.2f}"
-        goal = verdict(median / baseline, target) if target else ""
+        goal = at_most(median / baseline, target) if target else ""
         print(f"| {name} | {median:.2f} | {spread} | {median / baseline:.2f} | {goal} |")
     print("\n| process on node 0 | peak resident MiB | target |\n|---|---|---|")
     print(f"| `paddle.distributed.launch` | {stock_mib:.0f} | |")
-    print(f"| the agent, training the demo | {agent_mib:.0f} | {verdict(agent_mib, 60)} |")
+    print(f"| the agent, training the demo | {agent_mib:.0f} | {at_most(agent_mib, 60)} |")
     print(
-        f"| the agent and its keeper process | {agent_mib + keeper_mib:.0f} | {verdict(agent_mib + keeper_mib, 60)} |"
+        f"| the agent and its keeper process | {agent_mib + keeper_mib:.0f} | {at_most(agent_mib + keeper_mib, 60)} |"
     )
 
 

@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+from benchmarks.targets import at_least
 from benchmarks.training_runs import run_bare, run_harness, tokens_per_second, write_job
 
 TARGET, ROUNDS = 0.98, 4
@@ -16,7 +17,7 @@ def main() -> None:
         rounds = [(run_harness(folder, *SETTINGS), run_bare(folder, *SETTINGS, grouped=True)) for _ in range(ROUNDS)]
     ours, bare = (tokens_per_second(list(runs)) for runs in zip(*rounds, strict=True))
     print("| One worker, packed batches | fleet-harness | bare Trainer | ratio | target |\n|---|---|---|---|---|")
-    print(f"| tokens per second | {ours:,.0f} | {bare:,.0f} | {ours / bare:.3f} | at least {TARGET} |")
+    print(f"| tokens per second | {ours:,.0f} | {bare:,.0f} | {ours / bare:.3f} | {at_least(ours / bare, TARGET)} |")
 
 
 if __name__ == "__main__":

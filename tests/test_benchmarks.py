@@ -1,0 +1,60 @@
+"""What the benchmarks make of their measurements. Nothing is timed here."""
+
+import re
+
+import pytest
+
+from benchmarks.__main__ import NAMES, PAGE, with_tables
+from benchmarks.fault_cases import GROUPS
+from benchmarks.fault_outcomes import NodeEnd, Outcome, judge, loses, summary
+
+TRAINED = NodeEnd(0, "collective: rank 0 sum 2 at 104.2\n")
+WARNING = "warning [tcp-blocked] node 1: behind a firewall\n  fix: Open the firewall.\n"
+NAMED, VAGUE, RUNNING = NodeEnd(3, "error: a firewall drops it"), NodeEnd(1, "Broken pipe"), NodeEnd(None, "firewall")
+
+
+@pytest.mark.parametrize(
+    ("cause", "nodes", "cell"),
+    [
+        ("firewall", [TRAINED, TRAINED], "trains, 4 s"),
+        ("firewall", [NAMED, NAMED], "names the cause, 9 s"),
+        ("firewall", [NAMED, VAGUE], "names the cause, 9 s (on 1 of 2 nodes)"),
+        ("firewall", [VAGUE, TRAINED], "misleads, 9 s"),
+        ("firewall", [NodeEnd(0, ""), NodeEnd(0, "")], "misleads, 9 s"),
+        ("firewall", [NodeEnd(4, WARNING + "Broken pipe")] * 2, "misleads, 9 s"),
+        ("firewall", [NodeEnd(1, "[W1225 14:51:46 socket.cpp:207] a firewall?\nBroken pipe")] * 2, "misleads, 9 s"),
+        ("firewall", [RUNNING, VAGUE], "hangs"),
+        ("firewall", [RUNNING, NAMED], "hangs (1 of 2 nodes names it)"),
+        (None, [TRAINED, NodeEnd(0, WARNING + TRAINED.output)], "trains, 4 s, **false alarm**"),
+        (None, [NAMED, NAMED], "misleads, 9 s, **false alarm**"),
+    ],
+)
+def test_only_an_error_names_a_cause_and_one_running_node_is_a_hang(cause, nodes, cell):
+    assert str(judge(cause, nodes, started=100, ended=109)) == cell
+
+
+def test_a_worse_or_clearly_slower_outcome_is_a_loss():
+    hangs, fast, slow = Outcome("hangs"), Outcome("trains", 5), Outcome("trains", 6.5)
+    assert loses([hangs, slow, Outcome("names the cause", 1)]) and loses([fast, hangs, slow])
+    assert not loses([slow, hangs, fast]) and not loses([fast, fast, Outcome("trains", 5.9)])
+    assert "| trains | 1 | 0 | 1 |" in summary([("a", [slow, hangs, fast])], [])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_benchmark_replaces_its_own_tables_and_nothing_else(name):
+    page = PAGE.read_text()
+    changed = with_tables(page, name, "| new \\1 |")
+    before, after = changed.split("\n| new \\1 |\n\n")
+    assert page.startswith(before) and page.endswith(after)
+    assert [other for other in NAMES if f"`make bench ONLY={other}`:" not in changed] == [name]
+
+
+def test_the_page_has_a_row_for_every_fault():
+    assert [
+        case.name for group in GROUPS.values() for case in group if f"| {case.name} |" not in PAGE.read_text()
+    ] == []
+
+
+def test_no_cause_is_named_by_echoing_the_command_line():
+    faults = [case for group in GROUPS.values() for case in group if case.cause]
+    assert [case.name for case in faults if re.search(case.cause, " ".join([case.mishap, *case.overrides]))] == []
