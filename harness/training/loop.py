@@ -37,8 +37,8 @@ class Loop(ABC):
     _clip: GlobalNormClip
 
     @abstractmethod
-    def _take_step(self) -> Step:
-        """The figures of the step that has just been made."""
+    def _last_step(self) -> Step:
+        """The figures of the step that has just been made. Called once for each."""
 
     @abstractmethod
     def _evaluate(self) -> dict[str, float] | None:
@@ -83,7 +83,7 @@ class Loop(ABC):
         self._evaluate_or_end()
 
     def _after_step(self) -> None:
-        session, step, grad_norm = self._session, self._take_step(), self._clip.take_norm()
+        session, step, grad_norm = self._session, self._last_step(), self._clip.take_norm()
         loss = session.end_step(step.loss_share, step.learning_rate, grad_norm, step.tokens)
         self._log(loss=loss, learning_rate=step.learning_rate, grad_norm=grad_norm or 0.0)
         if session.save_is_due:

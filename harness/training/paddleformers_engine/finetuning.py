@@ -119,7 +119,7 @@ class Finetuning(Loop):
                 set_seed(zlib.crc32(f"{self._job.recipe.train.seed} {session.step}".encode()) >> 2)
             yield from self._feeder.share(sequences)
 
-    def _take_step(self) -> Step:
+    def _last_step(self) -> Step:
         share = self._loss.take_sum() / self._session.ranks.degrees.tp / self._reply_tokens
         return Step(share, self._learning_rate, self._tokens)
 

@@ -73,7 +73,7 @@ class Finetuning(Loop):
             paddle.seed(zlib.crc32(f"{train.seed} {session.step} {session.ranks.rank}".encode()))
             yield from self._share(sequences)
 
-    def _take_step(self) -> Step:
+    def _last_step(self) -> Step:
         return Step(self._trainer.take_loss_sum() / self._records, self._rate(self._session.step), self._tokens)
 
     def _write_checkpoint(self, folder: Path) -> list[Path]:
