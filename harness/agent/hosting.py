@@ -20,6 +20,7 @@ from netprobe.observe.host import raise_soft_limits
 from netprobe.place import Place
 from netprobe.probe.listeners import reserve
 from netprobe.settings import with_changes
+from netprobe.terminal import show
 
 
 async def run_node(recipe: Recipe, place: Place, options: Options) -> int:
@@ -71,5 +72,5 @@ async def _run(contexts: list[Context]) -> int:
         for context in contexts:
             context.console.close()
     if exit_codes[0] == Exit.DONE and any(exit_codes):
-        print(next(agent.last_words for agent, code in zip(agents, exit_codes, strict=True) if code), file=sys.stderr)
+        show(next(agent.last_words for agent, code in zip(agents, exit_codes, strict=True) if code), sys.stderr)
     return Exit.BAD_INPUT if Exit.BAD_INPUT in exit_codes else max(exit_codes)
