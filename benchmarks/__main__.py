@@ -10,8 +10,8 @@ from importlib import metadata
 from pathlib import Path
 
 from netprobe.files import write_atomically
+from tests.rigs.commands import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/benchmarks.md"
 NAMES = ("startup", "scale", "throughput", "packing", "preparation", "faults")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from tests.rigs.faults import FATAL, HEALED, HEALTHY, Fault
+from tests.rigs.faults import FATAL, HEALED, HEALTHY, Fault, on_all
 from tests.rigs.pods import MASTER_PORT, STORE_PORT, Pods
 
 _CAUSES = {
@@ -91,10 +91,7 @@ GROUPS = {
         _idle_cut(
             "firewall-drops-the-store", _on_store(lambda pods, ports: pods.forgetful_firewall(0, "drop", ports, 5))
         ),
-        _idle_cut(
-            "sidecars-on-every-port",
-            lambda pods: pods.sidecar(0, "meta l4proto tcp", 5) or pods.sidecar(1, "meta l4proto tcp", 5),
-        ),
+        _idle_cut("sidecars-on-every-port", on_all(lambda pods, pod: pods.sidecar(pod, "meta l4proto tcp", 5))),
     ],
     "network fault with a way round": _from_tests(HEALED),
     "network fault without one": _from_tests(FATAL),

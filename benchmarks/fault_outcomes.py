@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from benchmarks.launchers import collective_times
 
 LAUNCHERS = ("paddle.distributed.launch", "torchrun", "harness")
-KINDS = ("trains", "names the cause", "misleads", "hangs")
+Kind = Literal["trains", "names the cause", "misleads", "hangs"]
+KINDS = get_args(Kind)
 """Best first."""
 # A warning that an error follows later is not the explanation of that error.
 _WARNING = re.compile(r"^warning \[.*\n  fix: .*|^(\[rank\d+\]:)?\[W\d{4} .*|^.*\b(WARNING|UserWarning)\b.*", re.M)
@@ -21,7 +22,7 @@ class NodeEnd(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
-    kind: Literal["trains", "names the cause", "misleads", "hangs"]
+    kind: Kind
     seconds: float = 0.0
     note: str = ""
     false_alarm: bool = False

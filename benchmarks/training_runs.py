@@ -11,8 +11,8 @@ from pathlib import Path
 import yaml
 
 from harness.starter.tiny_model import write_tiny_model
+from tests.rigs.commands import ROOT
 
-ROOT = Path(__file__).parents[1]
 MODEL = {
     "vocab_size": 1024,
     "hidden_size": 128,

@@ -41,6 +41,7 @@ CODES = (
     "storage-low",
     "not-checked",
 )
+SIDECAR_OPT_OUT = 'Istio: the pod label `sidecar.istio.io/inject: "false"`'
 
 
 @dataclass(frozen=True)

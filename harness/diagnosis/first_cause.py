@@ -7,7 +7,7 @@ from harness.diagnosis.failure import Failure
 from harness.diagnosis.signatures import HOST_MEMORY_FIX, STORE_FIX
 from netprobe.control.greeting import Ending
 from netprobe.control.wire import ProtocolError, decode
-from netprobe.findings import name_nodes
+from netprobe.findings import SIDECAR_OPT_OUT, name_nodes
 
 NEAR_MEMORY_LIMIT = 0.9
 
@@ -107,7 +107,7 @@ def suspect_the_path(failure: Failure, intercepted: list[int]) -> Failure:
     fix = (
         f"No rank failed before it, and the preflight found a proxy or NAT in front of {name_nodes(intercepted)}"
         " (tcp-intercepted). A sidecar cuts idle connections, and the collectives' own are not redialled: take it out"
-        ' of the path (Istio: the pod label `sidecar.istio.io/inject: "false"`).'
+        f" of the path ({SIDECAR_OPT_OUT})."
     )
     return replace(failure, fix=fix)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from netprobe.decide.blame import Suspect, blame
 from netprobe.decide.cluster import Cluster
 from netprobe.decide.sockets import Option, Quality, SocketChoice
-from netprobe.findings import Finding, Severity
+from netprobe.findings import SIDECAR_OPT_OUT, Finding, Severity
 from netprobe.probe.tcp import PAYLOAD_BYTES
 from netprobe.records import Path
 
@@ -122,7 +122,7 @@ class _Explainer:
                 else "It may cut an idle store connection: only `python -m harness.run -- COMMAND` brings the store"
                 " relay that survives this."
             )
-            return f'Take it out of the path (Istio: the pod label `sidecar.istio.io/inject: "false"`). {relay}'
+            return f"Take it out of the path ({SIDECAR_OPT_OUT}). {relay}"
         if self._cluster.behind_nat:
             return f"{HOST_NETWORK_FIX} If MASTER_ADDR is only a Service's address, allow all TCP between the pods."
         if not any(map(self._ephemeral, paths)):
