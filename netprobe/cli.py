@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import json
 import math
 import os
@@ -23,6 +24,7 @@ from netprobe.observe.host import raise_soft_limits
 from netprobe.observe.node import observe_node
 from netprobe.place import Place, find_place
 from netprobe.preflight import Result, run_preflight
+from netprobe.probe.reservations import Reservations
 from netprobe.render import render_exports, render_findings, render_report, render_verdict
 from netprobe.report import unjoined_report
 from netprobe.settings import DEFAULT_JOIN_TIMEOUT_S, Settings, is_nic_name, with_changes
@@ -128,7 +130,9 @@ async def _preflight(place: Place, settings: Settings, join_timeout_s: float) ->
     observing = asyncio.ensure_future(observe_node(place, settings, os.environ))
     try:
         await session.join(join_timeout_s)
-        result = await run_preflight(session, await session.unless_ended(observing), settings, os.environ)
+        node = await session.unless_ended(observing)
+        with contextlib.closing(Reservations()) as reservations:
+            result = await run_preflight(session, node, settings, os.environ, reservations)
         return result, exit_code(result.report.findings)
     except SessionEnded as ended:
         report = unjoined_report(place.rank, socket.gethostname(), ended.ending.findings)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -17,9 +16,10 @@ from netprobe.decide.verdict import Evidence, Judge, Verdict
 from netprobe.exports import Exports, exports_for
 from netprobe.launcher import launcher_exports
 from netprobe.observe import storage
-from netprobe.probe.listeners import Listeners, reserve
+from netprobe.probe.listeners import Listeners
 from netprobe.probe.pauses import Pauses
 from netprobe.probe.rdma import RdmaPlan, run_rdma_tests
+from netprobe.probe.reservations import Reservations
 from netprobe.probe.tcp import DIAL_TIMEOUT_S, dial_all, node_tag
 from netprobe.records import Node, Path, RdmaTest, Target
 from netprobe.redact import Redactor
@@ -49,15 +49,22 @@ class _RdmaResults:
     tests: list[RdmaTest]
 
 
-async def run_preflight(session: Session, node: Node, settings: Settings, inherited: Mapping[str, str]) -> Result:
-    """Raises SessionEnded if a node leaves meanwhile. Any other fault is in the report."""
+async def run_preflight(
+    session: Session, node: Node, settings: Settings, inherited: Mapping[str, str], reservations: Reservations
+) -> Result:
+    """Raises SessionEnded if a node leaves meanwhile. Any other fault is in the report.
+
+    On node 0 the verdict's ports stay in `reservations`, for the caller to close when its job is over.
+    """
     chair = _Chair(settings)
     with contextlib.ExitStack() as held:
-        listeners = Listeners(node_tag(session.job_id, node.rank))
+        listeners = Listeners(node_tag(session.job_id, node.rank), reservations)
         held.callback(listeners.close)
-        await listeners.open_ephemeral()
-        if node.rank == 0 and (settings.store_port or not settings.any_store_port):
+        if node.rank == 0 and settings.any_store_port and not settings.store_port:
+            await listeners.open_any_store()
+        elif node.rank == 0:
             await listeners.open_store(session.place.master_port, settings.store_port)
+        await listeners.open_ephemeral()  # second, or one of them could be the store's
         node = replace(
             node,
             control_address=session.local_address,
@@ -72,9 +79,13 @@ async def run_preflight(session: Session, node: Node, settings: Settings, inheri
         pauses = held.enter_context(contextlib.closing(Pauses()))
         plan = await session.exchange("inventory", node, _Plan, chair.plan)
         evidence = await _gather_evidence(session, node, settings, plan, pauses)
+        evidence = replace(evidence, spare_ports=[reservations.take() for _ in node.rdma])
         rdma_plan = await session.exchange("probes", evidence, RdmaPlan, chair.plan_rdma)
     tests = await session.unless_ended(run_rdma_tests(node, rdma_plan))
     verdict = await session.agree("rdma", _RdmaResults(tests), Verdict, chair.decide)
+    reservations.keep_only(verdict.ports if node.rank == 0 else [])
+    for spare in verdict.ports[1:]:
+        reservations.unbind(spare)
     try:
         exports = exports_for(node, verdict, settings, inherited) if verdict.assignments else {}
         if exports and settings.for_launcher:
@@ -103,11 +114,7 @@ async def _gather_evidence(session: Session, node: Node, settings: Settings, pla
         if any(path.timed_out for path in paths):
             paths = await session.unless_ended(_dial(session, node, plan.targets))
         await session.agree("second dials", True, bool, all, timeout_s)
-    with contextlib.ExitStack() as held:
-        spare: list[socket.socket] = [held.enter_context(reserve()) for _ in node.rdma]
-        return Evidence(
-            paths, await session.unless_ended(looking) if looking else True, [sock.getsockname()[1] for sock in spare]
-        )
+    return Evidence(paths, await session.unless_ended(looking) if looking else True)
 
 
 async def _dial(session: Session, node: Node, targets: list[Target]) -> list[Path]:

@@ -16,7 +16,7 @@ class Settings:
     rdma_nics: list[str] = field(default_factory=list)
     store_port: int | None = None
     any_store_port: bool = False
-    """An ephemeral port will do. Jobs that stay on one machine would otherwise all want the same one."""
+    """A random port will do. Jobs that stay on one machine would otherwise all want the same one."""
     all_pairs: bool = False
     ignore: list[str] = field(default_factory=list)
     device: Literal["auto", "xpu", "cpu"] = "auto"

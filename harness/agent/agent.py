@@ -25,6 +25,7 @@ from netprobe.errors import Exit, InputError
 from netprobe.findings import exit_code
 from netprobe.observe.node import observe_node
 from netprobe.preflight import Result, run_preflight
+from netprobe.probe.reservations import Reservations
 from netprobe.records import Cards, Node
 from netprobe.render import render_findings, render_verdict
 from netprobe.report import Report, unjoined_report
@@ -110,12 +111,14 @@ class Agent:
         await self._while_preparing(session.join(context.recipe.cluster.join_timeout))
         await session.unless_ended(in_thread(self._take_lock, context.place.nnodes > 1))
         while True:
-            result = await self._while_preparing(run_preflight(session, node, self._settings, context.inherited))
-            self._record_preflight(result.report)
-            if not result.report.ok or context.options.mode == "preflight-only":
-                return exit_code(result.report.findings)
-            job = await session.unless_ended(self._preparing or self._start_preparing(node.cards))
-            outcome = await self._work(result, job.model_copy(update={"shared_storage": result.verdict.shared_storage}))
+            with contextlib.closing(Reservations()) as reservations:
+                preflight = run_preflight(session, node, self._settings, context.inherited, reservations)
+                result = await self._while_preparing(preflight)
+                self._record_preflight(result.report)
+                if not result.report.ok or context.options.mode == "preflight-only":
+                    return exit_code(result.report.findings)
+                job = await session.unless_ended(self._preparing or self._start_preparing(node.cards))
+                outcome = await self._work(result, job)
             if not outcome.failure:
                 return outcome.stop_code or Exit.DONE
             if not self._may_restart_after(suspect_the_path(outcome.failure, result.verdict.intercepted)):
@@ -123,6 +126,7 @@ class Agent:
             node = await self._observe()
 
     async def _work(self, result: Result, job: Job) -> Outcome:
+        job = job.model_copy(update={"shared_storage": result.verdict.shared_storage})
         if self._context.options.mode == "smoke":
             from harness.agent.smoke import run_smoke_test
 

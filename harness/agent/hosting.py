@@ -1,6 +1,7 @@
 """Running agents in this process: one, or several over loopback for `--local-nodes`."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import sys
@@ -18,7 +19,7 @@ from netprobe.errors import Exit
 from netprobe.observe.cards import VISIBILITY_VARIABLES, read_cards, visibility_exports
 from netprobe.observe.host import raise_soft_limits
 from netprobe.place import Place
-from netprobe.probe.listeners import reserve
+from netprobe.probe.reservations import Reservations
 from netprobe.settings import with_changes
 from netprobe.terminal import show
 
@@ -29,8 +30,9 @@ async def run_node(recipe: Recipe, place: Place, options: Options) -> int:
 
 async def run_local_nodes(recipe: Recipe, options: Options) -> int:
     count = options.local_nodes
-    with reserve() as master:
-        places = [Place(count, rank, "127.0.0.1", master.getsockname()[1]) for rank in range(count)]
+    with contextlib.closing(Reservations()) as reservations:
+        master_port = reservations.take()
+        places = [Place(count, rank, "127.0.0.1", master_port) for rank in range(count)]
         shares = _share_cards(recipe, options)
         own_env = {
             name: value for name, value in recipe.env.items() if not (shares[0] and name in VISIBILITY_VARIABLES)

@@ -20,7 +20,6 @@ from harness.job import Shape
 from netprobe.exports import values_of
 from netprobe.observe.host import paddle_version
 from netprobe.preflight import Result
-from netprobe.probe.listeners import reserve
 from netprobe.settings import with_changes
 from netprobe.waiting import run_program
 
@@ -43,13 +42,10 @@ class Store:
 
 @contextlib.asynccontextmanager
 async def open_store(context: Context, result: Result, nproc: int, command: list[str]) -> AsyncIterator[Store]:
-    """The store itself is rank 0's to start. This keeps its port free, and runs the relay to it."""
+    """The store itself is rank 0's to start. This runs the relay to it."""
     node_rank, ports = context.place.rank, result.verdict.ports
     addresses = [assignment.address for assignment in result.verdict.assignments]
     async with contextlib.AsyncExitStack() as held:
-        if node_rank == 0:
-            with contextlib.suppress(OSError):  # busy, and the operator chose to ignore it
-                held.enter_context(reserve(ports[0]))
         own = others = f"{addresses[0]}:{ports[0]}"
         relay = None
         if context.recipe.network.store_relay:

@@ -1,5 +1,6 @@
 """`--smoke`: climbs from one card to one node to all nodes, so that a failure's stage says where to look."""
 
+import contextlib
 import statistics
 import sys
 from collections import defaultdict
@@ -16,7 +17,7 @@ from harness.job import Job
 from netprobe.control.session import Session
 from netprobe.findings import name_nodes
 from netprobe.preflight import Result
-from netprobe.probe.listeners import reserve
+from netprobe.probe.reservations import Reservations
 from netprobe.terminal import paint, table
 
 STAGE_DEADLINE_S = 180.0
@@ -63,8 +64,8 @@ async def run_smoke_test(
         await session.agree("stage", True, bool, all)
         measures.clear()
         async with open_store(context, result, nproc, command) as store:
-            with reserve() as own_store:
-                endpoint = f"127.0.0.1:{own_store.getsockname()[1]}"
+            with contextlib.closing(Reservations()) as reservations:
+                endpoint = f"127.0.0.1:{reservations.take()}"
                 alone = Group([address], 0, nproc if stage == "one node" else 1, endpoint, endpoint, 0)
                 group = store.group if stage == "all nodes" else alone
                 places = [group.variables(local_rank % group.nproc_per_node) for local_rank in range(nproc)]

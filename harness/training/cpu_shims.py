@@ -3,9 +3,9 @@
 `install()` patches a CPU-only build and leaves any other alone. Call it before any process group exists.
 """
 
+import contextlib
 import functools
 import importlib
-import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +20,8 @@ from paddle.distributed.fleet.meta_parallel.pp_utils import p2p_communication
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_optimizer_stage2, group_sharded_stage3
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_storage import ParamStorage
 from paddle.distributed.fleet.utils import hybrid_parallel_util
+
+from netprobe.probe.reservations import Reservations
 
 FIRST_PAIR_GROUP_ID = 1_000_000  # far above the ids that Paddle hands out
 
@@ -113,10 +115,9 @@ def _private_rendezvous() -> None:
         key = f"gloo-store/{group_id}"
         if rank == 0:
             host = dist.ParallelEnv().current_endpoint.split(":")[0]
-            with socket.socket() as probe:
-                probe.bind(("", 0))
-                port = probe.getsockname()[1]
-            own = core.TCPStore(host, port, True, 1)
+            with contextlib.closing(Reservations()) as reservations:
+                port = reservations.take()
+                own = core.TCPStore(host, port, True, 1)
             store.set(key, f"{host}:{port}")
         else:
             host, port = store.get(key).decode().split(":")

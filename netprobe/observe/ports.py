@@ -5,15 +5,28 @@ import os
 import psutil
 
 
+def reservation_name(port: int) -> str:
+    """Of the abstract Unix socket by which a job tells others that it has chosen this TCP port."""
+    return f"fleet-harness/port/{port}"
+
+
 def port_holder(port: int) -> str:
     """Only the program's name is given: its arguments may hold secrets."""
     try:
-        for connection in psutil.net_connections("tcp"):
-            ours = connection.laddr and connection.laddr.port == port
-            if ours and connection.status == psutil.CONN_LISTEN and connection.pid:
-                process = psutil.Process(connection.pid)
-                scripts = [os.path.basename(word) for word in process.cmdline()[1:3] if word.endswith((".py", ".sh"))]
-                return f"{' '.join([process.name(), *scripts])} (pid {connection.pid})"
+        if pid := _listener(port) or _reserver(port):
+            process = psutil.Process(pid)
+            scripts = [os.path.basename(word) for word in process.cmdline()[1:3] if word.endswith((".py", ".sh"))]
+            return f"{' '.join([process.name(), *scripts])} (pid {pid})"
     except psutil.Error:
         pass
     return "a process that cannot be seen from here (another container's or user's)"
+
+
+def _listener(port: int) -> int | None:
+    listening = (each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_LISTEN)
+    return next((each.pid for each in listening if each.laddr and each.laddr.port == port and each.pid), None)
+
+
+def _reserver(port: int) -> int | None:
+    name = f"@{reservation_name(port)}"
+    return next((each.pid for each in psutil.net_connections("unix") if str(each.laddr) == name and each.pid), None)

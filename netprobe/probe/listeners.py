@@ -1,7 +1,6 @@
 """The ports on which this node answers probes."""
 
 import asyncio
-import contextlib
 import errno
 import random
 import socket
@@ -10,27 +9,18 @@ from pathlib import Path
 
 from netprobe.observe.ports import port_holder
 from netprobe.observe.sysfs import read
+from netprobe.probe.reservations import Reservations
 from netprobe.probe.tcp import Responder
 
 STORE_CANDIDATES = 2
 _SEARCH_WIDTH = 100
-
-
-def reserve(port: int = 0) -> socket.socket:
-    """Keeps the kernel from giving the port to an outgoing connection; a server with SO_REUSEADDR can still take it."""
-    sock = socket.socket()
-    try:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.bind(("0.0.0.0", port))
-    except OSError:
-        sock.close()
-        raise
-    return sock
+_PRIVATE_PORTS = range(61000, 65536)
+"""No service is registered there, and by default the kernel gives none of them to an outgoing connection."""
 
 
 class Listeners:
-    def __init__(self, tag: int) -> None:
-        self._tag = tag
+    def __init__(self, tag: int, reservations: Reservations) -> None:
+        self._tag, self._reservations = tag, reservations
         self._servers: list[asyncio.Server] = []
         self._transports: set[asyncio.Transport] = set()
         self.ephemeral_ports: list[int] = []
@@ -51,6 +41,9 @@ class Listeners:
         if wanted and wanted[0] not in self.store_ports:
             self.busy_ports.setdefault(str(wanted[0]), port_holder(wanted[0]))
 
+    async def open_any_store(self) -> None:
+        self.store_ports = await self._open_first(random.sample(_PRIVATE_PORTS, _SEARCH_WIDTH), STORE_CANDIDATES)
+
     def close(self) -> None:
         for server in self._servers:
             server.close()
@@ -63,16 +56,14 @@ class Listeners:
             if len(opened) == count:
                 break
             try:
-                with contextlib.ExitStack() as on_failure:
-                    sock = on_failure.enter_context(reserve(port))
-                    server = await asyncio.get_running_loop().create_server(
-                        lambda: Responder(self._tag, self._transports), sock=sock, backlog=socket.SOMAXCONN
-                    )
-                    on_failure.pop_all()
+                sock = socket.create_server(("0.0.0.0", self._reservations.take(port)))
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     self.busy_ports[str(port)] = f"the system ({error.strerror})"
                 continue
+            server = await asyncio.get_running_loop().create_server(
+                lambda: Responder(self._tag, self._transports), sock=sock, backlog=socket.SOMAXCONN
+            )
             self._servers.append(server)
             opened.append(port)
         return opened
