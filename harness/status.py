@@ -2,10 +2,10 @@
 
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from harness.diagnosis.failure import FAILURE_VERSION, Failure
-from harness.runfolder.paths import RunFolder, read_as, read_lines
+from harness.runfolder.metrics import read_metrics
+from harness.runfolder.paths import RunFolder, read_as
 from harness.runfolder.state import RunState, read_state
 from harness.runfolder.status import STATUS_VERSION, Status
 from netprobe.terminal import table
@@ -33,13 +33,12 @@ def describe_run(run_dir: Path) -> str:
     return f"{table(rows)}\n\n{table(nodes)}"
 
 
-def _has_numbers(row: dict[str, Any], *names: str) -> bool:
-    return all(type(row.get(name)) in (int, float) for name in names)
-
-
 def _progress(folder: RunFolder, state: RunState) -> list[list[str]]:
-    metrics = read_lines(folder.metrics)
-    steps = [row for row in metrics if _has_numbers(row, "step", "loss", "tokens", "seconds")][-_SPEED_STEPS:]
+    try:
+        metrics = read_metrics(folder.metrics)
+    except OSError as error:
+        return [["step", f"not known: {folder.metrics}: {error.strerror}"]]
+    steps = [row for row in metrics if row.keys() >= {"loss", "tokens", "seconds"}][-_SPEED_STEPS:]
     if not steps:
         return []
     last, seconds = steps[-1], max(sum(row["seconds"] for row in steps), 1e-9)
@@ -47,7 +46,7 @@ def _progress(folder: RunFolder, state: RunState) -> list[list[str]]:
     if state.state == "running" and state.total_steps:
         speed += f", {timedelta(seconds=round((state.total_steps - last['step']) * seconds / len(steps)))} to go"
     rows = [["step", f"{last['step']} of {state.total_steps}"], ["loss", f"{last['loss']:.4f}"], ["speed", speed]]
-    evaluations = [row for row in metrics if _has_numbers(row, "step", "eval_loss")][-1:]
+    evaluations = [row for row in metrics if "eval_loss" in row][-1:]
     return rows + [["eval_loss", f"{row['eval_loss']:.4f} at step {row['step']}"] for row in evaluations]
 
 

@@ -7,7 +7,8 @@ from xml.etree import ElementTree
 import leather
 from markupsafe import Markup
 
-from harness.report.sources import Figures, Run
+from harness.report.sources import Run
+from harness.runfolder.metrics import Figures
 
 WIDTH, HEIGHT = 520, 250
 MAX_POINTS = 1000

@@ -1,10 +1,12 @@
 """What a run's folder holds. Any file may be absent or damaged: a report is needed most when things went wrong."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.diagnosis.failure import FAILURE_VERSION, Failure
+from harness.runfolder.metrics import Figures, read_metrics
 from harness.runfolder.paths import RunFolder, read_as, read_lines
 from harness.runfolder.state import STATE_VERSION, RunState
 from harness.runfolder.status import SILENT_AFTER_S, STATUS_VERSION, Status
@@ -13,10 +15,6 @@ from netprobe.errors import InputError
 from netprobe.report import REPORT_VERSION, Report
 
 T = TypeVar("T")
-Figures = dict[str, float]
-
-_LARGEST = 1e100
-"""Beyond any float32, and far enough from infinity to compute an axis."""
 
 
 @dataclass(frozen=True)
@@ -76,9 +74,9 @@ def read_run(folder: RunFolder) -> Run:
             unreadable.append(str(error).split(";")[0])
         return None
 
-    def lines(path: Path) -> list[dict[str, Any]]:
+    def lines(reader: Callable[[Path], list[T]], path: Path) -> list[T]:
         try:
-            return read_lines(path)
+            return reader(path)
         except OSError as error:
             unreadable.append(f"{path}: {error.strerror}")
             return []
@@ -89,7 +87,7 @@ def read_run(folder: RunFolder) -> Run:
     newest = max((status.time for status in statuses.values()), default=0.0)
     ranks.sort(key=lambda rank: rank not in statuses or statuses[rank].time < newest - SILENT_AFTER_S)
     state = read(RunState, folder.state, STATE_VERSION)
-    rows = [row for row in map(_finite_numbers, lines(folder.metrics)) if "step" in row]
+    rows = lines(read_metrics, folder.metrics)
     return Run(
         name=state.name if state else folder.root.absolute().name,
         state=state,
@@ -97,15 +95,11 @@ def read_run(folder: RunFolder) -> Run:
         status=statuses.get(ranks[0]) if ranks else None,
         preflight=next(filter(None, (read(Report, folder.preflight(rank), REPORT_VERSION) for rank in ranks)), None),
         failure=next(filter(None, (read(Failure, folder.failure(rank), FAILURE_VERSION) for rank in ranks)), None),
-        events=list(filter(None, map(_event, lines(folder.timeline)))),
+        events=list(filter(None, map(_event, lines(read_lines, folder.timeline)))),
         steps=[row for row in rows if "loss" in row],
         evaluations=[row for row in rows if "eval_loss" in row],
         unreadable=unreadable,
     )
-
-
-def _finite_numbers(row: dict[str, Any]) -> Figures:
-    return {name: value for name, value in row.items() if type(value) in (int, float) and abs(value) < _LARGEST}
 
 
 def _event(row: dict[str, Any]) -> Event | None:
