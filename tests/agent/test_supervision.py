@@ -140,16 +140,25 @@ def test_a_replaced_pod_rejoins(victim, tmp_path):
     assert json.loads((tmp_path / "run/run.json").read_text())["restarts"] == 1
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGHUP, 143), (signal.SIGINT, 130)])
 def test_a_signal_to_one_node_lets_all_save_and_stop(number, code, tmp_path):
     with Pods(2, tmp_path) as pods:
-        agents = pods.start_all(harness("recovery.max_restarts=3", job=[FOREVER]))
+        agents = pods.start_all(["env", "--default-signal", *harness("recovery.max_restarts=3", job=[FOREVER])])
         agents[1].wait_for("step 3")
         agents[1].process.send_signal(number)
         assert [agent.wait().returncode for agent in agents] == [code, code]
         assert_no_process_left(pods)
     assert sorted(path.name for path in tmp_path.glob("saved-*")) == ["saved-0", "saved-1"]
     assert not list(tmp_path.glob("run/*/failure.json"))
+
+
+def test_under_nohup_a_closed_terminal_stops_nothing(tmp_path):
+    with Pods(2, tmp_path) as pods:
+        agents = pods.start_all(["nohup", *harness(job=[40])])
+        agents[1].wait_for("step 3")
+        agents[1].process.send_signal(signal.SIGHUP)
+        assert [agent.wait().returncode for agent in agents] == [0, 0]
+    assert all("step 40" in agent.output for agent in agents)
 
 
 def test_a_second_job_can_neither_join_nor_write_the_folder(tmp_path):
