@@ -6,7 +6,7 @@
 import json
 import shutil
 import sys
-import time
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -20,12 +20,14 @@ from harness.recipe.load import load_recipe
 from harness.training import cpu_shims
 
 
-class Clock(TrainerCallback):
-    def __init__(self) -> None:
-        self.times = [time.monotonic()]
+class StepWriter(TrainerCallback):
+    def __init__(self, path: Path, tokens: list[int]) -> None:
+        self._path, self._steps = path, enumerate(tokens, start=1)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.times.append(time.monotonic())
+        step, tokens = next(self._steps)
+        with self._path.open("a") as file:
+            print(json.dumps({"step": step, "tokens": tokens}), file=file)
 
 
 def main(order: str, recipe_path: str, *overrides: str) -> None:
@@ -65,12 +67,9 @@ def main(order: str, recipe_path: str, *overrides: str) -> None:
     folder = shutil.copytree(job.prepared["model_dir"], recipe.run_dir / "base")  # the loader writes into it
     config = Ernie4_5Config.from_pretrained(str(folder))
     config.fuse_rms_norm = False
-    clock = Clock()
     model = Ernie4_5ForCausalLM.from_pretrained(str(folder), config=config, dtype="float32")
-    BareTrainer(model=model, args=arguments, callbacks=[clock]).train()
-    with (recipe.run_dir / "metrics.jsonl").open("w") as file:
-        for count, start, end in zip(tokens, clock.times, clock.times[1:], strict=False):
-            print(json.dumps({"tokens": count, "seconds": end - start}), file=file)
+    writer = StepWriter(recipe.run_dir / "metrics.jsonl", tokens)
+    BareTrainer(model=model, args=arguments, callbacks=[writer]).train()
 
 
 if __name__ == "__main__":

@@ -1,23 +1,23 @@
 """Tokens per second through `harness.run`, beside the bare paddleformers Trainer on the same micro-batches."""
 
-import tempfile
-from pathlib import Path
+from statistics import median
 
 from benchmarks.targets import at_least
-from benchmarks.training_runs import run_bare, run_harness, tokens_per_second, write_job
+from benchmarks.training_runs import bare, compare, harness, race
 
-TARGET, ROUNDS = 0.98, 4
-SETTINGS = ("train.max_steps=12", "train.global_batch_size=4")
+TARGET, BATCH = 0.98, "train.global_batch_size=4"
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_job(folder, records=400)
-        rounds = [(run_harness(folder, *SETTINGS), run_bare(folder, *SETTINGS, grouped=True)) for _ in range(ROUNDS)]
-    ours, bare = (tokens_per_second(list(runs)) for runs in zip(*rounds, strict=True))
-    print("| One worker, packed batches | fleet-harness | bare Trainer | ratio | target |\n|---|---|---|---|---|")
-    print(f"| tokens per second | {ours:,.0f} | {bare:,.0f} | {ours / bare:.3f} | {at_least(ours / bare, TARGET)} |")
+    baseline = bare(BATCH, grouped=True)
+    ours, theirs, control = race(harness(BATCH), baseline, baseline, steps=30, rounds=5)
+    ratio, cell = compare(ours, theirs)
+    print(
+        "| One worker, packed batches | tokens per second | of the bare Trainer's (range) | target |\n|---|---|---|---|"
+    )
+    print(f"| bare Trainer | {median(theirs):,.0f} | 1 | |")
+    print(f"| bare Trainer again, to show the noise | {median(control):,.0f} | {compare(control, theirs)[1]} | |")
+    print(f"| fleet-harness | {median(ours):,.0f} | {cell} | {at_least(ratio, TARGET)} |")
 
 
 if __name__ == "__main__":

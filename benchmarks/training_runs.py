@@ -1,15 +1,17 @@
 """One finetuning job, run by the harness and by the bare library Trainer, for the benchmarks of training speed."""
 
+import contextlib
 import json
 import os
 import random
-import shutil
-import subprocess
+import statistics
 import sys
+import tempfile
 from pathlib import Path
 
 import yaml
 
+from benchmarks.turns import started, tokens_per_second
 from harness.starter.tiny_model import write_tiny_model
 from tests.rigs.commands import ROOT
 
@@ -21,22 +23,22 @@ MODEL = {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
 }
-MAX_LENGTH = 256
+ENV = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "FLAGS_use_stride_kernel": "1"}
+RECORDS, MAX_LENGTH = 1000, 256
 TURN_TOKENS = 24  # about what the chat template adds to a record
 
 
-def write_job(folder: Path, records: int) -> None:
+def write_job(folder: Path) -> None:
     """Record lengths are log-normal, as in chat data: most are short and a few fill a sequence. A letter is a token."""
     write_tiny_model(folder / "base", **MODEL)
     chance = random.Random(0)
     with (folder / "train.jsonl").open("w") as file:
-        for _ in range(records):
+        for _ in range(RECORDS):
             length = min(max(round(chance.lognormvariate(3.6, 0.9)), 4), MAX_LENGTH - 2 * TURN_TOKENS)
             text = "".join(chance.choices("0123456789", k=length))
             turns = [("user", text[: length // 3]), ("assistant", text[length // 3 :])]
             print(json.dumps({"messages": [{"role": role, "content": part} for role, part in turns]}), file=file)
     recipe = {
-        "output_dir": "run",
         "model": {"path": "base"},
         "data": {"train": "train.jsonl", "max_length": MAX_LENGTH},
         "train": {"learning_rate": 1e-4},
@@ -44,25 +46,33 @@ def write_job(folder: Path, records: int) -> None:
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
 
 
-def _run(folder: Path, *arguments: str) -> list[dict[str, float]]:
-    shutil.rmtree(folder / "run", ignore_errors=True)
-    env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "FLAGS_use_stride_kernel": "1"}
-    result = subprocess.run([sys.executable, "-m", *arguments], cwd=folder, env=env, capture_output=True, text=True)
-    if result.returncode:
-        raise SystemExit(result.stdout + result.stderr)
-    return [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+def harness(*overrides: str) -> list[str]:
+    return ["harness.run", "recipe.yaml", *overrides]
 
 
-def run_harness(folder: Path, *overrides: str) -> list[dict[str, float]]:
-    return _run(folder, "harness.run", "recipe.yaml", *overrides)
-
-
-def run_bare(folder: Path, *overrides: str, grouped: bool) -> list[dict[str, float]]:
+def bare(*overrides: str, grouped: bool) -> list[str]:
     """`grouped` gives it the harness's own micro-batches; otherwise they come in order, padded to their longest."""
-    return _run(folder, "benchmarks.bare_trainer", "grouped" if grouped else "in-order", "recipe.yaml", *overrides)
+    return ["benchmarks.bare_trainer", "grouped" if grouped else "in-order", "recipe.yaml", *overrides]
 
 
-def tokens_per_second(rounds: list[list[dict[str, float]]]) -> float:
-    """Each step counts with its best time in any round, which other load disturbs least. The first is a warm-up."""
-    steps = list(zip(*rounds, strict=True))[1:]
-    return sum(step[0]["tokens"] for step in steps) / sum(min(each["seconds"] for each in step) for step in steps)
+def race(*jobs: list[str], steps: int, rounds: int) -> list[list[float]]:
+    """For each job, its tokens per second in each round. A round has new processes, since no two are equally fast."""
+    results = []
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as running:
+            folder, runners = Path(name), []
+            write_job(folder)
+            for index, job in enumerate(jobs):
+                # The steps beyond the last timed one keep the final checkpoint out of the figure.
+                command = [sys.executable, "-m", *job, f"output_dir=run-{index}", f"train.max_steps={steps + 2}"]
+                runners.append(
+                    running.enter_context(started(command, folder, ENV, folder / f"run-{index}/metrics.jsonl"))
+                )
+            results.append(tokens_per_second(runners, steps))
+    return [list(speeds) for speeds in zip(*results, strict=True)]
+
+
+def compare(speeds: list[float], baselines: list[float]) -> tuple[float, str]:
+    """The median of the rounds' ratios, and a table's cell with their range."""
+    ratios = [speed / baseline for speed, baseline in zip(speeds, baselines, strict=True)]
+    return statistics.median(ratios), f"{statistics.median(ratios):.3f} ({min(ratios):.3f}-{max(ratios):.3f})"

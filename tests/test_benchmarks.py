@@ -1,16 +1,29 @@
 """What the benchmarks make of their measurements. Nothing is timed here."""
 
+import contextlib
 import re
+import sys
 
+import psutil
 import pytest
 
 from benchmarks.__main__ import NAMES, PAGE, with_tables
 from benchmarks.fault_cases import GROUPS
 from benchmarks.fault_outcomes import NodeEnd, Outcome, judge, loses, summary
+from benchmarks.turns import started, tokens_per_second
+from tests.rigs.commands import clean_env, wait_until
 
 TRAINED = NodeEnd(0, "collective: rank 0 sum 2 at 104.2\n")
 WARNING = "warning [tcp-blocked] node 1: behind a firewall\n  fix: Open the firewall.\n"
 NAMED, VAGUE, RUNNING = NodeEnd(3, "error: a firewall drops it"), NodeEnd(1, "Broken pipe"), NodeEnd(None, "firewall")
+STEPPER = """
+import json, os, pathlib, time
+pathlib.Path("pid").write_text(str(os.getpid()))
+for step in range(1, 3000):
+    with open("metrics.jsonl", "a") as file:
+        print(json.dumps({"step": step, "tokens": 10 * step}), file=file)
+    time.sleep(0.02)
+"""
 
 
 @pytest.mark.parametrize(
@@ -58,3 +71,42 @@ def test_the_page_has_a_row_for_every_fault():
 def test_no_cause_is_named_by_echoing_the_command_line():
     faults = [case for group in GROUPS.values() for case in group if case.cause]
     assert [case.name for case in faults if re.search(case.cause, " ".join([case.mishap, *case.overrides]))] == []
+
+
+def test_a_job_s_children_run_only_in_its_turns_and_end_with_it(tmp_path):
+    command = ["sh", "-c", '"$0" -c "$1"; true', sys.executable, STEPPER]
+    with started(command, tmp_path, clean_env(), tmp_path / "metrics.jsonl") as runner:
+        worker = psutil.Process(int((tmp_path / "pid").read_text()))
+        for step in (2, 10):
+            wait_until(lambda: worker.status() == psutil.STATUS_STOPPED, "the worker to be stopped", 10)
+            runner.advance_to(step)
+        assert runner.tokens(2, 4) == 20 + 30 + 40
+    with contextlib.suppress(psutil.NoSuchProcess):  # whether an orphan is reaped is up to the machine's init
+        wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE, "the worker to end", 10)
+
+
+def test_a_job_that_fails_shows_its_output_and_gives_no_figure(tmp_path):
+    command = ["sh", "-c", "echo no such model; exit 2"]
+    with (
+        pytest.raises(SystemExit, match=r"no such model\n.*did not reach step 1"),
+        started(command, tmp_path, clean_env(), tmp_path / "metrics.jsonl"),
+    ):
+        pass
+
+
+def test_the_warm_up_is_not_counted_and_no_job_is_always_first():
+    turns = []
+
+    class Steady:
+        def __init__(self, seconds):
+            self.seconds = seconds
+
+        def advance_to(self, step):
+            turns.append((step, self.seconds))
+            return self.seconds
+
+        def tokens(self, first_step, last_step):
+            return 100 * (last_step - first_step + 1)
+
+    assert tokens_per_second([Steady(1), Steady(2)], last_step=3) == [100, 50]
+    assert turns == [(2, 1), (2, 2), (3, 2), (3, 1)]
