@@ -16,6 +16,8 @@ BUSY_CPU_S = 0.03
 SLOW_PHASES = ("save", "export")
 SLOW_PHASE_PATIENCE = 4
 """One flush to a shared disk can take long without showing any traffic."""
+SEARCH_EVERY_S = 10.0
+"""Finding a worker's descendants reads every process of the machine, so the list is kept this long at most."""
 
 
 @dataclass
@@ -34,6 +36,8 @@ class Activity:
     heartbeat: int | None = None
     _footprint: int = 0
     _cpu_s: float = 0.0
+    _processes: list[psutil.Process] = field(default_factory=list)
+    _searched_at: float = 0.0
 
     def note_output(self) -> None:
         if not self.reports_events and self.heartbeat is None:
@@ -49,9 +53,11 @@ class Activity:
         elif kind == "error":
             self.error = event
 
-    def look(self) -> None:
+    def look(self, search_every_s: float) -> None:
+        if not self._processes or time.monotonic() - self._searched_at >= search_every_s:
+            self._processes, self._searched_at = self.child.processes(), time.monotonic()
         footprint, cpu_s, stopped = 0, 0.0, False
-        for process in self.child.processes():
+        for process in self._processes:
             with contextlib.suppress(psutil.Error), process.oneshot():
                 stopped |= process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
                 cpu_s += sum(process.cpu_times()[:4])
@@ -71,16 +77,16 @@ class Activity:
 
 
 class NodeActivity:
-    def __init__(self, workers: list[Activity], computing_counts: bool) -> None:
+    def __init__(self, workers: list[Activity], computing_counts: bool, timeout_s: float) -> None:
         """On cards a rank that waits in a collective may spin, so there using the CPU proves nothing."""
-        self._workers, self._computing_counts = workers, computing_counts
+        self._workers, self._computing_counts, self._timeout_s = workers, computing_counts, timeout_s
         self._all_busy_at = time.monotonic()
 
     def look(self) -> tuple[float, float]:
         """The `quiet_s` and `resting_s` of the node's vitals."""
         running = [worker for worker in self._workers if worker.child.exit_code is None]
         for worker in running:
-            worker.look()
+            worker.look(min(SEARCH_EVERY_S, self._timeout_s / 10))  # a new child's work is seen well before a hang
         now = time.monotonic()
         if self._computing_counts and all(worker.busy for worker in running):
             self._all_busy_at = now
@@ -88,9 +94,9 @@ class NodeActivity:
         quiet_s = now - max(worker.progress_at for worker in self._workers)
         return quiet_s / patience, now - self._all_busy_at
 
-    def stuck_worker(self, timeout_s: float) -> str | None:
+    def stuck_worker(self) -> str | None:
         """A hang that shows on this node alone, however lively the other ranks are."""
-        now = time.monotonic()
+        now, timeout_s = time.monotonic(), self._timeout_s
         for worker in (worker for worker in self._workers if worker.child.exit_code is None):
             if worker.stopped_at and now - worker.stopped_at > timeout_s:
                 return f"rank {worker.child.rank} did not run for {timeout_s:g} s"

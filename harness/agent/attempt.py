@@ -194,12 +194,12 @@ class Attempt:
 
     async def _watch(self) -> None:
         rules, started = self._rules, time.monotonic()
-        activity = NodeActivity(list(self._workers.values()), rules.on_cpu)
+        activity = NodeActivity(list(self._workers.values()), rules.on_cpu, rules.hang_timeout_s)
         while True:
             await asyncio.sleep(LOOK_S)
             self._session.status = await in_thread(lambda: Vitals(*self._memory.use_and_limit(), *activity.look()))
             self._context.note_workers(list(self._workers.values()), self._session.status)
-            hang = activity.stuck_worker(rules.hang_timeout_s)
+            hang = activity.stuck_worker()
             if self._session.hub and job_hangs(self._all_vitals(), rules.hang_timeout_s):
                 hang = f"no rank made progress for {rules.hang_timeout_s:g} s"
             if rules.deadline_s and time.monotonic() - started > rules.deadline_s:

@@ -1,0 +1,85 @@
+"""Watching a worker is cheap, and still sees its work. Only the clock is the test's own."""
+
+import json
+import os
+import signal
+import subprocess
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from harness import events
+from harness.agent import activity
+from harness.agent.children import Child
+from tests.rigs.commands import wait_until
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now)
+    for module in (activity, events):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def wrapper():
+    """A shell that starts its child when it is given a line."""
+    script = "read line; sleep 60 & echo $!; wait"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", script], text=True, bufsize=1, start_new_session=True, **pipes) as shell:
+        yield shell
+        os.killpg(shell.pid, signal.SIGKILL)
+
+
+def watch(child, tmp_path, timeout_s):
+    worker = activity.Activity(child, tmp_path / "heartbeat", reports_events=False)
+    return worker, activity.NodeActivity([worker], True, timeout_s)
+
+
+def test_a_minute_of_looks_searches_the_machine_s_processes_six_times(clock, wrapper, tmp_path, monkeypatch):
+    child, searches = Child(0, [], {}, pid=wrapper.pid), []
+    search = child.processes
+    monkeypatch.setattr(child, "processes", lambda: searches.append(clock.now) or search())
+    _, node = watch(child, tmp_path, 1800)
+    for _ in range(120):
+        node.look()
+        clock.now += 0.5
+    assert searches == [1000, 1010, 1020, 1030, 1040, 1050]
+
+
+@pytest.mark.parametrize(("timeout_s", "seen_after_s"), [(5, 0.5), (1800, 10)])
+def test_a_late_child_is_seen_long_before_the_timeout(clock, wrapper, tmp_path, timeout_s, seen_after_s):
+    worker, node = watch(Child(0, [], {}, pid=wrapper.pid), tmp_path, timeout_s)
+    node.look()
+    wrapper.stdin.write("\n")
+    late = psutil.Process(int(wrapper.stdout.readline()))
+    late.suspend()
+    wait_until(lambda: late.status() == psutil.STATUS_STOPPED, "the child to be stopped", 10)
+    clock.now += seen_after_s
+    node.look()
+    assert worker.stopped_at == clock.now
+    clock.now += timeout_s + 1
+    assert node.stuck_worker() == f"rank 0 did not run for {timeout_s} s"
+
+
+def test_a_worker_that_was_not_yet_started_at_the_first_look_is_seen_at_the_next(clock, wrapper, tmp_path):
+    worker, node = watch(Child(0, [], {}), tmp_path, 1800)
+    node.look()
+    worker.child.pid = wrapper.pid
+    clock.now += 0.5
+    node.look()
+    assert worker.progress_at == clock.now
+
+
+def test_signs_of_life_are_thinned_out_and_other_events_never(clock, monkeypatch):
+    reading, writing = os.pipe()
+    monkeypatch.setenv(events.PIPE_VARIABLE, str(writing))
+    monkeypatch.setattr(events, "_emitted_at", 0.0)
+    for eighth, event in enumerate(["alive"] * 6 + ["step", "checkpoint"] + ["alive"] * 4):
+        clock.now = 1000 + eighth / 8
+        events.emit(event, eighth=eighth)
+    os.close(writing)
+    with os.fdopen(reading) as pipe:
+        assert [json.loads(line)["eighth"] for line in pipe] == [0, 4, 6, 7, 11]
