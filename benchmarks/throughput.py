@@ -10,7 +10,7 @@ TARGET, BATCH = 0.98, "train.global_batch_size=4"
 
 def main() -> None:
     baseline = bare(BATCH, grouped=True)
-    ours, theirs, control = race(harness(BATCH), baseline, baseline, steps=30, rounds=5)
+    ours, theirs, control = race(harness(BATCH), baseline, baseline, steps=20, rounds=11)
     ratio, cell = compare(ours, theirs)
     print(
         "| One worker, packed batches | tokens per second | of the bare Trainer's (range) | target |\n|---|---|---|---|"
