@@ -199,10 +199,12 @@ class Attempt:
             await asyncio.sleep(LOOK_S)
             self._session.status = await in_thread(lambda: Vitals(*self._memory.use_and_limit(), *activity.look()))
             self._context.note_workers(list(self._workers.values()), self._session.status)
-            hang = activity.stuck_worker()
-            if self._session.hub and job_hangs(self._all_vitals(), rules.hang_timeout_s):
+            hang, age_s = activity.stuck_worker(), time.monotonic() - started
+            # Just after a restart, the nodes' latest beats may still describe the attempt that hung.
+            old_enough = age_s > rules.hang_timeout_s
+            if self._session.hub and old_enough and job_hangs(self._all_vitals(), rules.hang_timeout_s):
                 hang = f"no rank made progress for {rules.hang_timeout_s:g} s"
-            if rules.deadline_s and time.monotonic() - started > rules.deadline_s:
+            if rules.deadline_s and age_s > rules.deadline_s:
                 hang = f"the stage was not done in {rules.deadline_s:g} s"
             if hang:
                 self._announce(_Notice(hang=hang))
