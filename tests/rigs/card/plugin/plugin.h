@@ -1,0 +1,38 @@
+// What the parts of the stand-in card offer each other.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "paddle/phi/backends/device_ext.h"
+#include "paddle/phi/core/dense_tensor.h"
+
+namespace stand_in {
+
+inline constexpr char kDeviceType[] = "xpu";
+
+// device.cc: the numbers of the cards that this process sees. Paddle's device id is a position in this list.
+const std::vector<int>& VisibleCards();
+
+// collectives.cc
+void AddCollectives(C_DeviceInterface* device);
+
+// kernels.cc
+void RegisterKernels();
+
+// host_call.cc
+struct HostCall {
+  std::string kernel;
+  std::vector<phi::DenseTensor*> inputs, outputs;
+  phi::Place card;
+  bool float32_kernel;  // its 16-bit inputs are widened
+  bool widen_outputs;   // it serves in place of a 16-bit kernel that the CPU lacks
+};
+// Calls `run` while the call's tensors appear to be the CPU's.
+void RunOnHost(const HostCall& call, const std::function<void()>& run);
+// Makes every element of a floating-point tensor wrong.
+void Spoil(phi::DenseTensor* tensor);
+
+}  // namespace stand_in

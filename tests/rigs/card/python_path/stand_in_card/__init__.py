@@ -1,0 +1,1 @@
+"""The part of the stand-in card that runs inside a process that has imported Paddle."""
