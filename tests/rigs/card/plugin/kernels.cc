@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 
 #include <chrono>
+#include <csignal>
 #include <cstring>
 #include <deque>
 #include <fstream>
@@ -53,7 +54,11 @@ struct LogPause {
 
 void Log(LentKernel* kernel) {
   // Every device has the kernels that only make a view.
-  if (kernel->logged || log_pauses > 0 || kernel->key.layout() == phi::DataLayout::STRIDED) return;
+  if (log_pauses > 0 || kernel->key.layout() == phi::DataLayout::STRIDED) return;
+  // On this signal a worker of the agent prints its Python stack (harness/agent/stacks.py).
+  if (const char* traced = std::getenv("STAND_IN_TRACED_KERNEL"); traced && kernel->name == traced)
+    std::raise(SIGRTMIN + 7);
+  if (kernel->logged) return;
   kernel->logged = true;
   const std::string line = kernel->name + " " + phi::DataTypeToString(kernel->key.dtype()) + "\n";
   std::ofstream(std::getenv("STAND_IN_KERNEL_LOG"), std::ios::app) << line;

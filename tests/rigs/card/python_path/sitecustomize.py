@@ -5,7 +5,7 @@ import sys
 
 
 class _AfterImport:
-    """Calls `action` with the module `name` once that is imported. Other import hooks, such as the agent's, still run."""
+    """Calls `action` with the module `name` once that is imported. The agent's import hook still runs."""
 
     def __init__(self, name, action):
         self._name, self._action = name, action

@@ -34,6 +34,10 @@ def _float32_leaf(tensor):
     return leaf
 
 
+def _as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
 class _Differentiable(paddle.autograd.PyLayer):
     @staticmethod
     def forward(context, name, function, *inputs):
@@ -41,19 +45,22 @@ class _Differentiable(paddle.autograd.PyLayer):
         context.wanted = [not tensor.stop_gradient for tensor in inputs]
         context.save_for_backward(*inputs)
         with as_one_kernel(name, inputs[0].dtype):
-            return function(*(tensor.astype("float32") for tensor in inputs)).astype(inputs[0].dtype).clone()
+            results = _as_tuple(function(*(tensor.astype("float32") for tensor in inputs)))
+            outputs = [result.astype(like.dtype).clone() for result, like in zip(results, inputs, strict=False)]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     @staticmethod
-    def backward(context, output_gradient):
+    def backward(context, *output_gradients):
         inputs = context.saved_tensor()
         with as_one_kernel(f"{context.name}_grad", inputs[0].dtype):
             with paddle.enable_grad():
                 leaves = [_float32_leaf(tensor) for tensor in inputs]
-                paddle.autograd.backward([context.function(*leaves)], [output_gradient.astype("float32")])
+                results = _as_tuple(context.function(*leaves))
+                paddle.autograd.backward(results, [gradient.astype("float32") for gradient in output_gradients])
             pairs = zip(inputs, leaves, context.wanted, strict=True)
             return tuple(leaf.grad.astype(tensor.dtype) if wanted else None for tensor, leaf, wanted in pairs)
 
 
 def run_kernel(name, function, *inputs):
-    """`function` gets the inputs in float32. Its one result is given the first input's dtype, as is the log's entry."""
+    """`function` gets the inputs in float32. Its first result gets the first input's dtype, and so on."""
     return _Differentiable.apply(name, function, *inputs)

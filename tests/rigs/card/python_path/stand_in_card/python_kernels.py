@@ -5,6 +5,7 @@ import math
 import paddle
 from paddle.distributed.fleet.layers.mpu import mp_ops
 
+from stand_in_card import expert_kernels
 from stand_in_card.python_kernel import as_one_kernel, run_kernel
 
 
@@ -17,7 +18,7 @@ def fused_rms_norm_ext(x, scale, epsilon):
 
 
 def flashmask_attention(query, key, value, row_indices, _seed, dropout, causal, *_):
-    """Queries from `row_indices[batch, head, key, 0]` on do not see that key. The rest are [batch, row, head, width]."""
+    """Queries from `row_indices[batch, head, key, 0]` on miss that key. The rest are [batch, row, head, width]."""
     if dropout or not causal or row_indices.shape[-1] != 1:
         raise NotImplementedError(
             "the stand-in card has only causal flashmask with one index for a key, and no dropout"
@@ -43,7 +44,7 @@ def c_identity(x, *_):
 
 
 def c_softmax_with_cross_entropy(logits, label, group=None, return_softmax=False, ignore_index=-100):
-    """The ranks of `group` each have a slice of the vocabulary. Paddle's own for custom devices fails on ignored labels."""
+    """Each rank has a slice of the vocabulary. Paddle's own for custom devices has no gradient for ignored labels."""
 
     def cross_entropy(own):
         slices = []
@@ -59,6 +60,6 @@ def c_softmax_with_cross_entropy(logits, label, group=None, return_softmax=False
 
 
 def install():
-    for kernel in (fused_rms_norm_ext, flashmask_attention, c_identity):
+    for kernel in (fused_rms_norm_ext, flashmask_attention, c_identity, *expert_kernels.KERNELS):
         setattr(paddle._C_ops, kernel.__name__, kernel)
     mp_ops._c_softmax_with_cross_entropy = c_softmax_with_cross_entropy

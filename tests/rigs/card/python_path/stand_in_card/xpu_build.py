@@ -13,6 +13,7 @@ def _answer_as_xpu_build():
     # `core.is_compiled_with_xpu` stays false. If it were true, Paddle would make an XPUPlace, which this build refuses.
     paddle.is_compiled_with_xpu = paddle.device.is_compiled_with_xpu = lambda: True
     paddle.XPUPinnedPlace = paddle.CPUPlace
+    core.XpuAsyncLoad = object  # the MoE layer makes one, but Paddle copies from a card without it
     # `paddle.seed` asks for this, and then for the generator of each card. The plug-in's kernels use the CPU's.
     core.get_xpu_device_count = lambda: 0
 
