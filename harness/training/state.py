@@ -58,6 +58,16 @@ def assign(tensor: Any, values: Array) -> None:
     tensor.set_value((flat.view(np.uint16) if tensor.dtype == paddle.bfloat16 else flat).reshape(tensor.shape))
 
 
+def assign_without_moving(tensor: Any, values: Array) -> None:
+    """`assign` moves a tensor to the card. AdamW's powers of beta, and offloaded state, must stay on the host."""
+    place = tensor.place
+    assign(tensor, values)
+    if str(tensor.place) != str(place):
+        # The copy needs a name: `get_tensor()` does not keep it alive, and would point at freed memory.
+        copy = tensor._copy_to(place, True)
+        tensor.value().get_tensor()._share_data_with(copy.value().get_tensor())
+
+
 def wrappers(optimizer: Any) -> list[Any]:
     """Fleet's layers around an optimizer, from the outside in. The last is the optimizer itself."""
     inner = vars(optimizer).get("_inner_opt") or vars(optimizer).get("_optim")
@@ -119,10 +129,7 @@ class TrainingState:
             # A float32 checkpoint needs no master weights, and the parameter serves.
             if piece.slot == MASTER and not reader.has(piece.name, MASTER):
                 piece = replace(piece, slot=WEIGHT)
-            place = tensor.place
-            assign(tensor, reader.read(piece))
-            if str(tensor.place) != str(place):  # offloaded state stays off the card
-                tensor.value().get_tensor()._share_data_with(tensor._copy_to(place, True).value().get_tensor())
+            assign_without_moving(tensor, reader.read(piece))
         emit("alive")
 
     def _optimizer_state(self, name: str) -> Iterator[tuple[Piece, Any]]:
