@@ -7,7 +7,7 @@ from typing import Any
 from harness.agent.attempt import Attempt, Outcome, Rules
 from harness.agent.context import Context
 from harness.agent.launch import make_workers, open_store
-from harness.agent.preparation import PREPARATION_TIMEOUT_S
+from harness.agent.preparation import PREPARATION_TIMEOUT_S, prepare
 from harness.agent.progress import Progress
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import cannot_succeed
@@ -25,6 +25,9 @@ class _Ready:
     restarts: int = 0
     restarts_forgiven: int = 0
     checkpoints: dict[str, Any] = field(default_factory=dict)
+    run_adds_eos: bool = True
+    """False if this node knows that the run so far was trained without the added EOS."""
+    prepared_with_eos: bool = True
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class _Start:
     resume_step: int | None = None
     warnings: list[str] = field(default_factory=list)
     refusal: str | None = None
+    adds_eos: bool = True
+    prepare_again: bool = False
+    """Some node has prepared tokens that do not match `adds_eos`."""
 
 
 class SharedInputError(InputError):
@@ -68,7 +74,7 @@ class Training:
 
     async def attempt(self, session: Session, attempt: Attempt, result: Result, job: Job) -> Outcome:
         context, recipe, writer = self._context, job.recipe, self._context.writer
-        ready = await session.unless_ended(in_thread(self._get_ready))
+        ready = await session.unless_ended(in_thread(self._get_ready, job))
         start = await session.agree(
             "start", ready, _Start, lambda all_: _decide_start(all_, job), PREPARATION_TIMEOUT_S
         )
@@ -76,6 +82,8 @@ class Training:
             raise SharedInputError(start.refusal)
         for warning in start.warnings:
             context.console.warn(warning)
+        if start.prepare_again:
+            job = await self._with_agreed_tokens(session, job, start)
         job = job.model_copy(update={"resume_step": start.resume_step})
         self._record_start(job, start)
         command = recipe.command or [sys.executable, "-m", "harness.training", str(context.folder.job(job.node_rank))]
@@ -113,7 +121,15 @@ class Training:
         if self._state:
             self._save(replace(self._state, state=state, restarts_forgiven=self._state.restarts))
 
-    def _get_ready(self) -> _Ready:
+    async def _with_agreed_tokens(self, session: Session, job: Job, start: _Start) -> Job:
+        """Prepare again if this node's folder misled it, and wait for the other nodes that must."""
+        if job.prepared["adds_eos"] != start.adds_eos:
+            job = job.model_copy(update={"prepared": {"adds_eos": start.adds_eos}})
+            job = job.model_copy(update={"prepared": await session.unless_ended(prepare(self._context, job))})
+        await session.agree("prepared", True, bool, all, PREPARATION_TIMEOUT_S)
+        return job
+
+    def _get_ready(self, job: Job) -> _Ready:
         known = [state for state in (self.check_folder(), self._state) if state and state.identity == self._identity]
         ready = _Ready(
             max((s.restarts for s in known), default=0), max((s.restarts_forgiven for s in known), default=0)
@@ -122,7 +138,12 @@ class Training:
             return ready
         from harness import checkpoints
 
-        return replace(ready, checkpoints=checkpoints.survey(self._context.folder.root))
+        return replace(
+            ready,
+            checkpoints=checkpoints.survey(self._context.folder.root),
+            run_adds_eos=all(state.adds_eos for state in known),
+            prepared_with_eos=job.prepared["adds_eos"],
+        )
 
     def _record_start(self, job: Job, start: _Start) -> None:
         context, shape = self._context, job.shape
@@ -135,6 +156,7 @@ class Training:
             shared_storage=job.shared_storage,
             total_steps=job.prepared.get("total_steps"),
             recipe=context.redactor.values(job.recipe.model_dump(mode="json")),
+            adds_eos=start.adds_eos,
             **shape.model_dump(),
         )
         self._save(state)
@@ -161,4 +183,11 @@ def _decide_start(nodes: list[_Ready], job: Job) -> _Start:
         resume = checkpoints.agree([node.checkpoints for node in nodes], job)
     except InputError as error:
         return replace(start, refusal=str(error))
-    return replace(start, resume_step=resume.step, warnings=list(resume.warnings))
+    adds_eos = resume.step is None or all(node.run_adds_eos for node in nodes)
+    return replace(
+        start,
+        resume_step=resume.step,
+        warnings=list(resume.warnings),
+        adds_eos=adds_eos,
+        prepare_again=any(node.prepared_with_eos != adds_eos for node in nodes),
+    )

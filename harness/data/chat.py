@@ -32,6 +32,8 @@ class ChatTokenizer:
         any_special = "|".join(map(re.escape, sorted(self._specials, key=len, reverse=True))) or "(?!)"
         self._special = re.compile(f"({any_special})")
         self._special_start = re.compile(f"(?={any_special})(.)", re.DOTALL)
+        eos = self._specials.get(named_tokens(tokenizer_settings(self._folder)).get("eos_token", ""))
+        self._eos_id = eos.id if eos else None
         self._strips = any(special.lstrip or special.rstrip for special in self._specials.values())
 
     @property
@@ -40,12 +42,21 @@ class ChatTokenizer:
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
         reply = self.encode(self.render(Conversation(turns, [1])))[0][-1]
         stops = [token for token in reply if token in self._spellings][-1:]
-        if eos := self._specials.get(named_tokens(tokenizer_settings(self._folder)).get("eos_token", "")):
-            stops.append(eos.id)
+        if self._eos_id is not None:
+            stops.append(self._eos_id)
         if (file := self._folder / "generation_config.json").exists():
             listed: Any = read_json_object(file).get("eos_token_id")
             stops += listed if isinstance(listed, list) else [listed]
         return [token for token in dict.fromkeys(stops) if token is not None]
+
+    def with_eos(self, parts: Parts) -> Parts:
+        """Add the tokenizer's EOS to an example's last reply, unless the template has put it there.
+
+        ERNIE 4.5's template ends a reply with a marker at which a server with the base model's settings does not stop.
+        """
+        if self._eos_id is None or self._eos_id in parts[-1]:
+            return parts
+        return [*parts[:-1], [*parts[-1], self._eos_id]]
 
     def prompt_ids(self, text: str) -> list[int]:
         prompt = self._template.render([{"role": "user", "content": self._defuse(text)}], prompt=True)

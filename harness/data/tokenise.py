@@ -110,7 +110,9 @@ def _length(tokens: int, characters: int, limit: int) -> int:
     return max(tokens, limit + 1) if characters > _enough_characters(limit) else tokens
 
 
-def tokenise_chat(path: str, data: Data, limit: int, tokenizer: ChatTokenizer, folder: Path) -> dict[str, Any]:
+def tokenise_chat(
+    path: str, data: Data, limit: int, tokenizer: ChatTokenizer, folder: Path, *, adds_eos: bool
+) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         file, writer = stack.enter_context(open_text(path, data.encoding)), _Writer(folder, stack)
         enough = _enough_characters(limit)
@@ -122,8 +124,10 @@ def tokenise_chat(path: str, data: Data, limit: int, tokenizer: ChatTokenizer, f
                 if not examples:
                     writer.note("no-reply", line)
                 for example in examples:
-                    parts = next(encoded)
-                    length = _length(sum(map(len, parts)), sum(map(len, example)), limit)
+                    parts, characters = next(encoded), sum(map(len, example))
+                    if adds_eos and characters <= enough:  # a reply that was cut has not ended
+                        parts = tokenizer.with_eos(parts)
+                    length = _length(sum(map(len, parts)), characters, limit)
                     if writer.admit(path, line, length, limit, data.too_long):
                         _add_chat(writer, line, _cut(parts, limit) if length > limit else parts, length > limit)
             writer.flush()

@@ -59,12 +59,13 @@ class PreparedData:
 
 
 class Preparation:
-    def __init__(self, recipe: Recipe, model: ModelShape, model_dir: Path, cache: Path) -> None:
+    def __init__(self, recipe: Recipe, model: ModelShape, model_dir: Path, cache: Path, *, adds_eos: bool) -> None:
         assert recipe.data
         self._data, self._train, self._model = recipe.data, recipe.train, model
         self._model_dir, self._cache = model_dir, cache
         self._classifies = model.engine == "paddlenlp"
         self._limit = sequence_limit(recipe, model)
+        self._adds_eos = adds_eos and not self._classifies
 
     @cached_property
     def tokenizer(self) -> ChatTokenizer | WordPiece:
@@ -97,7 +98,8 @@ class Preparation:
         template = self._data.chat_template and file_digest(self._data.chat_template)
         reading = self._data.model_dump(include={"too_long", "encoding", "columns"})
         tokenizer = tokenizer_digest(self._model_dir)
-        return [VERSION, CACHE_VERSION, self._model.engine, tokenizer, template, self._limit, reading]
+        ending = ["eos"] if self._adds_eos else []
+        return [VERSION, CACHE_VERSION, self._model.engine, tokenizer, template, self._limit, reading, *ending]
 
     def _tokenise(self, file: DataFile) -> Tokenised:
         content = file_digest(file.path)
@@ -117,7 +119,7 @@ class Preparation:
         if isinstance(self.tokenizer, WordPiece):
             summary = tokenise_labelled(path, self._data, self._limit, self.tokenizer, folder)
         else:
-            summary = tokenise_chat(path, self._data, self._limit, self.tokenizer, folder)
+            summary = tokenise_chat(path, self._data, self._limit, self.tokenizer, folder, adds_eos=self._adds_eos)
             try:
                 summary["stop_ids"] = self.tokenizer.stop_ids
             except BadRecord:  # The template insists on more than a user's turn and a reply.

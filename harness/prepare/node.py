@@ -13,9 +13,12 @@ from harness.planning.installation import check_installation
 from harness.prepare.data_sets import Preparation
 from harness.prepare.remarks import data_warnings, summary_line
 from harness.prepare.storage import storage_warnings
+from harness.runfolder.paths import RunFolder
+from harness.runfolder.state import expects_eos
 
 
 def prepare(job: Job) -> dict[str, Any]:
+    """Fetch the model and tokenise the data. `job.prepared` holds `adds_eos` if the nodes have agreed on it."""
     recipe = job.recipe
     assert recipe.model
     was_here = hub.local_folder(recipe.model) is not None
@@ -25,10 +28,17 @@ def prepare(job: Job) -> dict[str, Any]:
         check_settings(recipe, job.shape, model, folder)
         check_installation(model.engine, job.shape.device)
 
-    data = Preparation(recipe, model, folder, recipe.run_dir / "cache").run()
+    adds_eos = job.prepared.get("adds_eos", expects_eos(RunFolder(recipe.run_dir)))
+    data = Preparation(recipe, model, folder, recipe.run_dir / "cache", adds_eos=adds_eos).run()
     events.emit("note", message=summary_line(data))
     for warning in data_warnings(recipe, data) + storage_warnings(job, model, data.total_steps):
         events.emit("warning", message=warning)
+    if not adds_eos and recipe.model.lora and len(data.stop_ids) > 1:
+        events.emit(
+            "warning",
+            message="This run keeps the tokens of the release that began it, which added no EOS to replies. Serve its "
+            "adapter with model/generation_config.json, or train it again in a new output_dir.",
+        )
 
     folder = hub.fetch_weights(recipe.model, model.engine)
     check_weights(folder, model.engine)
@@ -42,4 +52,5 @@ def prepare(job: Job) -> dict[str, Any]:
         "eval": str(data.eval.folder) if data.eval else None,
         "labels": data.labels,
         "stop_ids": data.stop_ids,
+        "adds_eos": adds_eos,
     }

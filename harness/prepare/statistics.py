@@ -11,6 +11,8 @@ from harness.models.config import ModelShape
 from harness.prepare.data_sets import Preparation, PreparedData, Tokenised
 from harness.prepare.remarks import class_counts, counted, data_warnings
 from harness.recipe.schema import Recipe
+from harness.runfolder.paths import RunFolder
+from harness.runfolder.state import expects_eos
 
 _SHOWN_CHARACTERS = 400
 _SHOWN_PARTS = 8
@@ -18,7 +20,7 @@ _SHOWN_CLASSES = 20
 
 
 def data_rows(recipe: Recipe, model: ModelShape, model_dir: Path, cache: Path) -> list[tuple[str, str]]:
-    preparation = Preparation(recipe, model, model_dir, cache)
+    preparation = Preparation(recipe, model, model_dir, cache, adds_eos=expects_eos(RunFolder(recipe.run_dir)))
     data = preparation.run()
     rows = [("train", _describe_file(file, data)) for file in data.train.files]
     rows += [("eval", _describe_file(file, data)) for file in (data.eval.files if data.eval else ())]

@@ -8,7 +8,8 @@ from netprobe.errors import InputError
 
 Stage = Literal["running", "finished", "failed", "stopped"]
 
-STATE_VERSION = 1
+STATE_VERSION = 2
+"""Version 2 added `adds_eos`. A release that does not know that field would resume with other tokens."""
 COMMAND_IDENTITY = {"kind": "command"}
 """A script keeps its own results, so one script's folder may go to another."""
 
@@ -30,10 +31,18 @@ class RunState:
     total_steps: int | None = None
     recipe: dict[str, Any] = field(default_factory=dict)
     """Secrets are masked."""
+    adds_eos: bool = False
+    """Whether conversations get the EOS that their template lacks. Not in a run that began in version 1."""
 
 
 def read_state(folder: RunFolder) -> RunState | None:
     return read_as(RunState, folder.state, STATE_VERSION)
+
+
+def expects_eos(folder: RunFolder) -> bool:
+    """Predict `adds_eos` from this node's folder alone: a run that resumes keeps its tokens, and any other adds it."""
+    state = read_state(folder)
+    return not state or state.adds_eos or not any(folder.root.glob("checkpoint-*"))
 
 
 def refuse_another_run(folder: RunFolder, state: RunState | None, identity: dict[str, str]) -> None:

@@ -14,7 +14,7 @@ from netprobe.errors import InputError
 from tests.data.rig import chat, epoch, prepared_job, write_records
 
 RECORDS = [chat("?" * (number % 17), str(number)) for number in range(50)]
-OVERHEAD = len("User: \nAssistant: ") + 2  # and the two special tokens
+OVERHEAD = len("User: \nAssistant: ") + 3  # and the three special tokens
 
 
 def replies(model, sequences):
@@ -93,7 +93,7 @@ def test_records_that_are_cut_or_left_out_are_reported_on_every_run(tmp_path, ch
     for _ in range(2):
         warnings.clear()
         job = prepared_job(tmp_path, chat_model, data={"max_length": OVERHEAD + 6, "shuffle": False})
-        assert replies(chat_model, epoch(job)) == ["fits", "012345"]
+        assert replies(chat_model, epoch(job)) == ["fits", "0123456"]
         assert len(warnings) == 4
         assert "1 of 5 records too long, and truncated" in warnings[0] and "(line 2)" in warnings[0]
         assert "the prompt alone" in warnings[1] and "(line 3)" in warnings[1]
@@ -115,7 +115,7 @@ def test_long_records_can_be_skipped_or_refused(tmp_path, chat_model, warnings):
 def test_only_the_start_of_a_huge_record_is_tokenised(tmp_path, chat_model, warnings):
     write_records(tmp_path / "train.jsonl", [chat("a", "b" * 20_000_000), chat(*["c" * 500] * 20_000)])
     job = prepared_job(tmp_path, chat_model, data={"max_length": 600, "shuffle": False})
-    assert replies(chat_model, epoch(job)) == ["b" * (600 - OVERHEAD), "c" * (101 - OVERHEAD)]
+    assert replies(chat_model, epoch(job)) == ["b" * (601 - OVERHEAD), "c" * (102 - OVERHEAD)]
     assert re.search(r"2 of 2 records too long, and truncated .* at least 6\d{4} ", warnings[0])
 
 

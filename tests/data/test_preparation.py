@@ -82,8 +82,11 @@ def test_a_dry_run_shows_lengths_and_trained_tokens_and_keeps_nothing(tmp_path, 
     write_records(tmp_path / "train.jsonl", [chat("\x1b[2J", "b", "c", "好")] * 3)
     result = run_preparation(make_job(tmp_path, chat_model), tmp_path, "--dry-run")
     assert result.returncode == 0, result.stdout
-    assert "144 tokens, 18 of them trained; length min 48, median 48" in result.stdout
-    assert r"User: \x1b[2J\nAssistant: [[b<|end_of_sentence|>]]User: c\nAssistant: [[好<|end" in result.stdout
+    assert "147 tokens, 21 of them trained; length min 49, median 49" in result.stdout
+    assert (
+        r"User: \x1b[2J\nAssistant: [[b<|end_of_sentence|>]]User: c\nAssistant: [[好<|end_of_sentence|></s>]]"
+        in result.stdout
+    )
     assert "an estimate" in result.stdout
     assert not Path(tmp_path, "run").exists()
 

@@ -27,7 +27,7 @@ def load(folder):
 
 
 def encode(tokenizer, messages):
-    """A reply's tokens are those that the template adds after the generation prompt."""
+    """A reply's tokens are those that the template adds after the generation prompt. The last reply has an EOS."""
 
     def render(turns, prompt):
         return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompt)
@@ -42,6 +42,8 @@ def encode(tokenizer, messages):
                 assert text.startswith(done)
                 new = tokenizer(text[len(done) :], add_special_tokens=False)["input_ids"]
                 ids, labels, done = ids + new, labels + (new if trained else [-100] * len(new)), text
+    if tokenizer.eos_token_id not in new:
+        ids, labels = [*ids, tokenizer.eos_token_id], [*labels, tokenizer.eos_token_id]
     return torch.tensor(ids), torch.tensor(labels)
 
 
@@ -113,9 +115,9 @@ def finetune(model, train, eval, batch, settings, lora=None):
 
 
 @torch.no_grad()
-def evaluate(model, data, adapter=None):
+def load_adapted(folder, adapter):
     """`adapter` is applied as PEFT defines its files."""
-    model, tokenizer = load(model)
+    model, tokenizer = load(folder)
     if adapter:
         config = json.loads(Path(adapter, "adapter_config.json").read_text())
         tensors = load_file(Path(adapter, "adapter_model.safetensors"))
@@ -124,7 +126,24 @@ def evaluate(model, data, adapter=None):
                 down, up = (tensors.pop(f"base_model.model.{name}.lora_{side}.weight") for side in "AB")
                 layer.weight += up @ down * config["lora_alpha"] / config["r"]
         assert not tensors
+    return model, tokenizer
+
+
+@torch.no_grad()
+def evaluate(model, data, adapter=None):
+    model, tokenizer = load_adapted(model, adapter)
     return mean_loss(model, read(tokenizer, data)).item()
+
+
+@torch.no_grad()
+def serve(model, prompt, tokens, adapter=None):
+    """As a server answers: it stops only where the folder's own settings say. Special tokens are shown."""
+    model, tokenizer = load_adapted(model, adapter)
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+    )
+    output = model.generate(inputs["input_ids"], max_new_tokens=tokens, do_sample=False)
+    return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :])
 
 
 @torch.no_grad()
@@ -148,7 +167,6 @@ if __name__ == "__main__":
     answers, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         request = json.loads(line)
-        function = {"finetune": finetune, "evaluate": evaluate, "reply": reply, "save_again": save_again}[
-            request.pop("function")
-        ]
+        functions = {each.__name__: each for each in (finetune, evaluate, reply, serve, save_again)}
+        function = functions[request.pop("function")]
         print(json.dumps(function(**request)), file=answers, flush=True)
