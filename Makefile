@@ -18,7 +18,7 @@ lint: .venv/.ready
 test: $(ENVIRONMENTS)
 	$(PYTEST) -n 2 --dist loadgroup -m "not (slow or deploy or rdma or soak)"
 
-test-slow: $(ENVIRONMENTS)
+test-slow: $(ENVIRONMENTS) .venv-paddle330/.ready
 	$(PYTEST) -n 2 --dist loadgroup -m slow
 
 test-rdma: .venv/.ready
@@ -33,7 +33,7 @@ bench: $(ENVIRONMENTS)
 docs: .venv/.ready
 	$(BIN)/python -m harness.recipe.reference docs
 
-environments: $(ENVIRONMENTS)
+environments: $(ENVIRONMENTS) .venv-paddle330/.ready
 
 .venv/.ready: setup.cfg
 	$(PYTHON) -m venv .venv
@@ -50,6 +50,12 @@ environments: $(ENVIRONMENTS)
 .venv-reference/.ready: tests/reference-requirements.txt
 	$(PYTHON) -m venv .venv-reference
 	.venv-reference/bin/pip install --quiet -r $<
+	touch $@
+
+# The Paddle that the vendor's guides install, and nothing else. A test puts it before .venv's on PYTHONPATH.
+.venv-paddle330/.ready: | .venv/.ready
+	rm -rf .venv-paddle330
+	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv-paddle330 paddlepaddle==3.3.0
 	touch $@
 
 -include deploy.mk

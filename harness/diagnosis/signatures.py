@@ -110,6 +110,15 @@ SIGNATURES = (
         "Run `python -m netprobe` in the container, and use the BKCL_GID_INDEX and BKCL_RDMA_NICS that it prints.",
     ),
     Signature(
+        # Only names that exist: a misspelt one gives the same text.
+        r"\b(hybrid|tensor_parallel|pipeline|sharding|amp|recompute|gradient_merge)_configs is not a attribute of "
+        r"DistributedStrategy|FieldDescriptor' object has no attribute 'label'",
+        "worker-error",
+        "Paddle before 3.3.1 cannot start fleet with protobuf 7",
+        "Run `python -m pip install 'protobuf<7'` on every node.",
+        retry=False,
+    ),
+    Signature(
         r"ModuleNotFoundError|\bSyntaxError\b|can't open file",
         "worker-error",
         "the script cannot be loaded",

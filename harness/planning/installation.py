@@ -12,12 +12,15 @@ from packaging.version import InvalidVersion, Version
 from netprobe.errors import InputError
 
 XPU_INDEX = "https://www.paddlepaddle.org.cn/packages/stable/xpu-p800/"
+XPU_PADDLE = "paddlepaddle-xpu==3.3.0"
 _PADDLES = ("paddlepaddle-xpu", "paddlepaddle-gpu", "paddlepaddle")
 # The engines reach into their library's Trainer, so another release of it is another engine.
 _ENGINE_VERSIONS = {"paddleformers": "1.2.0", "paddlenlp": "3.0.0b4"}
 # paddleformers 1.2.0 fails to import on Paddle 3.1, and the vendor's guide installs a development build of 3.3.
 _OLDEST_PADDLE = {"paddleformers": (3, 3), "paddlenlp": (3, 0)}
 _TESTED_PADDLE = (3, 3)
+# Before this release, fleet reads `FieldDescriptor.label`, which protobuf 7 removed.
+_FIRST_PADDLE_FOR_PROTOBUF_7 = (3, 3, 1)
 
 
 def _version(distribution: str) -> str | None:
@@ -54,8 +57,14 @@ def pip_line(*extras: str) -> str:
     else:
         # pip finds the installed copy, and adds only what its extras need.
         arguments = [f"fleet-harness{chosen}"]
-    index = ["--extra-index-url", XPU_INDEX] if "xpu" in extras else []
-    return shlex.join([sys.executable, "-m", "pip", "install", *arguments, *index])
+    if "xpu" not in extras:
+        return _pip_install(*arguments)
+    # Paddle comes first and alone, so that neither index can supply a package that belongs to the other.
+    return f"{_pip_install('--no-deps', '--index-url', XPU_INDEX, XPU_PADDLE)} && {_pip_install(*arguments)}"
+
+
+def _pip_install(*arguments: str) -> str:
+    return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
 
 
 def check_installation(engine: str | None, device: str) -> list[str]:
@@ -79,14 +88,28 @@ def check_installation(engine: str | None, device: str) -> list[str]:
     assert library
     name, version = next(iter(paddles.items()))
     warnings = _check_engine(engine, library) + _check_paddle(engine, name, version, device)
+    check_protobuf()
     if len(paddles) > 1:
         warnings.append(f"{' and '.join(paddles)} are both installed, and overwrite each other's files. Keep one.")
     return warnings
 
 
+def check_protobuf() -> None:
+    """Refuse a Paddle and a protobuf with which fleet cannot start."""
+    protobuf = _version("protobuf") or ""
+    if (_release(protobuf) or ()) < (7,):
+        return
+    for name in _PADDLES:
+        version = _version(name) or ""
+        if (release := _release(version)) and release < _FIRST_PADDLE_FOR_PROTOBUF_7:
+            raise InputError(
+                f"{name} {version} cannot start fleet with protobuf {protobuf}. Run:\n  {_pip_install('protobuf<7')}"
+            )
+
+
 def check_logger(log_to: str) -> None:
     if log_to == "tensorboard" and not _version("tensorboardX"):
-        command = shlex.join([sys.executable, "-m", "pip", "install", "tensorboardX"])
+        command = _pip_install("tensorboardX")
         raise InputError(f"train.log_to: tensorboard needs tensorboardX, which is not installed. Run:\n  {command}")
 
 

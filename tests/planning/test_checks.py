@@ -128,12 +128,19 @@ def test_a_damaged_model_is_refused(folder, name, change, cause):
         check(folder)
 
 
+ON_3_3_0 = {"paddlepaddle-xpu": "3.3.0", "paddleformers": "1.2.0"}
+
+
 @pytest.mark.parametrize(
     ("installed", "device", "outcome"),
     [
         ({}, "cpu", r"needs Paddle and paddleformers(.|\n)*pip install -e '.*\[cpu,paddleformers\]'$"),
         ({"paddlepaddle-xpu": "3.3.0"}, "xpu", r"pip install -e '.*\[paddleformers\]'$"),
-        ({"paddleformers": "1.2.0"}, "xpu", r"\[xpu\]' --extra-index-url https://www.paddlepaddle"),
+        ({"paddleformers": "1.2.0"}, "xpu", r"--no-deps --index-url \S+ paddlepaddle-xpu==\S+ && .*\[xpu\]'$"),
+        ({**ON_3_3_0, "protobuf": "7.37.1"}, "xpu", r"with protobuf 7.37.1(.|\n)*pip install 'protobuf<7'$"),
+        ({**ON_3_3_0, "paddlepaddle-xpu": "3.3.0.dev20260122", "protobuf": "7.34.0"}, "xpu", "cannot start fleet"),
+        ({**ON_3_3_0, "protobuf": "6.33.6"}, "xpu", 0),
+        ({**ON_3_3_0, "paddlepaddle-xpu": "3.3.1", "protobuf": "7.37.1"}, "xpu", 0),
         ({"paddlepaddle": "3.3.1", "paddlenlp": "3.0.0b4"}, "cpu", "cannot share a virtualenv with paddlenlp"),
         ({"paddlepaddle": "3.3.1", "paddleformers": "1.2.0"}, "xpu", "cannot use the cards"),
         ({"paddlepaddle-xpu": "3.1.0", "paddleformers": "1.2.0"}, "xpu", "3.1.0 is too old"),
@@ -150,6 +157,13 @@ def test_the_installation(monkeypatch, installed, device, outcome):
     else:
         with pytest.raises(InputError, match=outcome):
             installation.check_installation("paddleformers", device)
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/first-run.md", "docs/quickstart-zh.md", "docker/Dockerfile"])
+def test_every_guide_installs_the_same_paddle_from_the_vendors_index_alone(name):
+    text = (ROOT / name).read_text()
+    assert installation.XPU_INDEX in text and installation.XPU_PADDLE in text
+    assert "--extra-index-url" not in text
 
 
 def identity(folder, *overrides):
