@@ -55,7 +55,7 @@ class Model(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is bfloat16 on XPU and float32 on CPU."""
     attention: Literal["auto", "eager", "sdpa", "flashmask"] = "auto"
-    """`auto` is flashmask on XPU and eager on CPU."""
+    """`auto` is flashmask on XPU, and eager on CPU or in float32."""
     lora: Lora | None = None
     """LoRA settings; full finetuning without them."""
     config: FreeForm = Field(default_factory=dict)

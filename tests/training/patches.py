@@ -65,6 +65,28 @@ def bfloat16_card():
     layer.__call__, layer.__getattr__, paddle._C_ops.adamw_ = counted_call, widened, mixed_adamw
 
 
+def tf32_in_the_rotary_layer():
+    """While the angles are computed, a matrix product keeps 10 bits of each factor's mantissa, as on a P800."""
+    call, matmul, operator = paddle.nn.Layer.__call__, paddle.matmul, paddle.Tensor.__matmul__
+
+    def to_tf32(tensor):
+        return paddle.to_tensor(((tensor.numpy().view("uint32") + 0x1000) & 0xFFFFE000).view("float32"))
+
+    def rounded(left, right, *args, **kwargs):
+        return matmul(to_tf32(left), to_tf32(right), *args, **kwargs)
+
+    def call_in_tf32(self, *args, **kwargs):
+        if "Rotary" not in type(self).__name__:
+            return call(self, *args, **kwargs)
+        paddle.matmul = paddle.Tensor.__matmul__ = rounded
+        try:
+            return call(self, *args, **kwargs)
+        finally:
+            paddle.matmul, paddle.Tensor.__matmul__ = matmul, operator
+
+    paddle.nn.Layer.__call__ = call_in_tf32
+
+
 def tied_weight_counts_twice():
     model.on_two_stages = lambda _: set()
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import paddle
 from paddle.amp.auto_cast import amp_initialize
 from paddle.distributed import fleet
@@ -19,6 +20,7 @@ from harness.job import Job
 from harness.training import cpu_shims
 from harness.training.paddleformers_engine import model, settings
 from harness.training.paddleformers_engine.trainer import make_arguments
+from tests.training import patches
 
 STEPS = 100
 
@@ -54,6 +56,21 @@ def rotary_types(config):
     return [str(layer.inv_freq.dtype) for layer in layers]
 
 
+def rotary_errors(config):
+    """How far cosines and sines are from the library's in full float32: ours, then in TF32 the library's and ours."""
+    library, ours = Ernie4_5RotaryEmbedding(config), model.RotaryEmbedding(config)
+    inputs = paddle.zeros([1]), paddle.stack([paddle.arange(8192), paddle.arange(131072 - 8192, 131072)])
+    expected = paddle.stack(library(*inputs)).numpy()
+
+    def error(layer):
+        return float(np.abs(paddle.stack(layer(*inputs)).numpy() - expected).max())
+
+    in_float32 = error(ours)
+    with mock.patch.object(paddle.nn.Layer, "__call__", paddle.nn.Layer.__call__):
+        patches.tf32_in_the_rotary_layer()
+        return {"ours": in_float32, "library in TF32": error(library), "ours in TF32": error(ours)}
+
+
 def shims_touch_an_xpu_build():
     before = paddle.device.synchronize, model.moe.Ernie4_5_MoeSparseMoeBlock.forward
     with mock.patch.object(paddle, "is_compiled_with_xpu", return_value=True):
@@ -66,5 +83,6 @@ if __name__ == "__main__":
     jobs = json.loads(Path(sys.argv[1]).read_text())
     answer = {name: describe(Job.model_validate(job), config) for name, (job, config) in jobs.items()}
     answer["rotary"] = rotary_types(model.dense.Ernie4_5Config())
+    answer["rotary errors"] = rotary_errors(model.dense.Ernie4_5Config())
     answer["shimmed"] = shims_touch_an_xpu_build()
     print("\n" + json.dumps(answer, default=str))

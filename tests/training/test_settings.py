@@ -108,6 +108,11 @@ class TestInTheLibrary:
     def test_mixed_precision_rounds_the_librarys_rotary_frequencies_but_not_ours(self, library):
         assert library["rotary"] == ["paddle.bfloat16", "paddle.float32"]
 
+    def test_tf32_turns_the_librarys_rotary_angles_but_not_ours(self, library):
+        errors = library["rotary errors"]
+        assert errors["library in TF32"] > 1
+        assert errors["ours"] == errors["ours in TF32"] == 0
+
     def test_the_cpu_shims_leave_an_xpu_build_alone(self, library):
         assert library["shimmed"] is False
 
@@ -131,6 +136,7 @@ MOE = {"model_type": "ernie4_5_moe", "moe_num_experts": 6, "num_hidden_layers": 
         ({"parallel": {"sharding": 2}, "train": {"offload_optimizer": True}}, "set parallel.sharding: 4"),
         ({"model": {"dtype": "bfloat16"}}, "on CPU"),
         ({"model": {"attention": "flashmask"}}, "no CPU kernel"),
+        ({"device": "xpu", "model": {"attention": "flashmask", "dtype": "float32"}}, "no float32 kernel"),
         ({"model": {"config": {"moe_group": "dp"}}}, "model.config.moe_group"),
         ({"train": {"extra": {"gradient_accumulation_steps": 2}}}, "set train.global_batch_size"),
         ({"train": {"extra": {"split_param": True}}}, "needs model.dtype bfloat16"),
@@ -148,6 +154,21 @@ def test_what_is_untested_or_wasteful_gets_a_warning_and_the_rest_none():
     assert "never on a P800" in check(device="xpu")[0]
     assert "holds all experts" in check(parallel={"tp": 2}, config=MOE)[0]
     assert "16 bits" in check(device="xpu", parallel={"sharding": 2, "sharding_stage": 2})[1]
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "attention"),
+    [
+        ("xpu", "auto", "flashmask"),
+        ("xpu", "float16", "flashmask"),
+        ("xpu", "float32", "eager"),
+        ("cpu", "auto", "eager"),
+    ],
+)
+def test_auto_attention_is_one_that_has_a_kernel(device, dtype, attention):
+    recipe, shape = Recipe(model={"path": "org/name", "dtype": dtype}), Shape(device=device, nnodes=1, nproc_per_node=1)
+    made = settings.model_settings(recipe, shape, {**MOE, "num_attention_heads": 4})
+    assert made["_attn_implementation"] == attention
 
 
 def test_a_null_in_config_json_means_the_default():

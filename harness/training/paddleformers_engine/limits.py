@@ -113,6 +113,8 @@ def _setting_problems(recipe: Recipe, shape: Shape) -> list[str]:
     problems += common_problems(recipe, shape)
     if shape.device == "cpu" and model.attention == "flashmask":
         problems.append("model.attention: flashmask has no CPU kernel; use auto or eager")
+    elif model.dtype == "float32" and model.attention == "flashmask":
+        problems.append("model.attention: flashmask has no float32 kernel; use auto or eager")
     float32 = model.dtype == "float32" or shape.device == "cpu"
     problems += [
         f"train.extra.{key}: it needs model.dtype bfloat16 or float16 on XPU; leave it out"
@@ -145,7 +147,7 @@ def _warnings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> list[str]
     if shape.device == "xpu":
         warnings.append(
             "training has been tested on CPU only, never on a P800 (docs/training.md lists what differs). Run --smoke "
-            "first, then compare a few steps with model.dtype=float32 model.attention=eager"
+            "first, then `python -m harness compare`, as in docs/first-run.md"
         )
         halved = recipe.model.dtype != "float32"
         if halved and parallel.sharding > 1 and parallel.sharding_stage > 1 and data_parallel(parallel, shape) > 1:
@@ -153,8 +155,6 @@ def _warnings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> list[str]
                 f"sharding stage {parallel.sharding_stage} beside data parallelism adds up gradients in 16 bits; "
                 "shard over all replicas, or use stage 1, to keep them in float32"
             )
-        if not halved and recipe.model.attention in ("auto", "flashmask"):
-            warnings.append("flashmask may have no float32 kernel; if it fails, set model.attention: eager")
     if parallel.sequence_parallel and parallel.tp == 1:
         warnings.append("parallel.sequence_parallel does nothing while tp is 1")
     if is_moe(config) and parallel.tp > 1 and not parallel.sequence_parallel:

@@ -4,10 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
+import paddle
 from paddleformers.peft import LoRAConfig, LoRAModel
 from paddleformers.transformers.ernie4_5 import modeling as dense
 from paddleformers.transformers.ernie4_5_moe import modeling as moe
 from paddleformers.transformers.model_utils import no_init_weights
+from paddleformers.transformers.modeling_rope_utils import dynamic_rope_update
 
 from harness.events import emit
 from harness.export.pieces import Split
@@ -26,6 +28,18 @@ class RotaryEmbedding(dense.Ernie4_5RotaryEmbedding):
         super().__init__(config)
         # Mixed precision would round the frequencies to 8 bits, which turns far positions by whole radians.
         self._cast_to_low_precision = False
+
+    @dynamic_rope_update  # type: ignore[untyped-decorator]
+    def forward(self, x: Any, position_ids: Any) -> tuple[Any, Any]:
+        """Return the cosines and sines of the positions' angles, each [batch, length, head_dim], in `x`'s dtype."""
+        with paddle.amp.auto_cast(enable=False):
+            # The library takes a matrix product here. A P800 computes that in TF32, which rounds the frequencies,
+            # and every position above 2,048, to 11 bits.
+            angles = position_ids.astype("float32").unsqueeze(-1) * self.inv_freq.astype("float32")
+            cos, sin = (
+                paddle.concat([half, half], axis=-1) * self.attention_scaling for half in (angles.cos(), angles.sin())
+            )
+        return cos.astype(x.dtype), sin.astype(x.dtype)
 
 
 class DensePipe(dense.Ernie4_5ForCausalLMPipe):

@@ -89,6 +89,14 @@ def architecture(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str,
     return changes
 
 
+def attention_of(recipe: Recipe, shape: Shape) -> str:
+    """Resolve `model.attention: auto`. Flashmask has kernels only for XPU, and only in 16 bits."""
+    assert recipe.model
+    if recipe.model.attention != "auto":
+        return recipe.model.attention
+    return "flashmask" if shape.device == "xpu" and dtype_of(recipe, shape) != "float32" else "eager"
+
+
 def model_settings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> dict[str, Any]:
     """config.json with all that this run sets in it."""
     assert recipe.model
@@ -100,13 +108,12 @@ def model_settings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> dict
     rope = {"rope_type": "default", **(config.get("rope_parameters") or config.get("rope_scaling") or {})}
     rope["rope_type"] = rope.pop("type", rope["rope_type"])
     rope.setdefault("rope_theta", config.get("rope_theta", _ROPE_THETA))
-    attention = recipe.model.attention
     settings = {
         **config,
         "num_key_value_heads": config.get("num_key_value_heads") or config["num_attention_heads"],
         "dtype": dtype_of(recipe, shape),
         "use_cache": False,
-        "_attn_implementation": ("flashmask" if on_xpu else "eager") if attention == "auto" else attention,
+        "_attn_implementation": attention_of(recipe, shape),
         "fuse_rms_norm": on_xpu,
         "apply_rope_fusion": False,
         "tensor_model_parallel_size": parallel.tp,
