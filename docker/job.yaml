@@ -137,6 +137,8 @@ spec:
           value: "8090"
         - name: HARNESS_JOB_ID
           value: ernie45-21b-sft
+        - name: HARNESS_CARDS
+          value: "8"
         - name: HARNESS_TOKEN
           valueFrom:
             secretKeyRef:

@@ -1,5 +1,6 @@
 """`--dry-run`: the checks and the plan, without network or Paddle."""
 
+import asyncio
 import os
 import shlex
 import subprocess
@@ -13,15 +14,17 @@ from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import read_state, refuse_another_run
 from netprobe.errors import Exit
-from netprobe.observe.cards import read_cards
+from netprobe.observe.node import Inventory
+from netprobe.place import Place
 from netprobe.redact import Redactor
-from netprobe.settings import with_changes
+from netprobe.settings import Settings, with_changes
 from netprobe.terminal import show
 
 
 def dry_run(recipe: Recipe, nnodes: int, sysroot: Path | None) -> int:
     env = with_changes(os.environ, recipe.env)
-    shape = resolve_shape(recipe, nnodes, read_cards(sysroot or Path("/"), env))
+    inventory = Inventory(Place(), Settings(device=recipe.cluster.device, sysroot=sysroot), env)
+    shape = resolve_shape(recipe, nnodes, asyncio.run(inventory.read_cards()))
     if recipe.command:
         planning.check_worker_count(recipe.parallel, shape)
         show(f"{recipe.name}: {shape.nnodes} x {shape.nproc_per_node} workers on {shape.device.upper()}, each running")

@@ -38,6 +38,8 @@ class Job(BaseModel):
     """Whether all nodes see one `output_dir`."""
     resume_step: int | None = None
     """The checkpoint that all nodes agreed on."""
+    test_cards: bool = False
+    """Each worker tests its card before anything else."""
     prepared: dict[str, Any] = {}
     """The result of `harness.prepare` on this node, which the agent passes on unread."""
 
@@ -53,11 +55,11 @@ class Job(BaseModel):
 def resolve_shape(recipe: Recipe, nnodes: int, cards: Cards) -> Shape:
     """Where the cards cannot be seen, as in a dry run elsewhere, an XPU node is taken to have eight."""
     cluster, parallel = recipe.cluster, recipe.parallel
-    on_xpu = cluster.device == "xpu" or (cluster.device == "auto" and cards.on_bus > 0)
+    on_xpu = cluster.device == "xpu" or (cluster.device == "auto" and cards.expected)
     if cluster.nproc_per_node != "auto":
         nproc = cluster.nproc_per_node
     elif on_xpu:
-        nproc = len(cards.visible) or P800_CARDS_PER_NODE
+        nproc = cards.usable or P800_CARDS_PER_NODE
     else:
         nproc = math.lcm(parallel.tp * parallel.pp * parallel.sharding, nnodes) // nnodes
     return Shape(device="xpu" if on_xpu else "cpu", nnodes=nnodes, nproc_per_node=nproc)

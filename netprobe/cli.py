@@ -21,7 +21,7 @@ from netprobe.errors import Exit, InputError, nearest_hint
 from netprobe.exports import values_of
 from netprobe.findings import CODES, exit_code
 from netprobe.observe.host import raise_soft_limits
-from netprobe.observe.node import observe_node
+from netprobe.observe.node import Inventory
 from netprobe.place import Place, find_place
 from netprobe.preflight import Result, run_preflight
 from netprobe.probe.reservations import Reservations
@@ -54,18 +54,23 @@ def build_parser() -> Parser:
     add("--ignore", type=_words, default=[], metavar="CODE,...", help="turn these errors into warnings")
     add("--output-dir", type=Path, metavar="DIR", help="check that this folder is shared and has room")
     add("--sysroot", type=Path, metavar="DIR", help="read sys/, proc/ and dev/ there; run no vendor or RDMA program")
+    add("--record", type=Path, metavar="DIR", help="save what this node's inventory reads, for --sysroot to replay")
     return parser
 
 
 def main(arguments: list[str]) -> int:
     own, command = split_command(arguments)
     options = build_parser().parse_args(own)
-    settings = _settings(options)
+    settings = _settings(options, report_only=not command)
     if command and not shutil.which(command[0]):
         raise InputError(f"{command[0]}: no such program; check the command after `--`")
     place = find_place(os.environ, recipe=launcher.place_hints(command))
     raise_soft_limits()
-    result, code = asyncio.run(_preflight(place, settings, options.join_timeout))
+    inventory = Inventory(place, settings, os.environ)
+    if options.record:
+        inventory.record(options.record, asyncio.run(inventory.read_node()))
+        _say(f"recorded this node in {options.record}; pack it with tar, which keeps its links")
+    result, code = asyncio.run(_preflight(place, settings, inventory, options.join_timeout))
     report = result.report
     if options.json:
         show(json.dumps(report.as_json(), indent=1, ensure_ascii=False))
@@ -95,7 +100,7 @@ def _words(text: str) -> list[str]:
     return [word.strip() for word in text.split(",") if word.strip()]
 
 
-def _settings(options: argparse.Namespace) -> Settings:
+def _settings(options: argparse.Namespace, report_only: bool) -> Settings:
     if not 0 < options.join_timeout < math.inf:
         raise InputError("--join-timeout takes seconds above 0")
     if options.store_port is not None and not 0 < options.store_port < 65536:
@@ -120,14 +125,16 @@ def _settings(options: argparse.Namespace) -> Settings:
         "output_dir",
         "sysroot",
     )
-    return Settings(**{name: getattr(options, name) for name in names}, for_launcher=True)
+    return Settings(**{name: getattr(options, name) for name in names}, for_launcher=True, report_only=report_only)
 
 
-async def _preflight(place: Place, settings: Settings, join_timeout_s: float) -> tuple[Result, int]:
+async def _preflight(
+    place: Place, settings: Settings, inventory: Inventory, join_timeout_s: float
+) -> tuple[Result, int]:
     session = Session(place, Credentials.from_env(os.environ, "netprobe"), _say)
     for number, code in ((signal.SIGTERM, Exit.TERMINATED), (signal.SIGINT, Exit.INTERRUPTED)):
         asyncio.get_running_loop().add_signal_handler(number, session.interrupt, Ending([], int(code)))
-    observing = asyncio.ensure_future(observe_node(place, settings, os.environ))
+    observing = asyncio.ensure_future(inventory.read_node())
     try:
         await session.join(join_timeout_s)
         node = await session.unless_ended(observing)

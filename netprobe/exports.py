@@ -1,12 +1,12 @@
 """The variables that a verdict amounts to on this node, each with its reason. docs/variables.md has the sources."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from netprobe.control.wire import ProtocolError
 from netprobe.decide.verdict import Assignment, Verdict
-from netprobe.observe.cards import VISIBILITY_VARIABLES, visibility_exports
 from netprobe.observe.node import RAIL_VARIABLES, SOCKET_VARIABLES
+from netprobe.observe.visibility import visibility_exports
 from netprobe.records import Node
 from netprobe.settings import Settings
 
@@ -26,10 +26,11 @@ Exports = dict[str, Export]
 def exports_for(node: Node, verdict: Verdict, settings: Settings, inherited: Mapping[str, str]) -> Exports:
     own = verdict.assignments[node.rank]
     _check_selection(node, own)
-    if any(settings.env.get(name) for name in VISIBILITY_VARIABLES):
-        own = _in_given_order(node, own)
     exports = _sockets(node, own, settings, len(verdict.assignments)) | _cards(own, settings.apply_env(inherited))
-    exports |= _rails(node, own, settings, inherited)
+    if verdict.leaves_rails_to_bkcl and not node.wishes.pinned_rails:
+        exports |= dict.fromkeys(_RDMA_SWITCHES, Export("1", "turns RDMA on; BKCL chooses the InfiniBand ports"))
+    else:
+        exports |= _rails(node, own, settings, inherited)
     if node.host.proxy_variables and node.host.no_proxy != "*":
         peers = [assignment.address for assignment in verdict.assignments]
         exempt = ",".join(dict.fromkeys(filter(None, [*node.host.no_proxy.split(","), "127.0.0.1", *peers])))
@@ -47,12 +48,6 @@ def _check_selection(node: Node, own: Assignment) -> None:
         raise ProtocolError("the verdict names a NIC that this node does not have")
     if sorted(own.cards) != sorted(card.index for card in node.cards.visible):
         raise ProtocolError("the verdict names other cards than this node's")
-
-
-def _in_given_order(node: Node, own: Assignment) -> Assignment:
-    """The recipe's order of cards stands, so each card takes its rail with it."""
-    cards, rail_of = [card.index for card in node.cards.visible], dict(zip(own.cards, own.rails, strict=False))
-    return replace(own, cards=cards, rails=[rail_of[card] for card in cards] if rail_of else own.rails)
 
 
 def _sockets(node: Node, own: Assignment, settings: Settings, nnodes: int) -> Exports:

@@ -83,16 +83,35 @@ class RdmaPort:
     """Whether /dev/infiniband has its uverbs node."""
     bus_id: str = ""
 
+    @property
+    def addressable(self) -> bool:
+        """RoCE needs a GID that holds the interface's address. Native InfiniBand needs none."""
+        return self.gid_index is not None or not self.ethernet
+
 
 @dataclass(frozen=True)
 class Card:
     index: int
     """The runtime's number for it, as in XPU_VISIBLE_DEVICES."""
     bus_id: str
+    """Empty where it is not known which card has this index."""
     distances: dict[str, int] = field(default_factory=dict)
     """To each RDMA device: 0 PIX, 1 PXB, 2 PHB, 3 NODE, 4 SYS."""
     used_mib: int | None = None
     uncorrected_errors: int | None = None
+    minor: int | None = None
+    """As xpu-smi gives it: the N of /dev/xpuN."""
+    oam_id: int | None = None
+    half: int | None = None
+    """Cards with the same number are fully joined by XPULink. None for a PCIe card."""
+    linked: list[str] | None = None
+    """The bus ids of the cards that it has an XPULink to. None if that was not checked."""
+    links_down: list[int] | None = None
+
+    @property
+    def label(self) -> str:
+        """Name it for a message. The bus id finds it in xpu-smi and in the kernel's log, whatever its index there."""
+        return f"card {self.index} ({self.bus_id or 'bus id not known'})"
 
 
 @dataclass(frozen=True)
@@ -103,6 +122,22 @@ class Cards:
     """Why cards that are asked for, or are on the bus, cannot be used."""
     health_unchecked: str | None = None
     driver: str | None = None
+    signs: list[str] = field(default_factory=list)
+    """Where no card was found: what suggests that there are some."""
+    numbering_doubt: str | None = None
+    granted: int | None = None
+    """How many cards the container asked for, if that is known."""
+    listed: bool = False
+    """A variable lists the visible cards, so their order may be deliberate."""
+
+    @property
+    def expected(self) -> bool:
+        """Whether this looks like a host with cards. If so, `device: auto` must not choose the CPU."""
+        return bool(self.on_bus or self.signs)
+
+    @property
+    def usable(self) -> int:
+        return min(len(self.visible), self.granted or len(self.visible))
 
 
 @dataclass(frozen=True)
@@ -117,6 +152,8 @@ class Host:
     proxy_variables: list[str] = field(default_factory=list)
     no_proxy: str = ""
     rdma_programs: list[str] = field(default_factory=list)
+    risky_settings: list[str] = field(default_factory=list)
+    """`NAME=value` for each variable that is known to harm cards."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +167,8 @@ class Wishes:
     """Socket variables that the recipe's `env` sets, whatever we find."""
     pinned_rails: list[str] = field(default_factory=list)
     preferred_rails: list[str] = field(default_factory=list)
+    pinned_card_order: bool = False
+    """The recipe's `env` lists the visible cards, so their order must stay."""
 
 
 @dataclass(frozen=True)
@@ -216,3 +255,5 @@ class RdmaTest:
     passed: bool | None
     """None if the program could not use the device at all."""
     detail: str = ""
+    out_of_locked_memory: bool = False
+    """The source could not pin memory, so the test says nothing about the network."""

@@ -81,17 +81,20 @@ def _rdma_table(node: NodeEntry) -> str:
 
 def _card_table(node: NodeEntry) -> str:
     rails = node.rails or ["-"] * len(node.cards)
+    has_numbers = any(card.minor is not None for card in node.cards)
     rows = [
         [
             str(slot),
             str(card.index),
-            card.bus_id,
+            card.bus_id or "not known",
+            *("-" if number is None else str(number) for number in (card.minor, card.oam_id) if has_numbers),
             rail,
             "not checked" if card.used_mib is None else f"{card.used_mib} MiB",
         ]
         for slot, (card, rail) in enumerate(zip(node.cards, rails, strict=False))
     ]
-    return table([["local rank", "card", "bus id", "rail", "memory used"], *rows]) if rows else ""
+    header = ["local rank", "card", "bus id", *["minor", "OAM id"] * has_numbers, "rail", "memory used"]
+    return table([header, *rows]) if rows else ""
 
 
 def _environment(node: NodeEntry) -> str:

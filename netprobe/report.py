@@ -115,7 +115,8 @@ def _detailed(judge: Judge, verdict: Verdict, entry: NodeEntry) -> NodeEntry:
     for nic in node.nics:
         roles = ["socket"] * (nic.name == own.socket_nic) + ["rail"] * (nic.name in own.rails)
         if roles or (not nic.loopback and (nic.address or nic.has_ipv6)):
-            status = judge.cluster.defect(nic) or _worst(probed.get(nic.name, []))
+            defect = None if roles == ["rail"] else judge.cluster.defect(nic)  # InfiniBand needs no address
+            status = defect or _worst(probed.get(nic.name, []))
             nics.append(NicEntry(nic.name, nic.address, nic.mtu, "+".join(roles), status))
     cards = sorted(node.cards.visible, key=lambda card: own.cards.index(card.index))
     return NodeEntry(

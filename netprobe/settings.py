@@ -21,6 +21,8 @@ class Settings:
     ignore: list[str] = field(default_factory=list)
     device: Literal["auto", "xpu", "cpu"] = "auto"
     cards_needed: int | None = None
+    tensor_parallel: int = 1
+    """This many neighbouring local ranks form a group that needs an XPULink ring."""
     env: dict[str, str | None] = field(default_factory=dict)
     """The operator's last word on variables; None unsets one."""
     output_dir: Path | None = None
@@ -31,6 +33,8 @@ class Settings:
     for_launcher: bool = False
     """Also export what Paddle's own launcher needs."""
     skip_probes: bool = False
+    report_only: bool = False
+    """No job follows. Only then may a recording's interfaces stand in for the live ones."""
     sysroot: Path | None = None
     """A folder that holds `sys/`, `proc/` and `dev/`. It turns vendor and RDMA programs off."""
 

@@ -12,9 +12,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    """In CI a rig that cannot run is a failure, not a skip."""
+def pytest_runtest_makereport(item):
+    """In CI a rig that cannot run is a failure, not a skip. Only the captures of real hosts may be absent."""
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and item.path.name != "test_captures.py":
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report

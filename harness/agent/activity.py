@@ -29,6 +29,7 @@ class Activity:
     reports_events: bool
     progress_at: float = field(default_factory=time.monotonic)
     phase: str = ""
+    phase_at: float = 0.0
     step: int | None = None
     error: Event | None = None
     stopped_at: float | None = None
@@ -47,7 +48,7 @@ class Activity:
         self.progress_at = time.monotonic()
         kind = event.get("event")
         if kind == "phase":
-            self.phase = str(event.get("name"))
+            self.phase, self.phase_at = str(event.get("name")), self.progress_at
         elif kind in ("begin", "step"):
             self.step = event.get("step")
         elif kind == "error":

@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 from dataclasses import asdict, replace
 from typing import BinaryIO, TypeVar
 
-from harness.agent import farewell
+from harness.agent import card_test, farewell
 from harness.agent.attempt import Attempt, Outcome, Rules
 from harness.agent.context import Context
 from harness.agent.inputs import check_inputs, identity_of, preflight_settings
@@ -23,7 +23,7 @@ from netprobe.control.greeting import Credentials, Ending
 from netprobe.control.session import Session
 from netprobe.errors import Exit, InputError
 from netprobe.findings import exit_code
-from netprobe.observe.node import observe_node
+from netprobe.observe.node import Inventory
 from netprobe.preflight import Result, run_preflight
 from netprobe.probe.reservations import Reservations
 from netprobe.records import Cards, Node
@@ -44,6 +44,7 @@ class Agent:
         self._session = self._new_session()
         self._settings = preflight_settings(context, {})
         self._training = Training(context, {})
+        self._inventory: Inventory | None = None
         self._attempt: Attempt | None = None
         self._preparing: asyncio.Future[Job] | None = None
         self._lock: BinaryIO | None = None
@@ -118,20 +119,27 @@ class Agent:
                 if not result.report.ok or context.options.mode == "preflight-only":
                     return exit_code(result.report.findings)
                 job = await session.unless_ended(self._preparing or self._start_preparing(node.cards))
-                outcome = await self._work(result, job)
+                outcome = await self._work(result, job, node.cards)
             if not outcome.failure:
                 return outcome.stop_code or Exit.DONE
             if not self._may_restart_after(suspect_the_path(outcome.failure, result.verdict.intercepted)):
                 return Exit.BAD_INPUT if outcome.failure.code == "bad-input" else Exit.TRAINING_FAILED
             node = await self._observe()
 
-    async def _work(self, result: Result, job: Job) -> Outcome:
+    async def _work(self, result: Result, job: Job, found: Cards) -> Outcome:
         job = job.model_copy(update={"shared_storage": result.verdict.shared_storage})
         if self._context.options.mode == "smoke":
             from harness.agent.smoke import run_smoke_test
 
             return await run_smoke_test(self._context, self._session, result, job, self._new_attempt)
+        cards = card_test.cards_to_test(self._context, result, job, found)
+        if job.recipe.command:
+            if failure := await card_test.before_command(self._context, self._session, result, job, cards):
+                return Outcome(failure)
+            cards = []
+        job = job.model_copy(update={"test_cards": bool(cards)})
         attempt = self._new_attempt(self._training.rules(job))
+        attempt.cards_under_test = cards
         return await self._training.attempt(self._session, attempt, result, job)
 
     def _new_attempt(self, rules: Rules) -> Attempt:
@@ -141,7 +149,8 @@ class Agent:
     async def _observe(self) -> Node:
         if self._training.started:  # the workers that were just killed may still hold their cards' memory
             self._settings = replace(self._settings, ignore=[*self._settings.ignore, "xpu-busy"])
-        return await observe_node(self._context.place, self._settings, self._context.inherited)
+        self._inventory = self._inventory or Inventory(self._context.place, self._settings, self._context.inherited)
+        return await self._session.unless_ended(self._inventory.read_node())
 
     def _shape(self, cards: Cards) -> Shape:
         return resolve_shape(self._context.recipe, self._context.place.nnodes, cards)
@@ -153,7 +162,7 @@ class Agent:
             return False
         parallel = self._context.recipe.parallel
         fits = shape.world_size % (parallel.tp * parallel.pp * parallel.sharding) == 0 or shape.nnodes == 1
-        return shape.device == "cpu" or (len(cards.visible) >= shape.nproc_per_node and fits)
+        return shape.device == "cpu" or (len(cards.visible) == cards.usable >= shape.nproc_per_node and fits)
 
     def _start_preparing(self, cards: Cards) -> "asyncio.Future[Job]":
         context = self._context

@@ -16,6 +16,7 @@ from harness.diagnosis.first_cause import RankState, Vitals, first_cause
 from netprobe.control.session import Session
 from netprobe.control.wire import ProtocolError, decode
 from netprobe.errors import Exit
+from netprobe.records import Card
 from netprobe.waiting import cancel, first_of, in_thread
 
 LOOK_S = 0.5
@@ -74,6 +75,8 @@ class Attempt:
         self._stopping = False
         self._settled = False
         self.stop_code: int | None = None
+        self.cards_under_test: list[Card] = []
+        """By local rank: the card that each worker tests before its work."""
         session.on_notice = self._on_notice
 
     @property
@@ -92,6 +95,8 @@ class Attempt:
     ) -> Outcome:
         """No worker is left when it returns, or raises SessionEnded."""
         context, session = self._context, self._session
+        for child, card in zip(workers, self.cards_under_test, strict=False):
+            child.card = card
         self._workers = {
             child.rank: Activity(child, context.heartbeat_file(child.rank), self._rules.built_in) for child in workers
         }
@@ -199,6 +204,9 @@ class Attempt:
             await asyncio.sleep(LOOK_S)
             self._session.status = await in_thread(lambda: Vitals(*self._memory.use_and_limit(), *activity.look()))
             self._context.note_workers(list(self._workers.values()), self._session.status)
+            for worker in self._workers.values():
+                if self._evidence.hanging_card(worker):
+                    self._announce(_Notice(failed_rank=worker.child.rank))
             hang, age_s = activity.stuck_worker(), time.monotonic() - started
             # Just after a restart, the nodes' latest beats may still describe the attempt that hung.
             old_enough = age_s > rules.hang_timeout_s

@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from harness.events import PIPE_VARIABLE
+from netprobe.records import Card
 from netprobe.redact import Redactor
 from netprobe.terminal import printable
 from netprobe.waiting import cancel, first_of
@@ -33,6 +34,8 @@ class Child:
     rank: int
     command: list[str]
     env: dict[str, str]
+    card: Card | None = None
+    """The card that it tests before its work."""
     pid: int | None = None
     exit_code: int | None = None
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=TAIL_LINES))

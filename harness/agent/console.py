@@ -33,9 +33,12 @@ class Console:
 
     def warn(self, text: str) -> None:
         """Once, however many ranks or attempts raise it."""
+        self.say_once(f"{paint('warning', 'warning', self.colour)}: {printable(text)}")
+
+    def say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            self.say(f"{paint('warning', 'warning', self.colour)}: {printable(text)}")
+            self.say(text)
 
     def fail(self, text: str) -> None:
         self.say(text, sys.stderr)

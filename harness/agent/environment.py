@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from netprobe.errors import InputError
-from netprobe.observe.cards import VISIBILITY_VARIABLES, visibility_exports
 from netprobe.observe.node import RAIL_VARIABLES
+from netprobe.observe.visibility import VISIBILITY_VARIABLES, visibility_exports
 from netprobe.settings import with_changes
 
 XPU_DEFAULTS = {

@@ -4,7 +4,7 @@ import socket
 import time
 from dataclasses import replace
 
-from harness.agent import stacks
+from harness.agent import card_test, stacks
 from harness.agent.activity import Activity
 from harness.agent.context import Context
 from harness.agent.memory import Memory
@@ -21,6 +21,19 @@ class Evidence:
         self._oom_kills = memory.oom_kills()
 
     def failure_of(self, worker: Activity) -> Failure | None:
+        failure, card = self._own_failure(worker), worker.child.card
+        if not card or worker.phase != card_test.PHASE:
+            return failure
+        return card_test.blame_card(card, failure) if failure else self.hanging_card(worker)
+
+    def hanging_card(self, worker: Activity) -> Failure | None:
+        limit_s = card_test.timeout_s(self._context.recipe.recovery.hang_timeout)
+        testing = worker.phase == card_test.PHASE and worker.child.exit_code is None and not worker.stopped_at
+        if worker.child.card and testing and time.monotonic() - worker.phase_at > limit_s:
+            return card_test.timed_out(worker.child.card, limit_s)
+        return None
+
+    def _own_failure(self, worker: Activity) -> Failure | None:
         child, error = worker.child, worker.error
         if child.exit_code == 0:
             return None

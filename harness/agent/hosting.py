@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
 from harness.agent import farewell
 from harness.agent.agent import Agent
@@ -16,11 +15,12 @@ from harness.recipe.schema import Recipe
 from netprobe.control.greeting import Credentials
 from netprobe.control.session import Session
 from netprobe.errors import Exit
-from netprobe.observe.cards import VISIBILITY_VARIABLES, read_cards, visibility_exports
 from netprobe.observe.host import raise_soft_limits
+from netprobe.observe.node import Inventory
+from netprobe.observe.visibility import VISIBILITY_VARIABLES, visibility_exports
 from netprobe.place import Place
 from netprobe.probe.reservations import Reservations
-from netprobe.settings import with_changes
+from netprobe.settings import Settings, with_changes
 from netprobe.terminal import show
 
 
@@ -33,7 +33,7 @@ async def run_local_nodes(recipe: Recipe, options: Options) -> int:
     with contextlib.closing(Reservations()) as reservations:
         master_port = reservations.take()
         places = [Place(count, rank, "127.0.0.1", master_port) for rank in range(count)]
-        shares = _share_cards(recipe, options)
+        shares = await _share_cards(recipe, options)
         own_env = {
             name: value for name, value in recipe.env.items() if not (shares[0] and name in VISIBILITY_VARIABLES)
         }
@@ -48,9 +48,12 @@ async def tell_peers(place: Place, job_id: str, problem: str) -> None:
     await session.close()
 
 
-def _share_cards(recipe: Recipe, options: Options) -> list[Mapping[str, str]]:
+async def _share_cards(recipe: Recipe, options: Options) -> list[Mapping[str, str]]:
     env = with_changes(os.environ, recipe.env)
-    cards = [] if recipe.cluster.device == "cpu" else read_cards(options.sysroot or Path("/"), env).visible
+    settings = Settings(device=recipe.cluster.device, sysroot=options.sysroot)
+    found = await Inventory(Place(), settings, env).read_cards()
+    # Shares of too many cards would each look small enough to the preflight, which must refuse them.
+    cards = found.visible if found.usable == len(found.visible) else []
     each = len(cards) // options.local_nodes
     shares = (cards[node * each : (node + 1) * each] for node in range(options.local_nodes))
     return [visibility_exports(env, (card.index for card in share)) if cards else {} for share in shares]

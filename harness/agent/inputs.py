@@ -66,11 +66,13 @@ def preflight_settings(context: Context, identity: dict[str, str]) -> Settings:
         ignore=network.ignore,
         device=recipe.cluster.device,
         cards_needed=None if nproc == "auto" else nproc,
+        tensor_parallel=recipe.parallel.tp,
         env=recipe.env,
         output_dir=recipe.run_dir,
         agreed={key: _brief(context.redactor.text(value)) for key, value in _agreed(context, identity)},
         store_relay=network.store_relay,
         skip_probes=options.skip_preflight,
+        report_only=options.mode == "preflight-only",
         sysroot=options.sysroot,
     )
 

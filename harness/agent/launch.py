@@ -49,7 +49,7 @@ async def open_store(context: Context, result: Result, nproc: int, command: list
         own = others = f"{addresses[0]}:{ports[0]}"
         relay = None
         if context.recipe.network.store_relay:
-            version = await _workers_paddle(context, command)
+            version = paddle_version([*(await workers_python(context, command))[1], *sys.path])
             if version and not speaks_known_protocol(version):
                 context.console.warn(f"Paddle {version}'s store protocol is not known, so the relay cannot redial")
             target = (addresses[0] if node_rank else "127.0.0.1", ports[0])
@@ -73,15 +73,18 @@ class _RedialLog:
             )
 
 
-async def _workers_paddle(context: Context, command: list[str]) -> str | None:
-    """A script may run in another virtualenv than the agent. A wrapper is taken to run the PATH's Python."""
+async def workers_python(context: Context, command: list[str]) -> tuple[str, list[str]]:
+    """Find the command's Python, and the folders that it imports from.
+
+    A script may run in another virtualenv than the agent. A shell script is taken to run the PATH's Python.
+    """
     env = with_changes(context.inherited, context.recipe.env)
     names = [command[0]] if re.fullmatch(r"python[0-9.]*", os.path.basename(command[0])) else ["python", "python3"]
     python = next(filter(None, (shutil.which(name, path=env.get("PATH")) for name in names)), sys.executable)
     folders = sys.path
     if Path(python).absolute().parent != Path(sys.executable).parent:
         folders = (await run_program([python, "-c", "import sys; print(*sys.path, sep='\\n')"], 10))[1].splitlines()
-    return paddle_version([*filter(None, env.get("PYTHONPATH", "").split(os.pathsep)), *folders, *sys.path])
+    return python, [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep)), *folders]
 
 
 def make_workers(

@@ -9,6 +9,7 @@ from harness.deploy.target import seconds_to_stop
 from harness.job import Shape
 from harness.recipe.schema import Recipe
 from netprobe.errors import InputError
+from netprobe.observe.visibility import GRANTED_VARIABLE
 
 CONTAINER = "harness"
 DEFAULT_TOKEN_SECRET = "fleet-harness"
@@ -106,6 +107,8 @@ def _environment(job: Deployment) -> list[Manifest]:
         "MASTER_ADDR": f"{job.name}-0.{job.name}",
         "MASTER_PORT": str(site.master_port),
         "HARNESS_JOB_ID": job.name,
+        # A privileged pod sees every card of its host, so the preflight must know how many it asked for.
+        **({GRANTED_VARIABLE: str(_cards(job))} if job.shape.device == "xpu" else {}),
         **job.storage.env,
     }
     index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
@@ -118,10 +121,14 @@ def _environment(job: Deployment) -> list[Manifest]:
     ]
 
 
+def _cards(job: Deployment) -> int:
+    return job.recipe.kubernetes.cards or job.shape.nproc_per_node
+
+
 def _resources(job: Deployment) -> Manifest:
     site, shape = job.recipe.kubernetes, job.shape
     on_xpu = shape.device == "xpu"
-    devices = {site.card_resource: site.cards or shape.nproc_per_node} if on_xpu else {}
+    devices = {site.card_resource: _cards(job)} if on_xpu else {}
     if site.rdma_resources is not None:
         devices |= site.rdma_resources
     elif on_xpu and shape.nnodes > 1 and job.recipe.network.rdma != "off":

@@ -11,6 +11,7 @@ CODES = (
     "worker-hang",
     "host-oom",
     "device-oom",
+    "xpu-dead",
     "node-lost",
     "store-connection-cut",
     "loss-not-finite",

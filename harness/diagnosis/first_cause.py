@@ -50,6 +50,8 @@ def first_cause(ranks: list[RankState], heard: list[int], hang: str | None, stor
     failed = sorted((state for state in ranks if state.failure), key=lambda state: order.get(state.rank, len(order)))
     failures = [_place(state.failure, state) for state in failed if state.failure]
     exited = [failure for failure, state in zip(failures, failed, strict=True) if state.exit_code is not None]
+    if dead_cards := [failure for failure in failures if failure.code == "xpu-dead"]:
+        return dead_cards[0]
     # In a hang, a traceback in a live worker's log explains something only if that worker is the one that stalled.
     if causes := [failure for failure in (exited if hang else failures) if not failure.echo]:
         return causes[0]

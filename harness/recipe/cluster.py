@@ -44,7 +44,9 @@ class Cluster(Section):
     master: Annotated[str, AfterValidator(_check_endpoint)] | None = None
     """Node 0 as `host` or `host:port`. The port is 8090 unless given."""
     device: Literal["auto", "xpu", "cpu"] = "auto"
-    """`auto` is `xpu` where there are cards."""
+    """`auto` is `xpu` where there is any sign of cards: devices, the driver, xpu-smi or an XPU build of Paddle."""
+    card_test: bool = True
+    """Run a small checked kernel on every card before each attempt. A dead card answers every query normally."""
     join_timeout: Seconds = DEFAULT_JOIN_TIMEOUT_S
     """Seconds to wait for all nodes, and for a lost one to be replaced."""
 

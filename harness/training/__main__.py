@@ -8,7 +8,7 @@ import traceback
 
 from harness.events import emit
 from harness.job import Job
-from harness.training import stopping
+from harness.training import card_test, stopping
 from harness.training.failure import TrainingFailure
 from netprobe.errors import Exit, InputError
 
@@ -19,6 +19,10 @@ def run(job: Job) -> Exit:
         gc.disable()  # a quarter of the imports' time; `Session` turns it on again
         with stopping.importing_paddle():
             from harness.training import cpu_shims
+        if job.test_cards:
+            emit("phase", name="card test")
+            card_test.run_on_card()
+            emit("phase", name="load")
         cpu_shims.install()
         importlib.import_module(f"harness.training.{job.prepared['engine']}_engine").train(job)
     except stopping.Stopped:

@@ -15,7 +15,10 @@ class Cluster:
         self.nodes = nodes
         self.local = len({node.network_id for node in nodes}) == 1 and bool(nodes[0].network_id)
         """All agents share one network stack."""
-        self.prefers_loopback = self.local and (len(nodes) > 1 or not reachable_alone)
+        self.has_cards = any(node.cards.visible for node in nodes)
+        self.allows_loopback = self.local and not self.has_cards
+        """XCCL refuses the loopback interface, even on one node."""
+        self.prefers_loopback = self.allows_loopback and (len(nodes) > 1 or not reachable_alone)
         owners: dict[str, set[str]] = defaultdict(set)
         for node in nodes:
             for nic in node.nics:
@@ -28,7 +31,8 @@ class Cluster:
     def defect(self, nic: Nic) -> str | None:
         """Why peers cannot use it, as far as is known without probing."""
         if nic.loopback:
-            return None if self.local else "is the loopback interface"
+            for_cards = ", which XCCL cannot use" * self.has_cards
+            return None if self.allows_loopback else f"is the loopback interface{for_cards}"
         if not nic.defect and nic.address in self.shared_addresses:
             return f"has the address {nic.address}, which other nodes have too"
         return nic.defect
@@ -45,7 +49,17 @@ class Cluster:
     @cached_property
     def rails(self) -> list[dict[str, RdmaPort]]:
         """Each node's rails by interface, working or not."""
-        return [self._rails_of(node) for node in self.nodes]
+        roce = [self._rails_of(node, ethernet=True) for node in self.nodes]
+        # Beside RoCE rails, InfiniBand serves something else, such as storage.
+        return roce if any(roce) else [self._rails_of(node, ethernet=False) for node in self.nodes]
+
+    @cached_property
+    def leaves_rails_to_bkcl(self) -> bool:
+        """All nodes have working InfiniBand, but no interface names it. BKCL's list of rails takes only such names."""
+        return not any(self.rails) and all(
+            any(not port.ethernet and port.state == "ACTIVE" and port.device_node for port in node.rdma)
+            for node in self.nodes
+        )
 
     @cached_property
     def candidates(self) -> list[list[Nic]]:
@@ -55,7 +69,8 @@ class Cluster:
     def _candidates_of(self, node: Node) -> list[Nic]:
         wished = node.wishes.pinned_nic or node.wishes.preferred_nic
         usable = [nic for nic in node.nics if not self.defect(nic)]
-        if self.local and len(self.nodes) > 1:  # nothing leaves the machine, so other NICs are used only on request
+        # Where nothing leaves the machine, other NICs are used only on request.
+        if self.allows_loopback and len(self.nodes) > 1:
             usable = [nic for nic in usable if nic.loopback or nic.name == wished or self.carries_control(node, nic)]
         return sorted(
             usable,
@@ -69,10 +84,10 @@ class Cluster:
             ),
         )
 
-    def _rails_of(self, node: Node) -> dict[str, RdmaPort]:
+    def _rails_of(self, node: Node, ethernet: bool) -> dict[str, RdmaPort]:
         # A bond has a port for each of its links: the best one stands for it.
         best_first = sorted(node.rdma, key=lambda port: (port.state != "ACTIVE", port.gid_index is None))
-        best = {port.netdev: port for port in reversed(best_first) if port.ethernet}
+        best = {port.netdev: port for port in reversed(best_first) if port.ethernet == ethernet}
         capable = {nic.name: best[nic.name] for nic in node.nics if nic.name in best}
         if node.wishes.pinned_rails:
             return {name: capable[name] for name in node.wishes.pinned_rails if name in capable}
@@ -86,6 +101,8 @@ class Cluster:
         served = sum(any(card.distances.get(port.device, NEAR + 1) <= NEAR for port in near.values()) for card in cards)
         if served * 2 > node.cards.on_bus == len(cards):
             return near
+        if not ethernet:  # a cluster with one InfiniBand network uses it for RDMA, whatever else it carries
+            return capable
         # The master's address may be on a rail, but then an ordinary NIC comes before it or has the default route.
         usable = [nic for nic in node.nics if not nic.defect and not nic.loopback and not nic.bridge]
         first = next((nic for nic in usable if nic.default_route), usable[0] if usable else None)

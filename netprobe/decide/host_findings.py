@@ -1,11 +1,10 @@
-"""Findings about each node's limits and cards, and about what must be alike on all nodes."""
+"""Findings about each node's limits, and about what must be alike on all nodes."""
 
 from collections.abc import Iterator
 
 from netprobe.decide.nic_findings import spread
 from netprobe.findings import Finding, Severity
 from netprobe.records import Node
-from netprobe.settings import Settings
 
 GIB = 2**30
 MIN_MEMLOCK_BYTES = 16 * GIB
@@ -14,7 +13,7 @@ MIN_SHM_BYTES = GIB
 MIN_FREE_BYTES = GIB
 MIN_OPEN_FILES = 4096
 MAX_CLOCK_SKEW_S = 5.0
-BUSY_MIB = 1024
+MEMLOCK_FIX = "Docker: `--ulimit memlock=-1`. Kubernetes: `securityContext.capabilities.add: [IPC_LOCK]`."
 
 
 def size(count: int) -> str:
@@ -47,8 +46,7 @@ def host_findings(node: Node, uses_rdma: bool, required: bool) -> Iterator[Findi
     host, here = node.host, [node.rank]
     if uses_rdma and host.memlock_bytes is not None and host.memlock_bytes < MIN_MEMLOCK_BYTES:
         message = f"RDMA must pin memory, but the limit is {size(host.memlock_bytes)} and IPC_LOCK is not granted"
-        fix = "Docker: `--ulimit memlock=-1`. Kubernetes: `securityContext.capabilities.add: [IPC_LOCK]`."
-        yield Finding("memlock-low", "error" if required else "warning", here, message, fix)
+        yield Finding("memlock-low", "error" if required else "warning", here, message, MEMLOCK_FIX)
     if host.shm_bytes is not None and host.shm_bytes < MIN_SHM_BYTES:
         message = f"/dev/shm has only {size(host.shm_bytes)} free; data loaders die of SIGBUS when it fills"
         fix = "Docker: `--shm-size 64g`. Kubernetes: an emptyDir with `medium: Memory` at /dev/shm."
@@ -62,32 +60,6 @@ def host_findings(node: Node, uses_rdma: bool, required: bool) -> Iterator[Findi
     if abs(node.clock_skew_s) > MAX_CLOCK_SKEW_S:
         message = f"the clock is {node.clock_skew_s:+.0f} s from node 0's, so the logs' times mislead"
         yield Finding("clock-skew", "warning", here, message, "Turn on NTP on the hosts: `timedatectl set-ntp true`.")
-
-
-def card_findings(nodes: list[Node], settings: Settings) -> Iterator[Finding]:
-    most = max(len(node.cards.visible) for node in nodes)
-    if settings.device == "cpu" or not (settings.device == "xpu" or any(node.cards.on_bus for node in nodes)):
-        return
-    needed = settings.cards_needed or max(most, 1)
-    for node in nodes:
-        cards, here = node.cards, [node.rank]
-        if len(cards.visible) < needed:
-            message = cards.problem or f"{len(cards.visible)} P800 cards are visible, and the job needs {needed} a node"
-            fix = (
-                "Give the container its cards (`--device /dev/xpu0 ... --device /dev/xpuctrl`, or the resource"
-                " `kunlunxin.com/xpu`) and check XPU_VISIBLE_DEVICES. To run without cards, set cluster.device=cpu."
-            )
-            yield Finding("xpu-missing", "error", here, message, fix)
-        if busy := [card for card in cards.visible if (card.used_mib or 0) > BUSY_MIB]:
-            message = "in use by another process: " + ", ".join(f"card {c.index} ({c.used_mib} MiB)" for c in busy)
-            fix = "Find it with `xpu-smi` and stop it, or leave those cards out of XPU_VISIBLE_DEVICES."
-            yield Finding("xpu-busy", "error", here, message, fix)
-        if faulty := [f"card {card.index} ({card.bus_id})" for card in cards.visible if card.uncorrected_errors]:
-            fix = "Reset or replace the card, or leave it out of XPU_VISIBLE_DEVICES."
-            yield Finding("xpu-ecc", "error", here, f"uncorrected memory errors on {', '.join(faulty)}", fix)
-        if cards.visible and cards.health_unchecked:
-            message = f"the cards' health and use were not checked: {cards.health_unchecked}"
-            yield Finding("not-checked", "info", here, message, "Mount the host's xpu-smi into the container.")
 
 
 def storage_findings(sees_mark: list[bool]) -> Iterator[Finding]:

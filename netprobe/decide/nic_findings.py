@@ -75,6 +75,11 @@ def _no_nic(cluster: Cluster, node: Node, options: list[Option]) -> Finding:
         return Finding("nic-unusable", "error", [node.rank], message, f"{fix} auto.")
     real = [nic for nic in node.nics if not nic.loopback and (nic.address or nic.has_ipv6)]
     defects = "; ".join(f"{nic.name} {cluster.defect(nic)}" for nic in real[:8]) or "there is only loopback"
+    if cluster.has_cards and cluster.local:
+        message = f"XCCL needs a NIC with an IPv4 address even on one node (`no ipv4/ipv6 net card found`): {defects}"
+        fix = "Give the container a network: leave out `--network none`, or use `--network host`."
+        one_card = len(cluster.nodes) == 1 and len(node.cards.visible) == 1  # it needs no collective
+        return Finding("nic-unusable", "warning" if one_card else "error", [node.rank], message, fix)
     if any(nic.up and not nic.bridge and nic.address in cluster.shared_addresses for nic in real):
         return Finding("tcp-blocked", "error", [node.rank], f"peers cannot dial this node: {defects}", HOST_NETWORK_FIX)
     ipv6 = " Paddle's store does not speak IPv6." if any(nic.has_ipv6 for nic in real) else ""
@@ -86,7 +91,8 @@ def _overruled_variables(cluster: Cluster, node: Node, options: list[Option], ch
     wishes = node.wishes
     working = {option.nic.name for option in options if option.quality != Quality.FAILED}
     for variable, name in wishes.forced_nics.items():
-        if name not in working and not (cluster.local and node.nic(name)):
+        nic = node.nic(name)
+        if name not in working and not (cluster.local and nic and (cluster.allows_loopback or not nic.loopback)):
             message = f"env sets {variable}={name}, which {_why_not(cluster, node, name)}; it is exported as given"
             yield Finding("nic-unusable", "warning", [node.rank], message, f"Remove it from env to use {chosen.name}.")
     inherited = wishes.preferred_nic if wishes.preferred_by not in wishes.forced_nics else None
@@ -100,8 +106,10 @@ def _overruled_variables(cluster: Cluster, node: Node, options: list[Option], ch
 
 def _dead_nics(cluster: Cluster, node: Node, chosen: Nic) -> Iterator[Finding]:
     for nic in node.nics:
-        # An idle bridge, such as docker0, has no carrier; a dead rail has a finding of its own.
-        if nic.address and nic.defect and not nic.bridge and nic.name not in cluster.rails[node.rank]:
+        # An idle bridge, such as docker0, has no carrier. kube-ipvs0 and nodelocaldns are down on purpose: they only
+        # hold service addresses, without a subnet. A dead rail has a finding of its own.
+        meant_to_work = not nic.bridge and nic.prefix < 32
+        if nic.address and nic.defect and meant_to_work and nic.name not in cluster.rails[node.rank]:
             message = f"{nic.name} {nic.defect}; the job uses {chosen.name}"
             fix = f"If it is meant to work, check its cable and address: `ip address show {nic.name}`."
             yield Finding("nic-unusable", "warning", [node.rank], message, fix)

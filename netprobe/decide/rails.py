@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from netprobe.decide.blame import blame
 from netprobe.decide.cluster import Cluster
+from netprobe.decide.host_findings import MEMLOCK_FIX
 from netprobe.decide.nic_findings import mtu_mismatch, spread
 from netprobe.decide.rail_matching import Rail
 from netprobe.findings import Finding, Severity
@@ -33,14 +35,14 @@ def local_troubles(cluster: Cluster, rail: Rail) -> Iterator[_Trouble]:
     for node, name in zip(cluster.nodes, rail.nics, strict=True):
         nic, here = node.nic(name), [node.rank]
         if not nic:
-            yield "rdma-no-device", here, f"there is no RoCE device for the rail {rail.name}", _GIVE_DEVICES
+            yield "rdma-no-device", here, f"there is no RDMA device for the rail {rail.name}", _GIVE_DEVICES
             continue
         port = cluster.rails[node.rank][nic.name]
         what = f"{nic.name} ({port.device} port {port.port})"
-        if port.state != "ACTIVE" or not nic.up:
+        if port.state != "ACTIVE" or (port.ethernet and not nic.up):
             state = "DOWN" if port.state == "ACTIVE" else port.state
             yield "rdma-port-down", here, f"{what} is {state}", f"Check its cable and switch port: `ethtool {name}`."
-        elif port.gid_index is None or cluster.defect(nic):
+        elif port.ethernet and (port.gid_index is None or cluster.defect(nic)):
             fix = f"Give {name} a routable IPv4 address in this container, and enable RoCE v2 on {port.device}."
             yield "rdma-no-gid", here, f"{what} has no RoCE v2 GID for an address of its own", fix
         elif not port.device_node:
@@ -52,8 +54,13 @@ def choose_rails(
 ) -> tuple[list[Rail], list[Finding]]:
     pinned = any(node.wishes.pinned_rails for node in cluster.nodes)
     severity: Severity = "error" if required or pinned else "warning"
-    bound = [path for path in paths if path.rail]
-    live, findings = [], []
+    # InfiniBand does not run on IP, so TCP says nothing about it.
+    on_ip = [{name for name, port in own.items() if port.ethernet} for own in cluster.rails]
+    bound = [path for path in paths if path.rail in on_ip[path.source]]
+    live, findings = [], list(_out_of_locked_memory(cluster, tests, required))
+    starved = {test.source for test in tests if test.out_of_locked_memory}
+    excuse = "an RDMA test could not pin memory"
+    tests = [replace(t, passed=None, detail=excuse) if starved & {t.source, t.node} else t for t in tests]
     for rail in rails:
         troubles = list(local_troubles(cluster, rail)) or list(_path_troubles(rail, bound, tests))
         outcome = "" if severity == "error" else "; the rail is left out on all nodes"
@@ -68,6 +75,14 @@ def choose_rails(
         findings += _unproven(live, tests)
         findings += _unevenness(cluster, live)
     return live, findings
+
+
+def _out_of_locked_memory(cluster: Cluster, tests: list[RdmaTest], required: bool) -> Iterator[Finding]:
+    """The collectives pin far more than the test does, so a job on cards would fail too."""
+    severity: Severity = "error" if required or cluster.has_cards else "warning"
+    for rank, detail in {test.source: test.detail for test in tests if test.out_of_locked_memory}.items():
+        message = f"the RDMA test could not pin memory, because the memlock limit is too low ({detail})"
+        yield Finding("memlock-low", severity, [rank], message, MEMLOCK_FIX)
 
 
 def _path_troubles(rail: Rail, bound: list[Path], tests: list[RdmaTest]) -> Iterator[_Trouble]:
@@ -97,10 +112,12 @@ def _path_troubles(rail: Rail, bound: list[Path], tests: list[RdmaTest]) -> Iter
 def _lists(cluster: Cluster, node: Node, live: list[Rail]) -> Iterator[Finding]:
     working = list(dict.fromkeys(rail.nics[node.rank] or "" for rail in live))
     if absent := [name for name in dict.fromkeys(node.wishes.pinned_rails) if name not in cluster.rails[node.rank]]:
-        capable = sorted({port.netdev for port in node.rdma if port.netdev and port.gid_index is not None})
+        capable = sorted({port.netdev for port in node.rdma if port.netdev and port.addressable})
         message = f"network.rdma_nics pins {', '.join(absent)}, without a RoCE device here"
         fix = f"List interface names ({', '.join(capable) or 'none has RoCE'}), or set network.rdma_nics=auto."
         yield Finding("rdma-no-device", "error", [node.rank], message, fix)
+    elif cluster.leaves_rails_to_bkcl:
+        return
     elif not node.wishes.pinned_rails and (dead := sorted(set(node.wishes.preferred_rails) - set(working))):
         message = f"the given BKCL_RDMA_NICS names {', '.join(dead)}, not among the working rails"
         fix = f"Remove it from the environment and from env; we found {', '.join(working) or 'no rail'}."
@@ -111,7 +128,15 @@ def _no_rails(cluster: Cluster, node: Node, required: bool) -> Iterator[Finding]
     matters = len(cluster.nodes) > 1 and not cluster.local and bool(node.cards.visible or node.rdma)
     severity: Severity = "error" if required else "warning" if matters else "info"
     roce = [port for port in node.rdma if port.ethernet]
-    if names := sorted({port.netdev for port in roce if port.netdev}):
+    infiniband = [port for port in node.rdma if not port.ethernet]
+    if cluster.leaves_rails_to_bkcl:
+        message = "InfiniBand was not tested: no interface is on its ports. RDMA stays on, and BKCL chooses the ports"
+        fix = "To have them tested and ordered, load ib_ipoib and give the container the ib* interfaces."
+        yield Finding("not-checked", "info", [node.rank], message, fix)
+    elif infiniband and all(port.state != "ACTIVE" for port in infiniband):
+        message = "all InfiniBand ports are down"
+        yield Finding("rdma-port-down", severity, [node.rank], message, "Check them and the subnet manager: `ibstat`.")
+    elif names := sorted({port.netdev for port in roce if port.netdev}):
         message = f"only the management NIC {names[0]} has RoCE, so there is no rail"
         fix = f"To use it for RDMA all the same, set network.rdma_nics={names[0]}."
         yield Finding("rdma-no-device", severity, [node.rank], message, fix)
@@ -121,7 +146,7 @@ def _no_rails(cluster: Cluster, node: Node, required: bool) -> Iterator[Finding]
         message = "RoCE devices are visible, but no interface of this container is on one, so none has a usable GID"
         yield Finding("rdma-no-gid", severity, [node.rank], message, _GIVE_DEVICES)
     elif required or node.cards.visible:
-        yield Finding("rdma-no-device", severity, [node.rank], "there is no RoCE device", _GIVE_DEVICES)
+        yield Finding("rdma-no-device", severity, [node.rank], "there is no RDMA device to use", _GIVE_DEVICES)
 
 
 def _unproven(live: list[Rail], tests: list[RdmaTest]) -> Iterator[Finding]:
@@ -153,7 +178,8 @@ def _unevenness(cluster: Cluster, live: list[Rail]) -> Iterator[Finding]:
             message = f"the rails' GID indexes differ ({slots}), so BKCL_GID_INDEX is not set"
             fix = "If BKCL picks a wrong GID, give all rails the same kinds of address, or use the host network."
             yield Finding("rdma-rails-differ", "warning", [node.rank], message, fix)
-        yield from _arp(node, live)
+        if all(row[node.rank].ethernet for row in ports):
+            yield from _arp(node, live)
 
 
 def _arp(node: Node, live: list[Rail]) -> Iterator[Finding]:

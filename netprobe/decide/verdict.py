@@ -3,15 +3,20 @@
 from dataclasses import dataclass, field
 
 from netprobe.decide import host_findings as hosts
+from netprobe.decide.card_findings import card_findings, ring_findings
+from netprobe.decide.card_order import assign_cards
 from netprobe.decide.cluster import Cluster
 from netprobe.decide.nic_findings import nic_findings
 from netprobe.decide.path_findings import path_findings
-from netprobe.decide.rail_matching import Rail, assign_cards, match_rails
+from netprobe.decide.rail_matching import Rail, match_rails
 from netprobe.decide.rails import choose_rails, wanted_rails
 from netprobe.decide.sockets import Quality, SocketChoice, choose_sockets
 from netprobe.findings import Finding, demote, merge_alike
 from netprobe.records import Node, Path, RdmaTest, address_number, check_port
 from netprobe.settings import Settings
+
+_NEVER_SKIPPED = ("job-mismatch", "xpu-not-granted")
+"""Going on after these would train the wrong thing, or take another job's cards."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Verdict:
     shared_storage: bool = True
     intercepted: list[int] = field(default_factory=list)
     """Nodes that the job can reach only through a proxy or NAT."""
+    leaves_rails_to_bkcl: bool = False
 
     def __post_init__(self) -> None:
         for port in self.ports:
@@ -56,7 +62,7 @@ class Judge:
     """Node 0's view, which grows with each step of the preflight."""
 
     def __init__(self, nodes: list[Node], settings: Settings) -> None:
-        self.cluster, self._settings = Cluster(nodes, settings.for_launcher or bool(nodes[0].cards.visible)), settings
+        self.cluster, self._settings = Cluster(nodes, settings.for_launcher), settings
         self.mismatches = demote([*hosts.mismatches(nodes), *hosts.version_drift(nodes)], settings.ignore)
         self.rails: list[Rail] = [] if settings.rdma == "off" else wanted_rails(self.cluster, match_rails(self.cluster))
         self.evidence: list[Evidence] = []
@@ -84,18 +90,22 @@ class Judge:
         findings += self.mismatches
         findings += path_findings(cluster, self.sockets, settings.store_relay)
         findings += nic_findings(cluster, self.sockets, settings.store_port is not None)
-        findings += hosts.card_findings(cluster.nodes, settings)
+        findings += card_findings(cluster.nodes, settings)
         findings += hosts.storage_findings([own.sees_storage_mark for own in self.evidence])
-        for node in cluster.nodes:
-            findings += hosts.host_findings(node, bool(live) and len(cluster.nodes) > 1, required)
+        cards_and_rails = assign_cards(cluster, live)
+        starved = {test.source for test in tests if test.out_of_locked_memory}  # these have a finding already
+        for node, (cards, _) in zip(cluster.nodes, cards_and_rails, strict=True):
+            pins_memory = bool(live) and len(cluster.nodes) > 1 and node.rank not in starved
+            findings += hosts.host_findings(node, pins_memory, required)
+            findings += ring_findings(node, cards, settings)
         if settings.skip_probes:
             skipped = Finding("not-checked", "info", [], "preflight was skipped", "Leave out --skip-preflight.")
-            findings = [skipped, *(finding for finding in findings if finding.code == "job-mismatch")]
+            findings = [skipped, *(finding for finding in findings if finding.code in _NEVER_SKIPPED)]
 
         assignments = [
             Assignment(option.nic.name if option else node.wishes.pinned_nic, address, cards, rails)
             for node, option, address, (cards, rails) in zip(
-                cluster.nodes, self.sockets.chosen, self.addresses(), assign_cards(cluster, live), strict=True
+                cluster.nodes, self.sockets.chosen, self.addresses(), cards_and_rails, strict=True
             )
         ]
         ports = self.sockets.chosen[0].ports if self.sockets.chosen[0] else master.store_ports + master.ephemeral_ports
@@ -104,4 +114,6 @@ class Judge:
         shared = all(own.sees_storage_mark for own in self.evidence)
         qualities = [option and option.quality for option in self.sockets.chosen]
         intercepted = [rank for rank, quality in enumerate(qualities) if quality == Quality.INTERCEPTED]
-        return Verdict(merge_alike(demote(findings, settings.ignore)), assignments, ports[:2], shared, intercepted)
+        findings = merge_alike(demote(findings, settings.ignore))
+        unnamed_rails = cluster.leaves_rails_to_bkcl and settings.rdma != "off"
+        return Verdict(findings, assignments, ports[:2], shared, intercepted, unnamed_rails)

@@ -8,7 +8,7 @@ import resource
 import shutil
 import socket
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from netprobe.observe.sysfs import captured_or_live, read
@@ -18,6 +18,7 @@ from netprobe.waiting import NETWORK_ERRORS, in_thread
 
 HOSTNAME_TIMEOUT_S = 1.0
 RDMA_PROGRAMS = ("ibv_rc_pingpong", "ib_write_bw")
+_RISKY_SETTINGS = {"XPU_EVENT_KL3_ENABLE": "1"}
 _CAP_IPC_LOCK = 14
 _ENOUGH_OPEN_FILES = 65536
 
@@ -52,6 +53,7 @@ def read_host(root: Path, env: Mapping[str, str], output_dir: Path | None, hostn
         proxy_variables=sorted(name for name in env if re.fullmatch(r"(?i)(https?|all)_proxy", name) and env[name]),
         no_proxy=",".join(filter(None, (env.get("no_proxy"), env.get("NO_PROXY")))),
         rdma_programs=[name for name in RDMA_PROGRAMS if root == Path("/") and shutil.which(name)],
+        risky_settings=[f"{name}={value}" for name, value in _RISKY_SETTINGS.items() if env.get(name) == value],
     )
 
 
@@ -63,13 +65,21 @@ def _free_bytes(folder: Path) -> int | None:
 
 
 def paddle_version(search_path: Iterable[str]) -> str | None:
-    """From the name of its metadata folder: importing Paddle takes seconds."""
+    """Read it from the name of Paddle's metadata folder, because importing Paddle takes seconds."""
+    return next((version for _, version in _installed_paddles(search_path)), None)
+
+
+def has_xpu_paddle(search_path: Iterable[str]) -> bool:
+    return any(build == "xpu" for build, _ in _installed_paddles(search_path))
+
+
+def _installed_paddles(search_path: Iterable[str]) -> Iterator[tuple[str | None, str]]:
+    """Yield the build (None for the CPU's) and the version of each."""
     for folder in search_path:
         with contextlib.suppress(OSError):
             for name in os.listdir(folder or "."):
-                if match := re.fullmatch(r"paddlepaddle(?:_\w+)?-(.+)\.dist-info", name):
-                    return match[1]
-    return None
+                if match := re.fullmatch(r"paddlepaddle(?:_(\w+))?-(.+)\.dist-info", name):
+                    yield match[1], match[2]
 
 
 def read_versions() -> dict[str, str]:

@@ -17,8 +17,11 @@ def read_rdma_ports(root: Path, nics: list[Nic]) -> list[RdmaPort]:
             if not port.name.isdigit():
                 continue
             rate = re.match(r"[0-9]+(\.[0-9]+)?", read(port / "rate"))
+            ethernet = read(port / "link_layer") != "InfiniBand"
+            # On InfiniBand an interface only lends the rail its name, so it needs no address.
+            named = [nic.name for nic in nics if nic.address or not ethernet]
             served: dict[str | None, int | None] = {
-                nic.name: None for nic in nics if nic.address and _stands_on(root, nic.name, device, int(port.name))
+                name: None for name in named if _stands_on(root, name, device, int(port.name))
             }
             served.update(_slots_by_nic(port, nics))
             ports += [
@@ -26,7 +29,7 @@ def read_rdma_ports(root: Path, nics: list[Nic]) -> list[RdmaPort]:
                     device.name,
                     int(port.name),
                     state=read(port / "state").rpartition(" ")[2] or "UNKNOWN",
-                    ethernet=read(port / "link_layer") != "InfiniBand",
+                    ethernet=ethernet,
                     rate_gbps=float(rate[0]) if rate else 0.0,
                     netdev=netdev,
                     gid_index=gid_index,

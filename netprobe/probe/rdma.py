@@ -19,6 +19,9 @@ _DEVICE_UNUSABLE = re.compile(
     r"Failed to get IB devices|No IB devices found|IB device \S+ not found|Did not detect devices|"
     r"Couldn't get context|Unable to find the Infiniband"
 )
+_NO_MEMORY_REGION = re.compile(r"Couldn't (register|allocate) MR|[Ff]ailed to create (mr|MR)")
+_NO_QUEUE = re.compile(r"(Couldn't|Unable to|Failed to) create (CQ|QP)")
+"""Queues are pinned too, but they can also fail for other reasons."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,15 @@ class RdmaPlan:
 
 async def run_rdma_tests(node: Node, plan: RdmaPlan) -> list[RdmaTest]:
     program = RDMA_PROGRAMS[plan.program % len(RDMA_PROGRAMS)]
-    ports = {port.netdev: port for port in node.rdma if port.gid_index is not None and port.state == "ACTIVE"}
+    ports = {port.netdev: port for port in node.rdma if port.addressable and port.state == "ACTIVE"}
     tasks = [task for task in plan.tasks or [] if task.rail in ports]
-    return await asyncio.gather(*(_test(node.rank, program, ports[task.rail], task) for task in tasks))
+    return await asyncio.gather(*(_test(node, program, ports[task.rail], task) for task in tasks))
 
 
-async def _test(rank: int, program: str, port: RdmaPort, task: RdmaTask) -> RdmaTest:
-    own_flags = ["-e", "-g"] if program == "ibv_rc_pingpong" else ["-F", "-x"]  # -e sleeps where it would spin
-    command = [program, "-d", port.device, "-i", str(port.port), *own_flags, str(port.gid_index)]
+async def _test(node: Node, program: str, port: RdmaPort, task: RdmaTask) -> RdmaTest:
+    own_flag, gid_flag = ("-e", "-g") if program == "ibv_rc_pingpong" else ("-F", "-x")  # -e sleeps where it would spin
+    command = [program, "-d", port.device, "-i", str(port.port), own_flag]
+    command += [gid_flag, str(port.gid_index)] if port.ethernet else []
     command += ["-m", str(task.path_mtu), "-s", str(_MESSAGE_BYTES), "-n", "8"]
     deadline = time.monotonic() + TIMEOUT_S
     server = asyncio.ensure_future(run_program([*command, "-p", str(task.port)], TIMEOUT_S))
@@ -60,9 +64,13 @@ async def _test(rank: int, program: str, port: RdmaPort, task: RdmaTask) -> Rdma
             if not not_up or time.monotonic() > deadline - _FAIR_CHANCE_S:
                 break
             await asyncio.sleep(0.05)
-        await server
+        _, server_output = await server
     finally:
         await cancel(server)
+    for line in f"{output}\n{server_output}".splitlines():
+        if _NO_MEMORY_REGION.search(line) or (node.host.memlock_bytes is not None and _NO_QUEUE.search(line)):
+            detail = f"{program}: {line.strip()[:200]}"
+            return RdmaTest(node.rank, task.next_node.node, task.rail, None, detail, out_of_locked_memory=True)
     last_line = (output.strip().splitlines() or [""])[-1].strip().removeprefix(f"{program} ")[:200]
     passed = None if not_up or _DEVICE_UNUSABLE.search(output) else code == 0
-    return RdmaTest(rank, task.next_node.node, task.rail, passed, "" if passed else f"{program}: {last_line}")
+    return RdmaTest(node.rank, task.next_node.node, task.rail, passed, "" if passed else f"{program}: {last_line}")

@@ -114,9 +114,13 @@ def test_an_uneven_split_is_refused_with_the_counts_that_work(tmp_path):
     assert (result.returncode, "use one of 1, 2, 4, 8" in result.stdout) == (2, True)
 
 
-def test_local_nodes_share_the_cards_out(tmp_path):
-    envs = workers_of(tmp_path, "--sysroot", p800_node(tmp_path / "root", 0, cards=4).root, "--local-nodes", 2)
-    assert [env["XPU_VISIBLE_DEVICES"] for env in envs] == ["0,1", "0,1", "2,3", "2,3"]
+@pytest.mark.pods
+def test_local_nodes_share_the_cards_out_and_do_not_use_loopback(tmp_path):
+    flags = ["--sysroot", p800_node(tmp_path / "root", 0, cards=4).root, "--local-nodes", 2]
+    with Pods(1, tmp_path) as pods:
+        pods.run_all([sys.executable, "-m", "harness.run", *flags, "--", sys.executable, "-c", DUMP], {"TAG": "ours"})
+    assert [env["XPU_VISIBLE_DEVICES"] for env in dumped(tmp_path)] == ["0,1", "0,1", "2,3", "2,3"]
+    assert {env["BKCL_SOCKET_IFNAME"] for env in dumped(tmp_path)} == {"eth0"}
 
 
 def test_the_vendors_settings_are_defaults_and_only_on_xpu():

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from netprobe.observe import xpu_smi
-from netprobe.observe.cards import cards_on_bus, read_cards
+from netprobe.observe.cards import read_cards
 from netprobe.observe.host import read_host
 from netprobe.observe.rdma import read_rdma_ports
 from netprobe.records import Nic
@@ -82,12 +82,12 @@ def test_visible_devices(env, indexes, problem, tmp_path):
 
 def ask(folder, monkeypatch):
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
-    return asyncio.run(xpu_smi.ask_xpu_smi())
+    return asyncio.run(xpu_smi.run_xpu_smi())
 
 
 def test_xpu_smi_adds_numbering_health_and_topology(tmp_path, monkeypatch):
     root = p800_node(tmp_path / "root", 0, cards=2).root
-    bus_ids = [device.name for device in cards_on_bus(root)][::-1]
+    bus_ids = [card.bus_id for card in read_cards(root, {}).visible][::-1]
     write_xpu_smi(tmp_path / "bin", bus_ids, used_mib={1: 90440}, uncorrected={0: 2}, topology=TOPOLOGY)
     cards = read_cards(root, {}, ask(tmp_path / "bin", monkeypatch))
     assert cards.health_unchecked is None

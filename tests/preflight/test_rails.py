@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import pytest
 
+from netprobe.decide.card_findings import card_findings
 from netprobe.decide.cluster import Cluster
-from netprobe.decide.host_findings import card_findings, host_findings, version_drift
+from netprobe.decide.host_findings import host_findings, version_drift
 from netprobe.decide.rail_matching import match_rails
 from netprobe.records import Card, Cards, Host, Nic, Node, RdmaPort
 from netprobe.settings import Settings
@@ -224,8 +225,13 @@ def node_with_rails(rank, **addresses):
             {"c": "198.18.128.1", "d": "198.18.129.1"},
             [["a", "c"], ["b", "d"]],
         ),
+        (
+            {"a": "198.18.64.1", "b": "198.18.128.1", "disks": "198.18.200.1"},
+            {"a": "198.18.129.1", "b": "198.18.65.1", "disks": "198.18.200.2"},
+            [["a", "b"], ["b", "a"], ["disks", "disks"]],
+        ),
     ],
-    ids=["a prefix for each rail", "a prefix for each node", "and other names"],
+    ids=["a prefix for each rail", "a prefix for each node", "and other names", "beside a NIC on a common subnet"],
 )
 def test_routed_rails_are_matched(first, second, rails):
     cluster = Cluster([node_with_rails(0, **first), node_with_rails(1, **second)])

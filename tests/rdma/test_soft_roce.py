@@ -27,12 +27,19 @@ ibv_devinfo -v | grep 'GID\\[' > gids-{machine}.txt
 cat /sys/class/infiniband/rxe0/ports/1/gid_attrs/types/1 2> hole-{machine}.txt
 
 export NNODES=2 NODE_RANK={machine} MASTER_ADDR=198.18.0.1
-probe() {{ name=$1; shift; {python} -m netprobe --json --join-timeout 200 "$@" > $name-{machine}.json; }}
+probe() {{ name=$1; shift; $limited {python} -m netprobe --json --join-timeout 200 "$@" > $name-{machine}.json; }}
 mkdir /run/perftest-only && ln -s /usr/bin/ib_write_bw /run/perftest-only
 ibv_rc_pingpong -h > /dev/null 2>&1; ib_write_bw -h > /dev/null  # the first start over 9p is slow
 probe pingpong
 PATH=/run/perftest-only probe perftest
 PATH=/nowhere probe no-programs
+
+# A container without IPC_LOCK, and with a limit that is too low even for the test's few pages.
+limited=
+[ {machine} = 1 ] && limited="/usr/bin/prlimit --memlock=4096 /usr/bin/setpriv --bounding-set -ipc_lock"
+probe memlock --rdma required
+PATH=/run/perftest-only probe memlock-perftest
+limited=
 
 # RoCE v2 is UDP to port 4791. Without it, ping and TCP on the rail still pass.
 [ {machine} = 1 ] && nft 'table ip t {{ chain c {{ type filter hook input priority 0; udp dport 4791 drop; }}; }}'
@@ -87,6 +94,14 @@ def test_the_data_path_fails_although_tcp_on_the_rail_passes(folder, name, sever
     assert rdma_findings(blocked) == [("rdma-unreachable", severity, [0, 1])]
     assert {path["outcome"] for path in blocked["paths"] if path["nic"] == "eth1"} == {"ok"}
     assert "BKCL_RDMA_NICS" not in blocked["nodes"][0]["env"]
+
+
+@pytest.mark.parametrize(("name", "severity"), [("memlock", "error"), ("memlock-perftest", "warning")])
+def test_a_low_memlock_limit_is_named_and_the_switch_is_not_blamed(folder, name, severity):
+    limited = report(folder, name)
+    named = [f for f in limited["findings"] if f["code"] == "memlock-low"]
+    assert [(f["severity"], f["nodes"], "could not pin" in f["message"]) for f in named] == [(severity, [1], True)]
+    assert rdma_findings(limited) == [("not-checked", "info", [0, 1])]
 
 
 def test_a_port_that_is_down(folder):

@@ -1,6 +1,7 @@
 """Stand-ins for absent hardware: sysfs trees with P800 cards and RoCE NICs, and an `xpu-smi`."""
 
 import ipaddress
+import os
 import shutil
 from pathlib import Path
 
@@ -23,7 +24,7 @@ class Sysroot:
     def link(self, relative, target):
         path = self.root / relative
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.symlink_to(target)
+        path.symlink_to(os.path.relpath(target, path.parent) if os.path.isabs(target) else target)
 
     def remove(self, relative):
         path = self.root / relative
@@ -41,18 +42,20 @@ class Sysroot:
         return self.root / folder
 
     def add_cards(self, count=8):
-        """Two on each PCIe switch."""
+        """PCIe cards, two on each switch. p800_host.py has the OAM modules."""
         self.write("dev/xpuctrl")
         self.write("proc/kunlun/version", "5.0.21.21")
         for card in range(count):
-            self._pci_device(card // 2, card % 2, "0x2057")
+            device = self._pci_device(card // 2, card % 2, "0x2057")
+            self.write(device / "device", "0x3686")
+            self.write(f"proc/kunlun/dev{card}/info", f"DeviceAddr:     {device.name}")
             self.write(f"dev/xpu{card}")
         return self
 
-    def add_roce(self, device, netdev, ipv4, switch=4, slot=3, state="4: ACTIVE", rate=200, physical=True):
+    def add_roce(self, device, netdev, ipv4, switch=4, slot=3, state="4: ACTIVE", rate=200, physical=True, pci=None):
         """`slot` holds the IPv4 RoCE v2 GID; the one before it, v1; the two before those, the link-local pair."""
         number = len(list(self.root.glob("sys/class/infiniband/*")))
-        pci = self._pci_device(switch, 2 + number, "0x15b3")
+        pci = pci or self._pci_device(switch, 2 + number, "0x15b3")
         self.link(f"sys/class/infiniband/{device}/device", pci)
         if physical:
             (pci / "infiniband" / device).mkdir(parents=True)
@@ -79,7 +82,8 @@ class Sysroot:
 
 def p800_node(root, pod, switches=(0, 1, 2, 3), cards=8):
     """Eight cards and four rails that match a pod's NICs; eth0 has GIDs too. `switches` is where each rail sits."""
-    sysroot = Sysroot(root).add_cards(cards).add_roce("mlx5_0", "eth0", address(pod))
+    sysroot = Sysroot(root).add_cards(cards) if cards else Sysroot(root)
+    sysroot.add_roce("mlx5_0", "eth0", address(pod))
     for network, (rail, switch) in enumerate(zip(RAILS, switches, strict=True), 1):
         sysroot.add_roce(f"mlx5_{network}", rail, address(pod, network), switch)
     return sysroot
