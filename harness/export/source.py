@@ -18,6 +18,7 @@ import numpy as np
 
 from harness.checkpoints.folder import DamagedError
 from harness.export.tensor_files import Array, StoredTensor, read_header
+from harness.models.config import assumed_shared_experts
 from netprobe.errors import InputError
 
 INDEX = "model.safetensors.index.json"
@@ -49,6 +50,9 @@ class SourceModel:
             raise InputError(f"model {self.folder}: its weights have no {EMBEDDING}, so they are not ERNIE 4.5's")
         self.tied: bool = self.config.get("tie_word_embeddings", True)
         self.paddle_format = self._is_paddle_format()
+        if self.config.get("model_type") == "ernie4_5_moe" and self.config.get("moe_num_shared_experts") is None:
+            # The 300B `-Paddle` config leaves the key out and means none, where both libraries assume two.
+            self.config["moe_num_shared_experts"] = assumed_shared_experts(self._stored)
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:

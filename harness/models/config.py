@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from harness.models.weight_names import weight_names
 from netprobe.errors import InputError
 
 Engine = Literal["paddleformers", "paddlenlp"]
@@ -108,7 +110,15 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_shape(folder: Path, overrides: dict[str, Any]) -> ModelShape:
-    return _shape(read_config(folder) | overrides, str(config_file(folder)))
+    config = read_config(folder) | overrides
+    if config.get("model_type") == "ernie4_5_moe" and config.get("moe_num_shared_experts") is None:
+        config["moe_num_shared_experts"] = assumed_shared_experts(weight_names(folder))
+    return _shape(config, str(config_file(folder)))
+
+
+def assumed_shared_experts(names: Iterable[str]) -> int:
+    """For a config.json that does not give the number: the libraries' default of two, if the weights have any."""
+    return 2 if any(".shared_experts." in name for name in names) else 0
 
 
 def published_shape(name: str, overrides: dict[str, Any]) -> ModelShape | None:
@@ -137,7 +147,7 @@ def _shape(config: dict[str, Any], place: str) -> ModelShape:
         experts = {
             "experts": number("moe_num_experts"),
             "active_experts": number("moe_k"),
-            "shared_experts": number("moe_num_shared_experts", 2, 0),
+            "shared_experts": number("moe_num_shared_experts", 0, 0),
             "expert_ffn": number("moe_intermediate_size"),
             "expert_layers": frozenset(layer for layer in span if (layer + 1) % every == 0),
         }

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from harness.data.cache import digest, file_digest
 from harness.models.config import Engine, config_file, read_json_object
+from harness.models.weight_names import MAX_HEADER_BYTES
 from netprobe.errors import InputError
 
 _SAFETENSORS = ("model.safetensors.index.json", "model.safetensors")
@@ -22,7 +23,6 @@ _TOKENIZER_FILES = (
     "chat_template.jinja",
     "vocab.txt",
 )
-_MAX_HEADER_BYTES = 100 << 20  # the format's own limit
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
@@ -51,7 +51,7 @@ def check_weights(folder: Path, engine: Engine) -> None:
                     raise InputError(f"{path}: this is a Git LFS pointer. Fetch the weights with `git lfs pull`.")
                 if path.suffix == ".safetensors":
                     header_bytes = int.from_bytes(start, "little")
-                    header = json.loads(file.read(min(header_bytes, _MAX_HEADER_BYTES, size)))
+                    header = json.loads(file.read(min(header_bytes, MAX_HEADER_BYTES, size)))
                     ends = (tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__")
                     whole = size >= 8 + header_bytes + max(ends)
                 else:

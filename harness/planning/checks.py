@@ -10,9 +10,10 @@ from harness.job import Shape
 from harness.models import hub
 from harness.models.config import ModelShape, config_file, published_shape, read_config, read_shape
 from harness.models.folder import check_weights
+from harness.planning.host import memory_limit_bytes
 from harness.planning.installation import check_installation, check_logger
 from harness.planning.layout import check_layout, check_worker_count
-from harness.planning.memory import memory_warnings
+from harness.planning.memory import host_memory_warnings, memory_warnings
 from harness.recipe.data import Data
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Model
@@ -41,6 +42,7 @@ def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool =
         engine = model.engine if model else "paddlenlp" if hub.hub_of(recipe.model) == "paddlenlp" else None
         warnings += check_installation(engine if recipe.model.engine == "auto" else recipe.model.engine, shape.device)
         check_logger(recipe.train.log_to)
+        warnings += host_memory_warnings(recipe, shape, model, memory_limit_bytes()) if model else []
     return warnings
 
 

@@ -1,4 +1,4 @@
-"""An estimate of the memory on the fullest card, from arithmetic alone: it has not been compared with a P800."""
+"""Estimates of the memory on the fullest card and host, from arithmetic alone: not compared with a P800."""
 
 from dataclasses import astuple, dataclass
 
@@ -6,12 +6,14 @@ from harness.job import Shape, data_parallel, replicas
 from harness.models.config import ModelShape
 from harness.planning.layout import as_overrides, nearest, workable
 from harness.recipe.schema import Recipe
-from harness.training.paddleformers_engine.settings import stage_layers
+from harness.training.paddleformers_engine.settings import attention_of, stage_layers
 
 GIB = 2**30
 CARD_BYTES = 96 * GIB
 # An allowance for the kernels' workspace, communication buffers and fragmentation.
 RESERVE_BYTES = 6 * GIB
+# An allowance for Python, Paddle and the libraries in one worker.
+WORKER_HOST_BYTES = 1 * GIB
 _FLOAT32 = 4
 _MOST_NODES_SUGGESTED = 64
 
@@ -24,6 +26,8 @@ class Estimate:
     gradients: float
     optimizer: float
     activations: float
+    dispatch: float
+    """The buffers that carry tokens to a mixture's experts."""
     reserve: float = RESERVE_BYTES
 
     @property
@@ -43,39 +47,92 @@ def sequence_limit(recipe: Recipe, model: ModelShape) -> int:
 
 def estimate(recipe: Recipe, shape: Shape, model: ModelShape) -> Estimate:
     """For sequences of full length on a card, whatever the job's device."""
+    stages = (_stage(recipe, shape, model, *stage) for stage in enumerate(_stages(recipe, model)))
+    return max(stages, key=lambda one: one.total)
+
+
+def host_bytes(recipe: Recipe, shape: Shape, model: ModelShape) -> float:
+    """Estimate the host memory of a node whose workers all train the largest stage on cards."""
+    stages = enumerate(_stages(recipe, model))
+    trained = max(_parameters(recipe, model, stage, layers)[1] for stage, layers in stages)
+    offloaded = trained * _state_width(recipe, model) / recipe.parallel.sharding * recipe.train.offload_optimizer
+    # Loading and export hold one whole tensor at a time, as read and as converted.
+    largest = model.hidden * max(model.vocabulary, 2 * model.ffn)
+    return shape.nproc_per_node * (WORKER_HOST_BYTES + offloaded + 2 * largest * _width(recipe, model))
+
+
+def _stages(recipe: Recipe, model: ModelShape) -> list[range]:
     counts = stage_layers(recipe, model.layers)
-    stages = [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(len(counts))]
-    return max((_stage(recipe, shape, model, *stage) for stage in enumerate(stages)), key=lambda one: one.total)
+    return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(len(counts))]
+
+
+def _width(recipe: Recipe, model: ModelShape) -> int:
+    """Bytes of one weight or activation."""
+    assert recipe.model
+    return _FLOAT32 if recipe.model.dtype == "float32" or model.engine == "paddlenlp" else 2
+
+
+def _state_width(recipe: Recipe, model: ModelShape) -> int:
+    """AdamW keeps two float32 moments for each weight and, in mixed precision, a float32 copy of it."""
+    return (2 if _width(recipe, model) == _FLOAT32 else 3) * _FLOAT32
+
+
+def _expert_ranks(recipe: Recipe) -> int:
+    """Over how many ranks the experts are split. Without sequence parallelism, each rank has them all."""
+    return recipe.parallel.tp if recipe.parallel.sequence_parallel else 1
+
+
+def _parameters(recipe: Recipe, model: ModelShape, stage: int, layers: range) -> tuple[float, float]:
+    """Count the parameters that one worker of a stage holds, and those that it trains."""
+    assert recipe.model
+    parallel, experts = recipe.parallel, model.experts * len(model.expert_layers.intersection(layers))
+
+    def share(whole: int, each_expert: int) -> float:
+        return (whole - experts * each_expert) / parallel.tp + experts * each_expert / _expert_ranks(recipe)
+
+    tables = 1 if model.tied and parallel.pp == 1 else (stage == 0) + (stage == parallel.pp - 1)
+    whole = sum(map(model.layer_parameters, layers)) + tables * model.vocabulary * model.hidden
+    held = share(whole, 3 * model.hidden * model.expert_ffn)
+    if not recipe.model.lora:
+        return held, held
+    adapters = sum(adapter_size(model, layer) for layer in layers)
+    return held, recipe.model.lora.rank * share(adapters, 2 * model.hidden + 3 * model.expert_ffn)
 
 
 def _stage(recipe: Recipe, shape: Shape, model: ModelShape, stage: int, layers: range) -> Estimate:
-    assert recipe.model
-    parallel, train, last = recipe.parallel, recipe.train, stage == recipe.parallel.pp - 1
-    width = _FLOAT32 if recipe.model.dtype == "float32" or model.engine == "paddlenlp" else 2
-    tables = 1 if model.tied and parallel.pp == 1 else (stage == 0) + last
-    parameters = (sum(map(model.layer_parameters, layers)) + tables * model.vocabulary * model.hidden) / parallel.tp
-    trained = parameters
-    if recipe.model.lora:
-        trained = recipe.model.lora.rank * sum(adapter_size(model, layer) for layer in layers) / parallel.tp
-    # AdamW keeps two float32 moments and, in mixed precision, a float32 copy of each weight.
-    state = 0 if train.offload_optimizer else (2 if width == _FLOAT32 else 3) * _FLOAT32
+    parallel, train, width = recipe.parallel, recipe.train, _width(recipe, model)
+    parameters, trained = _parameters(recipe, model, stage, layers)
+    state = 0 if train.offload_optimizer else _state_width(recipe, model)
 
     tokens = train.micro_batch_size * sequence_limit(recipe, model)
-    whole = [tokens * _activations_per_token(recipe, model, layer, width) for layer in layers]
+    whole = [tokens * _activations_per_token(recipe, shape, model, layer) for layer in layers]
     kept = sum(whole)
     if train.recompute:
         kept = len(layers) * tokens * model.hidden * width / (parallel.tp if parallel.sequence_parallel else 1)
     # One forward, one backward: a stage holds as many micro-batches as there are stages from it to the end.
     micro_batches = max(train.global_batch_size // (replicas(parallel, shape) * train.micro_batch_size), 1)
-    activations = kept * min(parallel.pp - stage, micro_batches) + (max(whole, default=0) if train.recompute else 0)
-    if last and model.engine == "paddleformers":
+    in_flight = min(parallel.pp - stage, micro_batches)
+    activations = kept * in_flight + (max(whole, default=0) if train.recompute else 0)
+    if stage == parallel.pp - 1 and model.engine == "paddleformers":
         activations += tokens * model.vocabulary / parallel.tp * (width + 2 * _FLOAT32)  # logits, softmax, gradient
+    expert_layers = len(model.expert_layers.intersection(layers))
+    dispatching = min(expert_layers, 1) if train.recompute else expert_layers * in_flight
     return Estimate(
         weights=parameters * width / (parallel.sharding if parallel.sharding_stage == 3 else 1),
         gradients=trained * _FLOAT32 / (parallel.sharding if parallel.sharding_stage >= 2 else 1),
         optimizer=trained * state / parallel.sharding,
         activations=activations,
+        dispatch=dispatching * tokens * _dispatched_rows_per_token(recipe, model) * model.hidden * width,
     )
+
+
+def _dispatched_rows_per_token(recipe: Recipe, model: ModelShape) -> float:
+    """Count a token's copies in one layer: gathered, dispatched, and on its way back from the experts.
+
+    Since no token is dropped, each expert has room for all. Paddle's XPU kernel allocates that room, whatever it fills
+    (`MoeGateDispatchPartialNoSoftMaxTopkKernel`).
+    """
+    return 1 + (model.experts + model.active_experts) / _expert_ranks(recipe)
 
 
 def adapter_size(model: ModelShape, layer: int) -> int:
@@ -86,16 +143,16 @@ def adapter_size(model: ModelShape, layer: int) -> int:
     return attention + 2 * model.hidden + 3 * model.ffn
 
 
-def _activations_per_token(recipe: Recipe, model: ModelShape, layer: int, width: int) -> float:
-    assert recipe.model
-    tp = recipe.parallel.tp
+def _activations_per_token(recipe: Recipe, shape: Shape, model: ModelShape, layer: int) -> float:
+    tp, width = recipe.parallel.tp, _width(recipe, model)
     norms = 6 * model.hidden / (tp if recipe.parallel.sequence_parallel else 1)
     attention = 3 * model.head_dim * (model.heads + model.kv_heads) / tp
     feed_forward = 4 * model.ffn / tp
     if layer in model.expert_layers:
-        feed_forward = (model.active_experts + model.shared_experts) * (4 * model.expert_ffn + 2 * model.hidden) / tp
+        experts = model.active_experts / _expert_ranks(recipe) + model.shared_experts / tp
+        feed_forward = experts * (4 * model.expert_ffn + 2 * model.hidden)
     scores = 0.0
-    if recipe.model.attention == "eager" or model.engine == "paddlenlp":
+    if attention_of(recipe, shape.model_copy(update={"device": "xpu"})) == "eager" or model.engine == "paddlenlp":
         scores = model.heads / tp * sequence_limit(recipe, model) * (width + _FLOAT32)
     return (norms + attention + feed_forward) * width + scores
 
@@ -124,3 +181,15 @@ def memory_warnings(recipe: Recipe, shape: Shape, model: ModelShape) -> list[str
     better = suggest(recipe, shape, model)
     advice = f"This should fit: {better}." if better else "Lower data.max_length or train.micro_batch_size."
     return [f"By estimate, a card needs {needed.total / GIB:.0f} GiB, and a P800 has {CARD_BYTES // GIB}. {advice}"]
+
+
+def host_memory_warnings(recipe: Recipe, shape: Shape, model: ModelShape, limit_bytes: int) -> list[str]:
+    if shape.device != "xpu" or (needed := host_bytes(recipe, shape, model)) <= limit_bytes:
+        return []
+    less = (
+        "use more nodes, or turn off train.offload_optimizer" if recipe.train.offload_optimizer else "use fewer workers"
+    )
+    return [
+        f"By estimate, a node needs {needed / GIB:.0f} GiB of host memory, and this one has {limit_bytes / GIB:.0f}. "
+        f"Raise the container's memory limit, or {less}."
+    ]

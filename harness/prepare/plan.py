@@ -63,12 +63,13 @@ def _memory_rows(job: Job, model: ModelShape | None) -> Rows:
     if not model:
         return []
     needed = memory.estimate(job.recipe, job.shape, model)
-    parts = ", ".join(f"{name} {size / memory.GIB:.1f}" for name, size in asdict(needed).items())
+    parts = ", ".join(f"{name} {size / memory.GIB:.1f}" for name, size in asdict(needed).items() if size)
     text = f"an estimate: {needed.total / memory.GIB:.1f} GiB on the fullest card, of a P800's 96 GiB\n{parts}"
     if not needed.fits:
         better = memory.suggest(job.recipe, job.shape, model)
         text += f"\nthat does not fit; try {better or 'a lower data.max_length or train.micro_batch_size'}"
-    return [("memory", text)]
+    host = memory.host_bytes(job.recipe, job.shape, model) / memory.GIB
+    return [("memory", f"{text}\nbeside the cards, {host:.0f} GiB of host memory on each node")]
 
 
 def _record_rows(job: Job, model: ModelShape | None) -> Rows:

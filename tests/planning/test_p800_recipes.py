@@ -1,17 +1,21 @@
 """The shipped P800 recipes against their models' shapes, and the memory estimate."""
 
+import json
 import math
 
 import pytest
 from safetensors import safe_open
 
 from harness import planning
+from harness.export.source import SourceModel
 from harness.job import Shape
 from harness.models.config import published_shape, read_shape
-from harness.planning import memory
+from harness.planning import checks, memory
+from harness.planning.host import memory_limit_bytes
 from harness.recipe.load import load_recipe
 from harness.starter.tiny_model import write_tiny_model
 from tests.rigs.commands import ROOT
+from tests.training.formats import write_paddle_format
 
 # tp, pp and billions of parameters
 RECIPES = {
@@ -68,3 +72,60 @@ def test_a_job_that_does_not_fit_gets_a_warning_with_one_that_does(name, too_lit
     assert len(planning.check(recipe, shape, installed=False)) == 1
     assert memory.estimate(recipe, shape, model).fits
     assert shape.nproc_per_node % recipe.parallel.tp == 0
+
+
+@pytest.mark.parametrize("shared", [0, 2])
+def test_where_the_config_is_silent_the_weights_say_whether_there_are_shared_experts(tmp_path, shared):
+    single = write_tiny_model(tmp_path / "pt", hidden_size=16, moe_num_shared_experts=shared)
+    config = json.loads((single / "config.json").read_text())
+    del config["moe_num_shared_experts"]
+    (single / "config.json").write_text(json.dumps(config))
+    for folder in (single, write_paddle_format(single, tmp_path / "paddle")):
+        assert read_shape(folder, {}).shared_experts == SourceModel(folder).config["moe_num_shared_experts"] == shared
+
+
+def test_float32_is_planned_with_eager_attention():
+    auto, eager = (load("ernie45-0.3b-sft", "model.dtype=float32", f"model.attention={a}") for a in ("auto", "eager"))
+    assert memory.estimate(*auto) == memory.estimate(*eager)
+    assert not memory.estimate(*auto).fits
+
+
+def test_each_expert_on_a_card_has_a_buffer_for_all_tokens():
+    """The 21B model has 27 layers of 64 experts, 6 of them active. Its recipe has tp 4 and 8,192 tokens."""
+    one_copy = 8192 * 2560 * 2
+
+    def dispatch(*overrides):
+        return memory.estimate(*load("ernie45-21b-sft", *overrides)).dispatch / one_copy
+
+    assert dispatch("train.recompute=true") == 1 + 16 + 6 / 4
+    assert dispatch("train.recompute=false") == 27 * (1 + 16 + 6 / 4)
+    assert dispatch("train.recompute=true", "parallel.sequence_parallel=false") == 1 + 64 + 6
+    assert memory.estimate(*load("ernie45-0.3b-sft")).dispatch == 0
+
+
+def test_without_sequence_parallelism_every_card_holds_all_experts():
+    needed = memory.estimate(*load("ernie45-21b-sft", "parallel.sequence_parallel=false"))
+    assert needed.weights > 27 * 64 * 3 * 2560 * 1536 * 2
+
+
+def test_offload_moves_the_optimizer_of_all_eight_cards_to_the_host():
+    kept, offloaded = (load("ernie45-21b-sft", f"train.offload_optimizer={value}") for value in ("false", "true"))
+    moved = memory.host_bytes(*offloaded) - memory.host_bytes(*kept)
+    assert moved == pytest.approx(8 * memory.estimate(*kept).optimizer)
+
+
+@pytest.mark.parametrize(("limit_gib", "warned"), [(128, True), (1024, False)])
+def test_a_host_that_is_too_small_gets_a_warning(monkeypatch, limit_gib, warned):
+    monkeypatch.setattr(checks, "check_installation", lambda *_: [])
+    monkeypatch.setattr(checks, "memory_limit_bytes", lambda: limit_gib * memory.GIB)
+    recipe, shape, _ = load("ernie45-300b-sft")
+    assert any("of host memory" in warning for warning in planning.check(recipe, shape)) == warned
+
+
+@pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_a_containers_limit_counts_before_the_hosts_memory(tmp_path, name):
+    (file := tmp_path / "sys/fs/cgroup" / name).parent.mkdir(parents=True)
+    file.write_text("4096\n")
+    assert memory_limit_bytes(tmp_path) == 4096
+    file.write_text("max\n")
+    assert memory_limit_bytes(tmp_path) > 4096

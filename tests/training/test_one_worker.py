@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.rigs.commands import clean_env
 from tests.training.formats import write_paddle_format
-from tests.training.rig import evaluations_of, logs, patched, steps_of
+from tests.training.rig import Task, evaluations_of, logs, patched, steps_of
 
 pytestmark = pytest.mark.paddle
 
@@ -35,6 +35,19 @@ def test_a_paddle_format_model_trains_alike_and_comes_back_in_its_format(moe, re
             "train.min_learning_rate=0", "train.log_to=visualdl")  # fmt: skip
     assert evaluations_of(again)[-1][1] == pytest.approx(evaluations_of(run_dir)[-1][1], abs=1e-6)
     assert b"eval/loss" in next((again / "visualdl").iterdir()).read_bytes()
+
+
+@pytest.mark.slow
+def test_a_paddle_format_config_without_shared_experts_trains_without_them(reference, tmp_path, run_dir):
+    """As the 300B model's `-Paddle` release."""
+    task = Task.write(tmp_path / "task", moe_num_shared_experts=0)
+    base = write_paddle_format(task.folder / "base", tmp_path / "paddle")
+    config = json.loads((base / "config.json").read_text())
+    del config["moe_num_shared_experts"]
+    (base / "config.json").write_text(json.dumps(config))
+    task.run(run_dir, f"model.path={base}")
+    reference.check_steps(task, run_dir)
+    assert json.loads((run_dir / "model/config.json").read_text())["moe_num_shared_experts"] == 0
 
 
 def test_a_loss_that_is_not_finite_is_named_and_neither_saved_nor_retried(dense, tmp_path, run_dir):
