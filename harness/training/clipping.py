@@ -24,10 +24,12 @@ class GlobalNormClip:
         self._max_norm, self._ranks, self._on_two_stages = max_norm, ranks, on_two_stages
         self._sharding_stage = sharding_stage
         self._norm: Any = None
+        self._optimizer: Any = None
 
     def attach(self, optimizer: Any) -> None:
         """After fleet has wrapped it."""
-        wrappers(optimizer)[-1]._grad_clip = self
+        self._optimizer = wrappers(optimizer)[-1]
+        self._optimizer._grad_clip = self
 
     def take_norm(self) -> float | None:
         """Of the last update, before clipping. None if there was no update since the last call."""
@@ -42,6 +44,10 @@ class GlobalNormClip:
         return copies * (2 if parameter.name in self._on_two_stages else 1)
 
     def __call__(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        # float16's loss scaler has found an overflow, and all ranks will skip this update. Clipping would spread NaN
+        # into the padding of sharded gradients, which nothing clears.
+        if self._optimizer._get_auxiliary_var("found_inf"):
+            return pairs
         gradients = [(parameter, gradient) for parameter, gradient in pairs if gradient is not None]
         with paddle.no_grad():
             total = paddle.zeros([], "float32")

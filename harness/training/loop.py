@@ -4,6 +4,7 @@ The library's Trainer drives it. It takes its micro-batches from the engine, and
 """
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,13 +84,20 @@ class Loop(ABC):
         self._evaluate_or_end()
 
     def _after_step(self) -> None:
-        session, step, grad_norm = self._session, self._last_step(), self._clip.take_norm()
+        session, step, grad_norm = self._session, self._last_step(), self._take_grad_norm()
         loss = session.end_step(step.loss_share, step.learning_rate, grad_norm, step.tokens)
         self._log(loss=loss, learning_rate=step.learning_rate, grad_norm=grad_norm or 0.0)
         if session.save_is_due:
             self._saver.save(session.step, self._write_checkpoint)
             session.resume_training()
         self._evaluate_or_end()
+
+    def _take_grad_norm(self) -> float | None:
+        """None if float16's gradients overflowed. The loss scaler has then skipped the update and lowered its scale."""
+        norm, trainer = self._clip.take_norm(), self._trainer
+        if norm is None and trainer.do_grad_scaling and trainer.scaler._scale.item() < 1:
+            return math.inf  # they overflow even without scaling, so the job would skip every step and then succeed
+        return norm
 
     def _evaluate_or_end(self) -> None:
         session = self._session

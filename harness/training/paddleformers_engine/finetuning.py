@@ -8,6 +8,7 @@ from typing import Any
 
 import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+from paddleformers.nn.moe import utils as moe_utils
 from paddleformers.trainer import set_seed
 
 from harness.checkpoints.folder import checkpoint_dir
@@ -37,6 +38,8 @@ class Finetuning(Loop):
         self._job = job
         paddle.set_device(job.shape.device)
         cpu_shims.install_experts()
+        # Without hybrid parallelism, the MoE layer reads this global variable, which the library never defines.
+        vars(moe_utils).setdefault("async_loader", None)
         arguments = make_arguments(settings.trainer_arguments(recipe, job.shape, job.prepared["total_steps"]))
         self._session = Session(job)
         ranks = self._session.ranks
@@ -96,9 +99,7 @@ class Finetuning(Loop):
         }
 
     def _before_training(self) -> None:
-        if self._session.step:
-            self._trainer.lr_scheduler.step(self._session.step)
-        else:
+        if not self._session.step:
             show_samples("before training", self._session, self._trainer, self._feeder)
 
     def _after_training(self) -> None:
@@ -110,6 +111,8 @@ class Finetuning(Loop):
             sequences = self._batches.sequences(session.step + 1)
             self._tokens = sum(sequence.length for sequence in sequences)
             self._reply_tokens = max(1, sum(sequence.reply_tokens for sequence in sequences))
+            # The Trainer's own count knows of no resume, and leaves out the steps that float16's loss scaler skips.
+            trainer.lr_scheduler.step(session.step)
             self._learning_rate = trainer.lr_scheduler.get_lr()
             # The Trainer and fleet average over micro-batches and replicas. This makes that a mean over tokens.
             self._loss.scale = len(sequences) / self._job.recipe.train.micro_batch_size / self._reply_tokens

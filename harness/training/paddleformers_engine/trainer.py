@@ -52,6 +52,18 @@ class HarnessTrainer(Trainer):
     def get_train_dataloader(self, dense_tensor_idx: Any = None) -> Iterable[MicroBatch]:
         return self._micro_batches
 
+    def _wrap_amp_model(self, args: Any, model: Any) -> None:
+        super()._wrap_amp_model(args, model)
+        # Fleet gives the loss scaler a method of its own in other layouts. The plain one misses float32 gradients.
+        if args.fp16 and args.amp_master_grad and "_unscale" not in vars(self.scaler):
+            self.scaler._unscale = self._unscale_float32_gradients
+
+    def _unscale_float32_gradients(self, optimizer: Any) -> None:
+        """Data-parallel ranks have averaged their gradients by now, so all find the same."""
+        gradients = [getattr(parameter, "main_grad", None) for parameter in self.model.parameters()]
+        present = [gradient for gradient in gradients if gradient is not None]
+        _, self.scaler._found_inf = paddle._C_ops.check_finite_and_unscale_(present, self.scaler._scale)
+
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self.use_criterion(self.criterion)
         return super()._inner_training_loop(*args, **kwargs)
