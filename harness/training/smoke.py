@@ -144,7 +144,8 @@ class SmokeTest:
         paddle.seed(0)
         model = paddle.nn.Sequential(paddle.nn.Embedding(64, 64), paddle.nn.Silu(), paddle.nn.Linear(64, 64))
         optimizer = paddle.optimizer.AdamW(0.01, parameters=model.parameters())
-        tokens, losses = paddle.arange(64).roll(dist.get_rank()), []
+        # Rolled on the host, because a P800 has `roll` only for float32.
+        tokens, losses = paddle.to_tensor(np.roll(np.arange(64, dtype="int64"), dist.get_rank())), []
         for _ in range(3):
             with paddle.amp.auto_cast(self._dtype != "float32", dtype=self._dtype.replace("float32", "float16")):
                 loss = paddle.nn.functional.cross_entropy(model(tokens), (tokens + 1) % 64)
