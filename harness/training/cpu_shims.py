@@ -1,11 +1,12 @@
 """What Paddle 3.3.1 lacks to run fleet's hybrid parallelism on CPU over gloo.
 
-`install()` patches a CPU-only build and leaves any other alone. Call it before any process group exists.
+`install()` patches Paddle only if the job runs on the CPU. Call it before any process group exists.
 """
 
 import contextlib
 import functools
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -191,13 +192,15 @@ def _combine(outputs: Any, weights: Any, rows: Any) -> Any:
     return (paddle.gather(outputs, rows.flatten()).reshape([*rows.shape, -1]) * weights.unsqueeze(-1)).sum(1)
 
 
-def _is_cpu_build() -> bool:
-    return not (paddle.is_compiled_with_xpu() or paddle.is_compiled_with_cuda())
+def _runs_on_cpu() -> bool:
+    """With `cluster.device: cpu`, the agent selects gloo even in a build for cards."""
+    for_cards = paddle.is_compiled_with_xpu() or paddle.is_compiled_with_cuda()
+    return not for_cards or os.environ.get("PADDLE_DISTRI_BACKEND") == "gloo"
 
 
 def install_experts() -> None:
     """The fused operators of paddleformers' MoE layer, which have no CPU kernels."""
-    if not _is_cpu_build():
+    if not _runs_on_cpu():
         return
     from paddleformers.nn.moe import moe_allgather_layer, moe_alltoall_layer, topk_gate
 
@@ -216,7 +219,7 @@ def install_experts() -> None:
 
 @functools.cache
 def install() -> None:
-    if not _is_cpu_build():
+    if not _runs_on_cpu():
         return
     _missing_collectives()
     _device_calls()
