@@ -9,7 +9,7 @@ import time
 from importlib import metadata
 from pathlib import Path
 
-from netprobe.files import write_atomically
+from netprobe.support.files import write_atomically
 from tests.rigs.commands import ROOT
 
 PAGE = ROOT / "docs/benchmarks.md"

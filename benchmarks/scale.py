@@ -12,10 +12,11 @@ import tempfile
 import time
 
 from benchmarks.targets import at_most
-from netprobe.control.wire import decode, frame
+from netprobe.control.wire import frame
 from netprobe.decide.verdict import Evidence, Judge
 from netprobe.records import Node
 from netprobe.settings import Settings
+from netprobe.support.decoding import decode
 from tests.preflight.simulation import make_nodes, simulate_probes
 from tests.rigs.pods import Pods
 

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from netprobe.errors import Exit, InputError, nearest_hint
-from netprobe.usage import Parser, exit_with
+from netprobe.support.errors import Exit, InputError, nearest_hint
+from netprobe.support.usage import Parser, exit_with
 
 
 def _init(flags: argparse.Namespace) -> None:

@@ -22,8 +22,8 @@ from harness.recipe.load import load_recipe
 from harness.recipe.schema import Recipe
 from harness.runfolder.metrics import Figures, read_metrics
 from harness.runfolder.paths import RunFolder
-from netprobe.errors import Exit, InputError
-from netprobe.terminal import show
+from netprobe.support.errors import Exit, InputError
+from netprobe.support.terminal import show
 
 DIFFERENT = 1
 """The exit code if the runs disagree, as for `diff`."""

@@ -13,12 +13,12 @@ from harness.job import Job, resolve_shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import read_state, refuse_another_run
-from netprobe.errors import Exit
 from netprobe.observe.node import Inventory
 from netprobe.place import Place
-from netprobe.redact import Redactor
 from netprobe.settings import Settings, with_changes
-from netprobe.terminal import show
+from netprobe.support.errors import Exit
+from netprobe.support.redact import Redactor
+from netprobe.support.terminal import show
 
 
 def dry_run(recipe: Recipe, nnodes: int, sysroot: Path | None) -> int:

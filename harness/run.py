@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness.agent.options import Options
 from netprobe.place import MAX_NODES
-from netprobe.usage import Parser, exit_with, split_command
+from netprobe.support.usage import Parser, exit_with, split_command
 
 
 def build_parser() -> Parser:

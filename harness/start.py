@@ -11,9 +11,9 @@ from harness.agent import farewell, hosting
 from harness.agent.options import Options
 from harness.recipe.document import Document
 from harness.recipe.load import assemble, node_count_of, place_of, validate
-from netprobe.errors import Exit, InputError
-from netprobe.redact import Redactor
-from netprobe.terminal import show
+from netprobe.support.errors import Exit, InputError
+from netprobe.support.redact import Redactor
+from netprobe.support.terminal import show
 
 
 def start(path: str | None, overrides: list[str], command: list[str], options: Options, dry: bool) -> int:

@@ -8,7 +8,7 @@ from harness.runfolder.metrics import read_metrics
 from harness.runfolder.paths import RunFolder, read_as
 from harness.runfolder.state import RunState, read_state
 from harness.runfolder.status import STATUS_VERSION, Status
-from netprobe.terminal import table
+from netprobe.support.terminal import table
 
 _SPEED_STEPS = 20
 

@@ -1,4 +1,4 @@
-from netprobe.usage import exit_with
+from netprobe.support.usage import exit_with
 
 
 def main(arguments: list[str]) -> int:

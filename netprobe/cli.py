@@ -17,7 +17,6 @@ from netprobe.control.endings import SessionEnded
 from netprobe.control.greeting import Credentials, Ending
 from netprobe.control.session import Session
 from netprobe.decide.verdict import Verdict
-from netprobe.errors import Exit, InputError, nearest_hint
 from netprobe.exports import values_of
 from netprobe.findings import CODES, exit_code
 from netprobe.observe.host import raise_soft_limits
@@ -28,8 +27,9 @@ from netprobe.probe.reservations import Reservations
 from netprobe.render import render_exports, render_findings, render_report, render_verdict
 from netprobe.report import unjoined_report
 from netprobe.settings import DEFAULT_JOIN_TIMEOUT_S, Settings, is_nic_name, with_changes
-from netprobe.terminal import show, wants_colour
-from netprobe.usage import Parser, split_command
+from netprobe.support.errors import Exit, InputError, nearest_hint
+from netprobe.support.terminal import show, wants_colour
+from netprobe.support.usage import Parser, split_command
 
 
 def build_parser() -> Parser:

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from netprobe.control.wire import ProtocolError
 from netprobe.decide.verdict import Assignment, Verdict
 from netprobe.observe.node import RAIL_VARIABLES, SOCKET_VARIABLES
 from netprobe.observe.visibility import visibility_exports
 from netprobe.records import Node
 from netprobe.settings import Settings
+from netprobe.support.decoding import ProtocolError
 
 _RDMA_SWITCHES = ("BKCL_USE_RDMA", "BKCL_ENABLE_XDR")
 

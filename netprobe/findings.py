@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from netprobe.errors import Exit
+from netprobe.support.errors import Exit
 
 Severity = Literal["info", "warning", "error"]
 

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 DEFAULT_MASTER_PORT = 8090
 MAX_NODES = 4096

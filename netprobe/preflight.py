@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from netprobe.control import endings
 from netprobe.control.endings import SessionEnded
 from netprobe.control.session import EXCHANGE_TIMEOUT_S, Session
-from netprobe.control.wire import ProtocolError
 from netprobe.decide.plan import ALL_PAIRS_UP_TO, common_rdma_program, plan_dials, plan_rdma_tests
 from netprobe.decide.rails import local_troubles
 from netprobe.decide.sockets import Quality
@@ -22,10 +21,11 @@ from netprobe.probe.rdma import RdmaPlan, run_rdma_tests
 from netprobe.probe.reservations import Reservations
 from netprobe.probe.tcp import DIAL_TIMEOUT_S, dial_all, node_tag
 from netprobe.records import Node, Path, RdmaTest, Target
-from netprobe.redact import Redactor
 from netprobe.report import Report, build_report, own_entry
 from netprobe.settings import Settings
-from netprobe.waiting import in_thread
+from netprobe.support.decoding import ProtocolError
+from netprobe.support.redact import Redactor
+from netprobe.support.waiting import in_thread
 
 STAGGER_S = 0.01
 """In a large job the nodes start dialling one after the other, since all of them dial node 0."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from netprobe.exports import Exports
 from netprobe.findings import Finding, name_nodes
 from netprobe.report import NodeEntry, Report
-from netprobe.terminal import paint, printable, table
+from netprobe.support.terminal import paint, printable, table
 
 MAX_TABLE_NODES = 16
 

@@ -11,8 +11,8 @@ from netprobe.decide.verdict import Judge, Verdict
 from netprobe.exports import Exports
 from netprobe.findings import Finding
 from netprobe.records import Card, Node, Path, RdmaPort
-from netprobe.redact import Redactor
 from netprobe.settings import Settings
+from netprobe.support.redact import Redactor
 
 REPORT_VERSION = 1
 DETAIL_UP_TO_NODES = 128

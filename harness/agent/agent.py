@@ -21,7 +21,6 @@ from harness.runfolder.state import Stage
 from netprobe.control.endings import SessionEnded
 from netprobe.control.greeting import Credentials, Ending
 from netprobe.control.session import Session
-from netprobe.errors import Exit, InputError
 from netprobe.findings import exit_code
 from netprobe.observe.node import Inventory
 from netprobe.preflight import Result, run_preflight
@@ -29,7 +28,8 @@ from netprobe.probe.reservations import Reservations
 from netprobe.records import Cards, Node
 from netprobe.render import render_findings, render_verdict
 from netprobe.report import Report, unjoined_report
-from netprobe.waiting import cancel, first_of, in_thread
+from netprobe.support.errors import Exit, InputError
+from netprobe.support.waiting import cancel, first_of, in_thread
 
 T = TypeVar("T")
 

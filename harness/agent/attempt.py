@@ -14,10 +14,10 @@ from harness.agent.memory import Memory
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import RankState, Vitals, first_cause
 from netprobe.control.session import Session
-from netprobe.control.wire import ProtocolError, decode
-from netprobe.errors import Exit
 from netprobe.records import Card
-from netprobe.waiting import cancel, first_of, in_thread
+from netprobe.support.decoding import ProtocolError, decode
+from netprobe.support.errors import Exit
+from netprobe.support.waiting import cancel, first_of, in_thread
 
 LOOK_S = 0.5
 ECHO_GRACE_S = 3.0

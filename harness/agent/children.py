@@ -16,9 +16,9 @@ import psutil
 
 from harness.events import PIPE_VARIABLE
 from netprobe.records import Card
-from netprobe.redact import Redactor
-from netprobe.terminal import printable
-from netprobe.waiting import cancel, first_of
+from netprobe.support.redact import Redactor
+from netprobe.support.terminal import printable
+from netprobe.support.waiting import cancel, first_of
 
 TAIL_LINES = 400
 KILL_TIMEOUT_S = 20.0

@@ -7,8 +7,8 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TextIO
 
-from netprobe.redact import Redactor
-from netprobe.terminal import discard, paint, printable, wants_colour
+from netprobe.support.redact import Redactor
+from netprobe.support.terminal import discard, paint, printable, wants_colour
 
 _REDRAW_S = 0.1
 _PIPE_LINE_S = 30.0

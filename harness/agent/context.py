@@ -17,7 +17,7 @@ from harness.runfolder.paths import RunFolder
 from harness.runfolder.status import STATUS_EVERY_S, STATUS_VERSION, WorkerStatus
 from harness.runfolder.writer import Writer
 from netprobe.place import Place
-from netprobe.redact import Redactor
+from netprobe.support.redact import Redactor
 
 
 class Context:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from netprobe.errors import InputError
 from netprobe.observe.node import RAIL_VARIABLES
 from netprobe.observe.visibility import VISIBILITY_VARIABLES, visibility_exports
 from netprobe.settings import with_changes
+from netprobe.support.errors import InputError
 
 XPU_DEFAULTS = {
     "BKCL_RDMA_FORCE_TREE": "1",

@@ -9,11 +9,11 @@ from pathlib import Path
 from harness.agent.context import Context
 from netprobe.control import endings
 from netprobe.control.greeting import Ending
-from netprobe.errors import Exit
 from netprobe.render import render_findings, render_report, render_verdict
 from netprobe.report import Report
-from netprobe.terminal import paint
-from netprobe.waiting import run_program
+from netprobe.support.errors import Exit
+from netprobe.support.terminal import paint
+from netprobe.support.waiting import run_program
 
 REPORT_TIMEOUT_S = 20.0
 _TERMINATION_LOG = Path("/dev/termination-log")

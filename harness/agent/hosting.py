@@ -14,14 +14,14 @@ from harness.agent.options import Options
 from harness.recipe.schema import Recipe
 from netprobe.control.greeting import Credentials
 from netprobe.control.session import Session
-from netprobe.errors import Exit
 from netprobe.observe.host import raise_soft_limits
 from netprobe.observe.node import Inventory
 from netprobe.observe.visibility import VISIBILITY_VARIABLES, visibility_exports
 from netprobe.place import Place
 from netprobe.probe.reservations import Reservations
 from netprobe.settings import Settings, with_changes
-from netprobe.terminal import show
+from netprobe.support.errors import Exit
+from netprobe.support.terminal import show
 
 
 async def run_node(recipe: Recipe, place: Place, options: Options) -> int:

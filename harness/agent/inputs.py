@@ -13,10 +13,10 @@ from harness.agent.environment import cards_per_process, visible_cards
 from harness.job import Shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.state import COMMAND_IDENTITY
-from netprobe.errors import InputError
 from netprobe.observe.host import paddle_version
 from netprobe.records import Cards
 from netprobe.settings import Settings
+from netprobe.support.errors import InputError
 
 
 def identity_of(recipe: Recipe) -> dict[str, str]:

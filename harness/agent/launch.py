@@ -21,7 +21,7 @@ from netprobe.exports import values_of
 from netprobe.observe.host import paddle_version
 from netprobe.preflight import Result
 from netprobe.settings import with_changes
-from netprobe.waiting import run_program
+from netprobe.support.waiting import run_program
 
 _REDIALS_SHOWN = 3
 

@@ -9,8 +9,8 @@ from harness.agent.children import Child, Children, Event, Listener
 from harness.agent.context import Context
 from harness.agent.progress import show_message
 from harness.job import Job
-from netprobe.errors import InputError
 from netprobe.settings import with_changes
+from netprobe.support.errors import InputError
 
 PREPARATION_TIMEOUT_S = 24 * 3600.0
 """A model of several hundred gigabytes may have to be downloaded."""

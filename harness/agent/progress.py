@@ -3,7 +3,7 @@
 from harness.agent.children import Child, Event
 from harness.agent.console import Console
 from harness.agent.context import Context
-from netprobe.terminal import printable
+from netprobe.support.terminal import printable
 
 
 def show_message(console: Console, event: Event) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
-from netprobe.waiting import NETWORK_ERRORS, cancel
+from netprobe.support.waiting import NETWORK_ERRORS, cancel
 
 KNOWN_PADDLES = ((2, 6), (3, 0), (3, 1), (3, 2), (3, 3))
 """Releases with these command numbers."""

@@ -18,7 +18,7 @@ from netprobe.control.session import Session
 from netprobe.findings import name_nodes
 from netprobe.preflight import Result
 from netprobe.probe.reservations import Reservations
-from netprobe.terminal import paint, table
+from netprobe.support.terminal import paint, table
 
 STAGE_DEADLINE_S = 180.0
 SLOW = 1 / 3

@@ -14,10 +14,10 @@ from harness.diagnosis.first_cause import cannot_succeed
 from harness.job import Job
 from harness.runfolder.state import RunState, Stage, read_state, refuse_another_run
 from netprobe.control.session import Session
-from netprobe.errors import InputError
-from netprobe.files import write_atomically
 from netprobe.preflight import Result
-from netprobe.waiting import in_thread
+from netprobe.support.errors import InputError
+from netprobe.support.files import write_atomically
+from netprobe.support.waiting import in_thread
 
 
 @dataclass(frozen=True)

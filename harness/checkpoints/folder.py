@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.job import Job
-from netprobe.errors import InputError
-from netprobe.files import write_json
+from netprobe.support.errors import InputError
+from netprobe.support.files import write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"

@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.checkpoints.folder import DamagedError, Manifest, checkpoint_dir, layout_of, partial_steps, saved_steps
 from harness.job import Job
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 Survey = dict[str, Any]
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from harness import events
-from netprobe.errors import InputError
-from netprobe.files import write_json
+from netprobe.support.errors import InputError
+from netprobe.support.files import write_json
 
 _POLL_S = 0.05
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from harness.data.json_records import read_json
 from harness.data.records import BadRecord, as_text, describe, list_names, parse_all
 from harness.data.text import TextFile
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 Message = dict[str, Any]
 _ROLES = {

@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.data.records import BadRecord, Record
 from harness.data.text import BLOCK_BYTES, MAX_RECORD_BYTES, TextFile
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 _COMMENT_MARKS = ("#", "//", "/*")
 _SPACE = re.compile(r"[\s\ufeff]*")

@@ -12,7 +12,7 @@ from harness.data.records import BadRecord, Record, as_text, describe, list_name
 from harness.data.tables import read_rows, without_empty_end
 from harness.data.text import TextFile
 from harness.recipe.data import Columns
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 _PAIRS = (
     ("text_a", "text_b"),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 MAX_FAULTS = 10
 Parsed = TypeVar("Parsed")

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 CACHE_VERSION = 1
 MARK = 1 << 31

@@ -12,7 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from harness.data.conversations import Conversation, Message
 from harness.data.records import BadRecord
 from harness.data.vocabulary import named_tokens, tokenizer_settings
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 _PROBE = "probe7391"
 

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, cast
 
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 MAX_RECORD_BYTES = 64 << 20
 BLOCK_BYTES = 1 << 18

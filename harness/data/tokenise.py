@@ -18,7 +18,7 @@ from harness.data.store import MARK
 from harness.data.text import TextFile, open_text
 from harness.data.wordpiece import WordPiece
 from harness.recipe.data import Data
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 CHUNK_RECORDS = 2000
 CHUNK_CHARACTERS = 1 << 19

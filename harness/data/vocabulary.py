@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from harness.models.config import read_json_object
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 _NAMED_TOKENS = ("bos", "eos", "unk", "pad", "cls", "sep", "mask")
 _LOOKS_SPECIAL = re.compile(r"<\|[^|]+\|>|<mask:\d+>")

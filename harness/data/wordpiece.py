@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from harness.data.vocabulary import named_tokens, tokenizer_settings
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 # PaddleNLP, unlike transformers, makes a word of each of these: ￥5 is two words.
 _SYMBOL = r"[\p{S}²º〇µØŋƱ]"

@@ -12,8 +12,8 @@ from harness.deploy.storage import RECIPE_FILE, plan_storage
 from harness.deploy.target import checked_shape, digest, object_name, warn
 from harness.deploy.yaml_text import to_yaml
 from harness.recipe.load import load_recipe
-from netprobe.errors import Exit, InputError
-from netprobe.redact import Redactor
+from netprobe.support.errors import Exit, InputError
+from netprobe.support.redact import Redactor
 
 MAX_APPLIED_BYTES = 250 * 2**10
 

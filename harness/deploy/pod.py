@@ -8,8 +8,8 @@ from harness.deploy.storage import RECIPE_FILE, RECIPE_FOLDER, Storage
 from harness.deploy.target import seconds_to_stop
 from harness.job import Shape
 from harness.recipe.schema import Recipe
-from netprobe.errors import InputError
 from netprobe.observe.visibility import GRANTED_VARIABLE
+from netprobe.support.errors import InputError
 
 CONTAINER = "harness"
 DEFAULT_TOKEN_SECRET = "fleet-harness"

@@ -11,7 +11,7 @@ import jinja2
 from harness.deploy.target import checked_shape, data_paths, object_name, seconds_to_stop, warn
 from harness.recipe.load import load_recipe
 from harness.recipe.schema import Recipe
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 DEFAULT_REQUEUES = 10
 _SIGNAL_EARLY_S = 60

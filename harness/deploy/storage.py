@@ -9,7 +9,7 @@ from typing import Any
 from harness.deploy.target import data_paths
 from harness.recipe.kubernetes import Volume
 from harness.recipe.schema import Recipe
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 RECIPE_FOLDER = "/etc/fleet-harness"
 RECIPE_FILE = "recipe.yaml"

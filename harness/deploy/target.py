@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from harness import planning
 from harness.job import Shape, resolve_shape
 from harness.recipe.schema import Recipe
-from netprobe.errors import InputError
 from netprobe.records import Card, Cards
-from netprobe.redact import Redactor
-from netprobe.terminal import printable, show
+from netprobe.support.errors import InputError
+from netprobe.support.redact import Redactor
+from netprobe.support.terminal import printable, show
 
 FAREWELL_S = 60
 """What an agent may need after `recovery.stop_timeout`, to kill what is left and write its report."""

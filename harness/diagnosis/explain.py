@@ -13,11 +13,11 @@ from harness.diagnosis.failure import FAILURE_VERSION, Failure, render_failure
 from harness.diagnosis.signatures import STORE_NOT_LISTENING
 from harness.runfolder.paths import RunFolder, read_as
 from harness.runfolder.state import read_state
-from netprobe.errors import InputError
-from netprobe.redact import Redactor
 from netprobe.render import render_findings
 from netprobe.report import REPORT_VERSION, Report
-from netprobe.terminal import printable
+from netprobe.support.errors import InputError
+from netprobe.support.redact import Redactor
+from netprobe.support.terminal import printable
 
 _TAIL_BYTES = 2**20
 _TAIL_LINES = 2000

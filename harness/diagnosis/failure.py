@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from netprobe.terminal import paint, printable
+from netprobe.support.terminal import paint, printable
 
 FAILURE_VERSION = 1
 CODES = (

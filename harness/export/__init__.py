@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from harness.checkpoints.folder import DamagedError, Manifest, checkpoint_dir, saved_steps
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 
 def export(run_dir: Path, out_dir: Path, step: int | None = None, base: Path | None = None) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from harness.export.pieces import PieceReader
 from harness.export.source import SourceModel, part_names
 from harness.export.tensor_files import Array, PendingTensor, write_tensors
-from netprobe.files import write_json
+from netprobe.support.files import write_json
 
 
 def adapter_names(weight_name: str) -> tuple[str, str]:

@@ -15,8 +15,8 @@ from harness.export.adapter import adapter_names, write_adapter
 from harness.export.pieces import PieceReader
 from harness.export.source import INDEX, SourceModel
 from harness.export.tensor_files import TAGS, Array, PendingTensor, StoredTensor, write_tensors
-from netprobe.errors import InputError
-from netprobe.files import write_atomically, write_json
+from netprobe.support.errors import InputError
+from netprobe.support.files import write_atomically, write_json
 
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS_PREFIX = "weights-"

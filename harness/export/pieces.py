@@ -11,7 +11,7 @@ import numpy as np
 
 from harness.checkpoints.folder import DamagedError, Manifest, SavedFile
 from harness.export.tensor_files import Array, PendingTensor, StoredTensor, numpy_type, read_header, write_tensors
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 WEIGHT = "weight"
 """The slot of a parameter itself. The others are its optimizer state."""

@@ -19,7 +19,7 @@ import numpy as np
 from harness.checkpoints.folder import DamagedError
 from harness.export.tensor_files import Array, StoredTensor, read_header
 from harness.models.config import assumed_shared_experts
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 INDEX = "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from harness.models.weight_names import weight_names
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 Engine = Literal["paddleformers", "paddlenlp"]
 _ENGINES: dict[str, Engine] = {"ernie4_5": "paddleformers", "ernie4_5_moe": "paddleformers", "ernie": "paddlenlp"}

@@ -16,8 +16,8 @@ from harness.data.cache import take_turns
 from harness.models.config import read_shape
 from harness.models.folder import check_weights
 from harness.recipe.training import Model
-from netprobe.errors import InputError
-from netprobe.files import write_json
+from netprobe.support.errors import InputError
+from netprobe.support.files import write_json
 
 DOWNLOAD_TIMEOUT_S = 24 * 3600
 REPORT_EVERY_S = 30

@@ -19,7 +19,7 @@ from harness.recipe.schema import Recipe
 from harness.recipe.training import Model
 from harness.training.paddleformers_engine.limits import check as check_chat_model
 from harness.training.paddlenlp_engine.settings import check as check_classifier
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 
 def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool = True) -> list[str]:

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.version import InvalidVersion, Version
 
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 XPU_INDEX = "https://www.paddlepaddle.org.cn/packages/stable/xpu-p800/"
 XPU_PADDLE = "paddlepaddle-xpu==3.3.0"

@@ -6,7 +6,7 @@ from math import log
 from harness.job import Shape, data_parallel, replicas
 from harness.models.config import ModelShape
 from harness.recipe.training import Parallel, Train
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 SUGGESTIONS = 4
 

@@ -4,9 +4,9 @@ import sys
 
 from harness import events
 from harness.job import Job
-from netprobe.errors import Exit, InputError
-from netprobe.terminal import show
-from netprobe.usage import Parser, exit_with
+from netprobe.support.errors import Exit, InputError
+from netprobe.support.terminal import show
+from netprobe.support.usage import Parser, exit_with
 
 
 def main(arguments: list[str]) -> int:

@@ -23,8 +23,8 @@ from harness.planning.memory import sequence_limit
 from harness.prepare.remarks import skipped_records
 from harness.recipe.data import DataFile
 from harness.recipe.schema import Recipe
-from netprobe.errors import InputError
-from netprobe.version import VERSION
+from netprobe.support.errors import InputError
+from netprobe.support.version import VERSION
 
 # How long to wait for another node that tokenises the same file, before doing it too.
 PATIENCE_S = 3600

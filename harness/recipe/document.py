@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from harness.recipe.fields import Scalar
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32

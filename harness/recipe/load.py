@@ -11,8 +11,8 @@ from harness.recipe.document import Document, read_document
 from harness.recipe.fields import Section
 from harness.recipe.mistakes import describe, sections_in
 from harness.recipe.schema import Recipe
-from netprobe.errors import InputError
 from netprobe.place import Given, Hints, Place, find_place
+from netprobe.support.errors import InputError
 
 
 def load_recipe(path: Path | str | None, overrides: Iterable[str] = (), command: Sequence[str] = ()) -> Recipe:

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from harness.recipe.document import Document, KeyPath
 from harness.recipe.fields import Section
 from harness.recipe.schema import Recipe
-from netprobe.errors import nearest_hint
+from netprobe.support.errors import nearest_hint
 
 _PLAIN_WORDS = {
     "model_type": "should be a section of `key: value` lines",

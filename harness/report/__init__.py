@@ -12,12 +12,12 @@ from harness.report import layout, network, timeline
 from harness.report.sources import Run, read_run
 from harness.report.verdict import headline_figures, verdict_of
 from harness.runfolder.paths import RunFolder
-from netprobe.errors import InputError
-from netprobe.files import write_atomically
 from netprobe.findings import name_nodes
-from netprobe.redact import Redactor
-from netprobe.terminal import printable
-from netprobe.version import VERSION
+from netprobe.support.errors import InputError
+from netprobe.support.files import write_atomically
+from netprobe.support.redact import Redactor
+from netprobe.support.terminal import printable
+from netprobe.support.version import VERSION
 
 
 def write_report(run_dir: str | Path) -> Path:

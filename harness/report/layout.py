@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.report.sources import Run
-from netprobe.redact import Redactor
+from netprobe.support.redact import Redactor
 
 MAX_NODES_SHOWN = 128
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from netprobe.findings import name_nodes
-from netprobe.redact import Redactor
 from netprobe.report import NicEntry, NodeEntry, PathEntry, Report
+from netprobe.support.redact import Redactor
 
 K = TypeVar("K", bound=Hashable)
 

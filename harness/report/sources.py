@@ -10,9 +10,9 @@ from harness.runfolder.metrics import Figures, read_metrics
 from harness.runfolder.paths import RunFolder, read_as, read_lines
 from harness.runfolder.state import STATE_VERSION, RunState
 from harness.runfolder.status import SILENT_AFTER_S, STATUS_VERSION, Status
-from netprobe.control.wire import ProtocolError, decode
-from netprobe.errors import InputError
 from netprobe.report import REPORT_VERSION, Report
+from netprobe.support.decoding import ProtocolError, decode
+from netprobe.support.errors import InputError
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from harness.report.sources import Event, Run
 from harness.report.timeline import History, clock, duration
 from harness.runfolder.status import Status
-from netprobe.errors import Exit
 from netprobe.findings import Finding, name_nodes
+from netprobe.support.errors import Exit
 
 
 @dataclass(frozen=True)

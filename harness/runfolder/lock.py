@@ -8,8 +8,8 @@ import time
 from typing import BinaryIO
 
 from harness.runfolder.paths import RunFolder
-from netprobe.errors import InputError
 from netprobe.observe.sysfs import read
+from netprobe.support.errors import InputError
 
 DEAD_HOLDER_S = 120.0
 """NFS keeps a dead machine's locks until its lease ends, 90 s by default."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from netprobe.control.wire import ProtocolError, decode
-from netprobe.errors import InputError
+from netprobe.support.decoding import ProtocolError, decode
+from netprobe.support.errors import InputError
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from harness.runfolder.paths import RunFolder, read_as
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 Stage = Literal["running", "finished", "failed", "stopped"]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.runfolder.paths import RunFolder, read_lines
-from netprobe.files import write_atomically, write_json
-from netprobe.waiting import first_of
+from netprobe.support.files import write_atomically, write_json
+from netprobe.support.waiting import first_of
 
 FLUSH_TIMEOUT_S = 60.0
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from harness.starter.shipped import make_missing_model
-from netprobe.errors import Exit
-from netprobe.usage import Parser, exit_with
+from netprobe.support.errors import Exit
+from netprobe.support.usage import Parser, exit_with
 
 
 def main(arguments: list[str]) -> int:

@@ -11,7 +11,7 @@ from harness.recipe.data import Data
 from harness.recipe.load import load_recipe
 from harness.starter.tiny_encoder import write_tiny_encoder
 from harness.starter.tiny_model import write_tiny_model
-from netprobe.errors import InputError, nearest_hint
+from netprobe.support.errors import InputError, nearest_hint
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
 

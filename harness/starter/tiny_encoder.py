@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.starter.weights import Shapes, write_random_weights
-from netprobe.files import write_json
+from netprobe.support.files import write_json
 
 _SPECIAL_TOKENS = ["[PAD]", "[CLS]", "[SEP]", "[MASK]", "[UNK]"]
 _CONFIG = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.starter.tiny_tokenizer import write_tokenizer
 from harness.starter.weights import Shapes, write_random_weights
-from netprobe.files import write_json
+from netprobe.support.files import write_json
 
 _DENSE = {
     "architectures": ["Ernie4_5ForCausalLM"],

@@ -10,7 +10,7 @@ from harness.events import emit
 from harness.job import Job
 from harness.training import card_test, stopping
 from harness.training.failure import TrainingFailure
-from netprobe.errors import Exit, InputError
+from netprobe.support.errors import Exit, InputError
 
 
 def run(job: Job) -> Exit:

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.job import Shape, dtype_of, replicas
 from harness.recipe.schema import Recipe
-from netprobe.errors import InputError, nearest_hint
+from netprobe.support.errors import InputError, nearest_hint
 
 RECIPE_KEYS = {
     "output_dir": "output_dir",

@@ -17,7 +17,7 @@ from paddle.distributed import fleet
 from harness.events import emit
 from harness.job import Job, dtype_of
 from harness.training import cpu_shims
-from netprobe.errors import Exit
+from netprobe.support.errors import Exit
 
 _REPEATS = 3
 _ELEMENTS = {"cpu": 2**19, "xpu": 2**24}

@@ -9,9 +9,9 @@ from typing import Any
 
 from netprobe.control.greeting import GREETING_TIMEOUT_S, Credentials, Greeted, Hello, greet, new_nonce
 from netprobe.control.link import small_segment_socket
-from netprobe.control.wire import ProtocolError
 from netprobe.place import Place
-from netprobe.waiting import NETWORK_ERRORS, in_thread
+from netprobe.support.decoding import ProtocolError
+from netprobe.support.waiting import NETWORK_ERRORS, in_thread
 
 RESOLVE_TIMEOUT_S = 10.0
 CONNECT_TIMEOUT_S = 2.0

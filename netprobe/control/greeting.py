@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from netprobe.control.wire import MAX_GREETING_BYTES, ProtocolError, decode, frame, read_frame
-from netprobe.errors import Exit
+from netprobe.control.wire import MAX_GREETING_BYTES, frame, read_frame
 from netprobe.findings import Finding
 from netprobe.place import MAX_NODES
+from netprobe.support.decoding import ProtocolError, decode
+from netprobe.support.errors import Exit
 
 PROTOCOL = 2
 GREETING_TIMEOUT_S = 10.0

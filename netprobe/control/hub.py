@@ -11,10 +11,11 @@ from typing import Any
 from netprobe.control import endings
 from netprobe.control.greeting import GREETING_TIMEOUT_S, Answer, Credentials, Ending, Hello, challenge
 from netprobe.control.link import BEAT_S, Link, small_segment_socket
-from netprobe.control.wire import Message, ProtocolError, decode, frame
-from netprobe.errors import Exit
+from netprobe.control.wire import Message, frame
 from netprobe.place import Place
-from netprobe.waiting import NETWORK_ERRORS, cancel
+from netprobe.support.decoding import ProtocolError, decode
+from netprobe.support.errors import Exit
+from netprobe.support.waiting import NETWORK_ERRORS, cancel
 
 LINGER_S = 8.0
 """How long a failed join waits for one more node, to tell it why."""

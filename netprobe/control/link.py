@@ -7,8 +7,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from netprobe.control.wire import Message, ProtocolError, decode, frame, read_frame
-from netprobe.waiting import NETWORK_ERRORS
+from netprobe.control.wire import Message, frame, read_frame
+from netprobe.support.decoding import ProtocolError, decode
+from netprobe.support.waiting import NETWORK_ERRORS
 
 BEAT_S = 1.0
 # Silence is counted in our own beats, so that a node that was itself paused does not blame its peers.

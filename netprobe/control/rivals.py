@@ -10,9 +10,9 @@ from netprobe.control import dialer, endings
 from netprobe.control.dialer import NotReached
 from netprobe.control.greeting import Answer, Credentials, Ending, Hello
 from netprobe.control.link import BEAT_S
-from netprobe.observe.ports import port_holder
 from netprobe.place import Place
-from netprobe.waiting import in_thread
+from netprobe.support.ports import port_holder
+from netprobe.support.waiting import in_thread
 
 
 async def explain_busy_port(place: Place, hello: Hello, credentials: Credentials, error: OSError) -> Ending:

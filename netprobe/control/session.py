@@ -16,11 +16,12 @@ from netprobe.control.endings import SessionEnded
 from netprobe.control.greeting import PROTOCOL, Credentials, Ending, Hello, new_nonce
 from netprobe.control.hub import FAREWELL_S, LINGER_S, Hub, listen
 from netprobe.control.link import BEAT_S, Link
-from netprobe.control.wire import Message, ProtocolError, decode
-from netprobe.errors import Exit
+from netprobe.control.wire import Message
 from netprobe.findings import name_nodes
 from netprobe.place import Place
-from netprobe.waiting import cancel, first_of, in_thread
+from netprobe.support.decoding import ProtocolError, decode
+from netprobe.support.errors import Exit
+from netprobe.support.waiting import cancel, first_of, in_thread
 
 Offer = TypeVar("Offer")
 Reply = TypeVar("Reply")

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from netprobe.observe.sysfs import captured_or_live, read
 from netprobe.records import Host
-from netprobe.version import VERSION
-from netprobe.waiting import NETWORK_ERRORS, in_thread
+from netprobe.support.version import VERSION
+from netprobe.support.waiting import NETWORK_ERRORS, in_thread
 
 HOSTNAME_TIMEOUT_S = 1.0
 RDMA_PROGRAMS = ("ibv_rc_pingpong", "ib_write_bw")

@@ -16,7 +16,7 @@ from netprobe.observe.xpu_smi import SmiOutput, run_xpu_smi
 from netprobe.place import Place
 from netprobe.records import Cards, Node, Wishes
 from netprobe.settings import Settings
-from netprobe.waiting import in_thread
+from netprobe.support.waiting import in_thread
 
 SOCKET_VARIABLES = ("BKCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 RAIL_VARIABLES = ("BKCL_FORCE_RDMA_NICS_ORDER", "BKCL_RDMA_NICS")

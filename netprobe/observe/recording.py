@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from netprobe.control.wire import ProtocolError, decode
-from netprobe.errors import InputError
-from netprobe.files import write_json
 from netprobe.observe.sysfs import read
 from netprobe.observe.xpu_smi import CARD_LIST, SmiOutput
 from netprobe.records import Nic
+from netprobe.support.decoding import ProtocolError, decode
+from netprobe.support.errors import InputError
+from netprobe.support.files import write_json
 
 RECORDING_VERSION = 1
 _INDEX = "recording.json"

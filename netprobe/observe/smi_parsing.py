@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass, field
 
 from netprobe.observe.xpu_smi import CARD_LIST, DETAILS, LINKS, TOPOLOGY, SmiOutput
-from netprobe.terminal import printable
+from netprobe.support.terminal import printable
 
 _DISTANCES = {"PIX": 0, "PXB": 1, "PHB": 2, "NODE": 3, "SYS": 4}
 _CARD_LABEL = re.compile(r"(?:XPU|OAM)([0-9]{1,4})")

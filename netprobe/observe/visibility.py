@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 VISIBILITY_VARIABLES = ("XPULINK_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 """In the order in which Paddle's launcher reads them."""

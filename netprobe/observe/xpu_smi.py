@@ -4,7 +4,7 @@ import asyncio
 import shutil
 from dataclasses import dataclass, field
 
-from netprobe.waiting import cancel, run_program
+from netprobe.support.waiting import cancel, run_program
 
 TIMEOUT_S = 10.0
 TOPOLOGY_TIMEOUT_S = 30.0

@@ -7,10 +7,10 @@ import socket
 from collections.abc import Iterable
 from pathlib import Path
 
-from netprobe.observe.ports import port_holder
 from netprobe.observe.sysfs import read
 from netprobe.probe.reservations import Reservations
 from netprobe.probe.tcp import Responder
+from netprobe.support.ports import port_holder
 
 STORE_CANDIDATES = 2
 _SEARCH_WIDTH = 100

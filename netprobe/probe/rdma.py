@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from netprobe.observe.host import RDMA_PROGRAMS
 from netprobe.records import Node, RdmaPort, RdmaTest, Target
-from netprobe.waiting import cancel, run_program
+from netprobe.support.waiting import cancel, run_program
 
 TIMEOUT_S = 8.0
 _FAIR_CHANCE_S = 3.0

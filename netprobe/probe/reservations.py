@@ -5,7 +5,7 @@ import errno
 import socket
 from collections.abc import Collection
 
-from netprobe.observe.ports import reservation_name
+from netprobe.support.ports import reservation_name
 
 _KERNEL_CHOICES = 8
 

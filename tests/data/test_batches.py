@@ -10,7 +10,7 @@ from harness.data.batches import NO_LOSS, EvaluationBatches, Sequence, TrainingB
 from harness.data.chat import ChatTokenizer
 from harness.data.packing import pack
 from harness.data.store import MARK
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 from tests.data.rig import chat, epoch, prepared_job, write_records
 
 RECORDS = [chat("?" * (number % 17), str(number)) for number in range(50)]

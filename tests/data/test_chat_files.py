@@ -11,7 +11,7 @@ from harness.data import json_records, text
 from harness.data.conversations import Conversation, parse_conversation, read_conversations
 from harness.data.records import BadRecord
 from harness.data.text import open_text
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 from tests.data.rig import chat, json_lines
 
 PAIRS = [("中国的首都是哪里？", "北京。😀"), ('Say "hi"\non two lines', "hi\u2028there"), ("Café?", "Oui.")]

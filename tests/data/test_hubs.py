@@ -13,7 +13,7 @@ import pytest
 from harness.job import Shape
 from harness.models import hub
 from harness.recipe.training import Model
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 from tests.data.rig import chat, events, make_job, run_preparation, write_records
 from tests.rigs.commands import free_port
 

@@ -9,7 +9,7 @@ from harness.data.batches import NO_LOSS, TrainingBatches, collate_classificatio
 from harness.data.labelled import read_labelled
 from harness.data.text import open_text
 from harness.recipe.data import Columns
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 from tests.data.rig import epoch, json_lines, prepared_job
 
 ROWS = [("Good, really", "1"), ("很糟糕的酒店", "0"), ('"No" he said', "0"), ('"half a quote', "1")]

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.starter.tiny_model import write_tiny_model
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 from tests.data.rig import chat, epoch, events, make_job, prepared_job, run_preparation, write_records
 
 RECORDS = [chat(f"question {number}", "answer", "again", "好") for number in range(40)]

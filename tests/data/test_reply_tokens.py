@@ -15,7 +15,7 @@ from harness.data.conversations import parse_conversation
 from harness.data.records import BadRecord
 from harness.starter.tiny_model import write_tiny_model
 from harness.starter.tiny_tokenizer import CHAT_TEMPLATE
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 from tests.data.rig import chat
 
 pytestmark = pytest.mark.xdist_group("reply-tokens")

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from harness.deploy import slurm_script
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 FAKES = {
     "srun": 'printf "%s\\0" "$@" > "$RECORD/srun"; [ -z "$LATE" ] || kill -USR1 $PPID; sleep 0.1; exit "$CODE"',

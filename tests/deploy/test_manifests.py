@@ -14,7 +14,7 @@ from harness.deploy.target import object_name
 from harness.recipe.kubernetes import Kubernetes
 from harness.recipe.load import load_recipe
 from harness.recipe.slurm import Slurm
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 from tests.deploy.programs import generate
 from tests.rigs.commands import ROOT
 

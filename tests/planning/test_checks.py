@@ -15,7 +15,7 @@ from harness.recipe.load import load_recipe
 from harness.recipe.training import Parallel
 from harness.starter.tiny_encoder import write_tiny_encoder
 from harness.starter.tiny_model import write_tiny_model
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 from tests.data.rig import chat, write_recipe, write_records
 from tests.rigs.commands import ROOT
 

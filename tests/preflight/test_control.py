@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from netprobe.control.endings import SessionEnded
 from netprobe.control.greeting import PROTOCOL, Credentials
 from netprobe.control.session import Session
-from netprobe.control.wire import MAX_MESSAGE_BYTES, ProtocolError, decode, frame
+from netprobe.control.wire import MAX_MESSAGE_BYTES, frame
 from netprobe.decide.verdict import Assignment, Verdict
 from netprobe.exports import exports_for
 from netprobe.place import Place
 from netprobe.records import Node, Target
 from netprobe.settings import Settings
+from netprobe.support.decoding import ProtocolError, decode
 from tests.agent.store import Middlebox
 from tests.preflight.simulation import make_nodes
 from tests.rigs.commands import free_port

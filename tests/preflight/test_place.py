@@ -1,8 +1,8 @@
 import pytest
 
-from netprobe.errors import InputError
 from netprobe.launcher import place_hints
 from netprobe.place import Given, Place, find_place
+from netprobe.support.errors import InputError
 
 
 def env(text):

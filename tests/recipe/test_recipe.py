@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from harness.recipe.load import load_recipe
 from harness.recipe.mistakes import all_keys
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 from tests.rigs.commands import run_module
 
 RECIPE = """\

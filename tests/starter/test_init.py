@@ -2,7 +2,7 @@ import pytest
 
 from harness.recipe.load import load_recipe
 from harness.starter import init, names
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 from tests.rigs.commands import ROOT, run_module
 
 

@@ -9,7 +9,7 @@ from harness.job import Shape
 from harness.models.config import published_shape
 from harness.planning import memory
 from harness.recipe.load import load_recipe
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 from tests.rigs import card
 from tests.rigs.commands import ROOT, run_module
 from tests.rigs.p800_host import P800Host

@@ -16,7 +16,7 @@ from harness.export import export
 from harness.export.pieces import WEIGHT, PendingPiece, Piece, PieceReader, Split, write_pieces
 from harness.export.source import SourceModel
 from harness.starter.tiny_model import write_tiny_model
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 from tests.training.formats import write_paddle_format
 
 

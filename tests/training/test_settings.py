@@ -14,7 +14,7 @@ from harness.models.config import published_shape
 from harness.recipe.load import load_recipe
 from harness.recipe.schema import Recipe
 from harness.training.paddleformers_engine import limits, settings
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 from tests.rigs.commands import ROOT, clean_env
 
 P800_RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("ernie45-*.yaml"))

@@ -5,7 +5,7 @@ from typing import Any
 from harness.job import Shape, data_parallel
 from harness.recipe.schema import Recipe
 from harness.training.arguments import RECIPE_KEYS, common_problems
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 _OWN_CHECKPOINTS = "the harness saves and resumes; see train.save_steps and train.keep_checkpoints"
 _OWN_BATCHES = "the harness makes the batches; see the data section"

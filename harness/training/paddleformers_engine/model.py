@@ -18,7 +18,7 @@ from harness.recipe.training import Lora
 from harness.training.paddleformers_engine.limits import is_moe
 from harness.training.ranks import Ranks
 from harness.training.state import Weight, assign
-from netprobe.errors import InputError, nearest_hint
+from netprobe.support.errors import InputError, nearest_hint
 
 
 class RotaryEmbedding(dense.Ernie4_5RotaryEmbedding):

@@ -7,7 +7,7 @@ from pathlib import Path
 import paddle
 from paddlenlp.transformers import ErnieModel, ErnieTokenizer
 
-from netprobe.errors import nearest_hint
+from netprobe.support.errors import nearest_hint
 
 
 def main(name: str, folder: Path) -> None:

@@ -15,7 +15,7 @@ from harness.export.model_folder import WEIGHTS_PREFIX
 from harness.export.pieces import PieceReader
 from harness.export.tensor_files import Array, PendingTensor, write_tensors
 from harness.training.paddlenlp_engine.names import is_transposed, transformers_name
-from netprobe.files import write_atomically, write_json
+from netprobe.support.files import write_atomically, write_json
 
 Format = Literal["pdparams", "safetensors", "transformers"]
 

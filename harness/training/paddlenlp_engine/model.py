@@ -18,7 +18,7 @@ from harness.models.config import read_config, read_shape
 from harness.models.folder import weight_files
 from harness.training.paddlenlp_engine.export import Description, Format
 from harness.training.paddlenlp_engine.names import is_transposed, transformers_name
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 _TOKENIZER_FILES = ("vocab.txt", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 # What describes the model that came in, and not the one that goes out.

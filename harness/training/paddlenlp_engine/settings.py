@@ -7,7 +7,7 @@ from harness.job import Shape
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Train
 from harness.training.arguments import RECIPE_KEYS, common_arguments, common_problems
-from netprobe.errors import InputError
+from netprobe.support.errors import InputError
 
 _OWN_KEYS = RECIPE_KEYS | {
     "learning_rate": "train.learning_rate",

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from netprobe.errors import Exit, InputError, nearest_hint
-from netprobe.redact import Redactor
-from netprobe.terminal import discard, show
-from netprobe.version import VERSION
+from netprobe.support.errors import Exit, InputError, nearest_hint
+from netprobe.support.redact import Redactor
+from netprobe.support.terminal import discard, show
+from netprobe.support.version import VERSION
 
 
 class Parser(argparse.ArgumentParser):

@@ -1,0 +1,1 @@
+"""Small tools that both packages use: errors, files, the terminal, secrets and waiting."""
