@@ -14,8 +14,8 @@ import time
 from benchmarks.targets import at_most
 from netprobe.control.wire import frame
 from netprobe.decide.verdict import Evidence, Judge
-from netprobe.records import Node
-from netprobe.settings import Settings
+from netprobe.records.inventory import Node
+from netprobe.records.settings import Settings
 from netprobe.support.decoding import decode
 from tests.preflight.simulation import make_nodes, simulate_probes
 from tests.rigs.pods import Pods

@@ -13,9 +13,9 @@ from harness.job import Job, resolve_shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import read_state, refuse_another_run
+from netprobe.control.place import Place
 from netprobe.observe.node import Inventory
-from netprobe.place import Place
-from netprobe.settings import Settings, with_changes
+from netprobe.records.settings import Settings, with_changes
 from netprobe.support.errors import Exit
 from netprobe.support.redact import Redactor
 from netprobe.support.terminal import show

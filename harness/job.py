@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Parallel
-from netprobe.records import Cards
+from netprobe.records.inventory import Cards
 
 P800_CARDS_PER_NODE = 8
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from harness.agent.options import Options
-from netprobe.place import MAX_NODES
+from netprobe.control.place import MAX_NODES
 from netprobe.support.usage import Parser, exit_with, split_command
 
 

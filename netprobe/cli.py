@@ -13,20 +13,20 @@ import sys
 from pathlib import Path
 
 from netprobe import launcher
-from netprobe.control.endings import SessionEnded
 from netprobe.control.greeting import Credentials, Ending
+from netprobe.control.place import Place, find_place
 from netprobe.control.session import Session
+from netprobe.control.session_errors import SessionEnded
 from netprobe.decide.verdict import Verdict
 from netprobe.exports import values_of
-from netprobe.findings import CODES, exit_code
 from netprobe.observe.host import raise_soft_limits
 from netprobe.observe.node import Inventory
-from netprobe.place import Place, find_place
 from netprobe.preflight import Result, run_preflight
 from netprobe.probe.reservations import Reservations
+from netprobe.records.findings import CODES, exit_code
+from netprobe.records.settings import DEFAULT_JOIN_TIMEOUT_S, Settings, is_nic_name, with_changes
 from netprobe.render import render_exports, render_findings, render_report, render_verdict
 from netprobe.report import unjoined_report
-from netprobe.settings import DEFAULT_JOIN_TIMEOUT_S, Settings, is_nic_name, with_changes
 from netprobe.support.errors import Exit, InputError, nearest_hint
 from netprobe.support.terminal import show, wants_colour
 from netprobe.support.usage import Parser, split_command

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from netprobe.decide.verdict import Assignment, Verdict
 from netprobe.observe.node import RAIL_VARIABLES, SOCKET_VARIABLES
 from netprobe.observe.visibility import visibility_exports
-from netprobe.records import Node
-from netprobe.settings import Settings
+from netprobe.records.inventory import Node
+from netprobe.records.settings import Settings
 from netprobe.support.decoding import ProtocolError
 
 _RDMA_SWITCHES = ("BKCL_USE_RDMA", "BKCL_ENABLE_XDR")

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 
+from netprobe.control.place import Given, Hints
 from netprobe.decide.verdict import Verdict
 from netprobe.exports import Export, Exports
-from netprobe.place import Given, Hints
 
 _LAUNCHERS = ("paddle.distributed.launch", "fleetrun")
 

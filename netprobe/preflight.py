@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from netprobe.control import endings
-from netprobe.control.endings import SessionEnded
+from netprobe.control import session_errors
 from netprobe.control.session import EXCHANGE_TIMEOUT_S, Session
+from netprobe.control.session_errors import SessionEnded
 from netprobe.decide.plan import ALL_PAIRS_UP_TO, common_rdma_program, plan_dials, plan_rdma_tests
 from netprobe.decide.rails import local_troubles
 from netprobe.decide.sockets import Quality
@@ -17,12 +17,13 @@ from netprobe.launcher import launcher_exports
 from netprobe.observe import storage
 from netprobe.probe.listeners import Listeners
 from netprobe.probe.pauses import Pauses
-from netprobe.probe.rdma import RdmaPlan, run_rdma_tests
+from netprobe.probe.rdma import run_rdma_tests
 from netprobe.probe.reservations import Reservations
 from netprobe.probe.tcp import DIAL_TIMEOUT_S, dial_all, node_tag
-from netprobe.records import Node, Path, RdmaTest, Target
+from netprobe.records.inventory import Node
+from netprobe.records.probes import Path, RdmaPlan, RdmaTest, Target
+from netprobe.records.settings import Settings
 from netprobe.report import Report, build_report, own_entry
-from netprobe.settings import Settings
 from netprobe.support.decoding import ProtocolError
 from netprobe.support.redact import Redactor
 from netprobe.support.waiting import in_thread
@@ -91,7 +92,7 @@ async def run_preflight(
         if exports and settings.for_launcher:
             exports |= launcher_exports(verdict, node.rank, inherited)
     except (ProtocolError, IndexError) as error:
-        ending = endings.error("job-mismatch", [0, node.rank], str(error), "Use one image on all nodes.")
+        ending = session_errors.error("job-mismatch", [0, node.rank], str(error), "Use one image on all nodes.")
         session.leave(ending)
         raise SessionEnded(ending) from None
     entry = own_entry(node, exports, Redactor(inherited, settings.env), session.place.nnodes)

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable
 
 from netprobe.exports import Exports
-from netprobe.findings import Finding, name_nodes
+from netprobe.records.findings import Finding, name_nodes
 from netprobe.report import NodeEntry, Report
 from netprobe.support.terminal import paint, printable, table
 

@@ -9,9 +9,10 @@ from netprobe.decide.plan import describe_coverage
 from netprobe.decide.sockets import Quality, quality_of
 from netprobe.decide.verdict import Judge, Verdict
 from netprobe.exports import Exports
-from netprobe.findings import Finding
-from netprobe.records import Card, Node, Path, RdmaPort
-from netprobe.settings import Settings
+from netprobe.records.findings import Finding
+from netprobe.records.inventory import Card, Node, RdmaPort
+from netprobe.records.probes import Path
+from netprobe.records.settings import Settings
 from netprobe.support.redact import Redactor
 
 REPORT_VERSION = 1

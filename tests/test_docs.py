@@ -16,7 +16,7 @@ from harness.recipe.document import read_document
 from harness.recipe.fields import infer_types
 from harness.recipe.load import load_recipe
 from netprobe import cli
-from netprobe.findings import CODES as FINDING_CODES
+from netprobe.records.findings import CODES as FINDING_CODES
 from tests.rigs.commands import ROOT, run_module
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -18,14 +18,14 @@ from harness.diagnosis.first_cause import lost_node, suspect_the_path
 from harness.job import Job, Shape, resolve_shape
 from harness.runfolder.lock import lock_node_folder
 from harness.runfolder.state import Stage
-from netprobe.control.endings import SessionEnded
 from netprobe.control.greeting import Credentials, Ending
 from netprobe.control.session import Session
-from netprobe.findings import exit_code
+from netprobe.control.session_errors import SessionEnded
 from netprobe.observe.node import Inventory
 from netprobe.preflight import Result, run_preflight
 from netprobe.probe.reservations import Reservations
-from netprobe.records import Cards, Node
+from netprobe.records.findings import exit_code
+from netprobe.records.inventory import Cards, Node
 from netprobe.render import render_findings, render_verdict
 from netprobe.report import Report, unjoined_report
 from netprobe.support.errors import Exit, InputError

@@ -14,7 +14,7 @@ from harness.agent.memory import Memory
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import RankState, Vitals, first_cause
 from netprobe.control.session import Session
-from netprobe.records import Card
+from netprobe.records.inventory import Card
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit
 from netprobe.support.waiting import cancel, first_of, in_thread

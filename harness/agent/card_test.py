@@ -19,7 +19,7 @@ from netprobe.exports import values_of
 from netprobe.observe.host import has_xpu_paddle
 from netprobe.observe.visibility import visibility_exports
 from netprobe.preflight import Result
-from netprobe.records import Card, Cards
+from netprobe.records.inventory import Card, Cards
 
 PHASE = "card test"
 TIMEOUT_S = 45.0

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from harness.events import PIPE_VARIABLE
-from netprobe.records import Card
+from netprobe.records.inventory import Card
 from netprobe.support.redact import Redactor
 from netprobe.support.terminal import printable
 from netprobe.support.waiting import cancel, first_of

@@ -16,7 +16,7 @@ from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.status import STATUS_EVERY_S, STATUS_VERSION, WorkerStatus
 from harness.runfolder.writer import Writer
-from netprobe.place import Place
+from netprobe.control.place import Place
 from netprobe.support.redact import Redactor
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from netprobe.observe.node import RAIL_VARIABLES
 from netprobe.observe.visibility import VISIBILITY_VARIABLES, visibility_exports
-from netprobe.settings import with_changes
+from netprobe.records.settings import with_changes
 from netprobe.support.errors import InputError
 
 XPU_DEFAULTS = {

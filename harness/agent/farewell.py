@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from harness.agent.context import Context
-from netprobe.control import endings
+from netprobe.control import session_errors
 from netprobe.control.greeting import Ending
 from netprobe.render import render_findings, render_report, render_verdict
 from netprobe.report import Report
@@ -21,7 +21,9 @@ _TERMINATION_BYTES = 4096
 
 
 def bad_input(node_rank: int, text: str) -> Ending:
-    return endings.error("bad-input", [node_rank], text[:4000], f"Correct it on node {node_rank}, and start all again.")
+    return session_errors.error(
+        "bad-input", [node_rank], text[:4000], f"Correct it on node {node_rank}, and start all again."
+    )
 
 
 def describe_preflight(context: Context, report: Report) -> str:

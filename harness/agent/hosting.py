@@ -13,13 +13,13 @@ from harness.agent.context import Context
 from harness.agent.options import Options
 from harness.recipe.schema import Recipe
 from netprobe.control.greeting import Credentials
+from netprobe.control.place import Place
 from netprobe.control.session import Session
 from netprobe.observe.host import raise_soft_limits
 from netprobe.observe.node import Inventory
 from netprobe.observe.visibility import VISIBILITY_VARIABLES, visibility_exports
-from netprobe.place import Place
 from netprobe.probe.reservations import Reservations
-from netprobe.settings import Settings, with_changes
+from netprobe.records.settings import Settings, with_changes
 from netprobe.support.errors import Exit
 from netprobe.support.terminal import show
 

@@ -14,8 +14,8 @@ from harness.job import Shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.state import COMMAND_IDENTITY
 from netprobe.observe.host import paddle_version
-from netprobe.records import Cards
-from netprobe.settings import Settings
+from netprobe.records.inventory import Cards
+from netprobe.records.settings import Settings
 from netprobe.support.errors import InputError
 
 

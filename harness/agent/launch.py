@@ -20,7 +20,7 @@ from harness.job import Shape
 from netprobe.exports import values_of
 from netprobe.observe.host import paddle_version
 from netprobe.preflight import Result
-from netprobe.settings import with_changes
+from netprobe.records.settings import with_changes
 from netprobe.support.waiting import run_program
 
 _REDIALS_SHOWN = 3

@@ -9,7 +9,7 @@ from harness.agent.children import Child, Children, Event, Listener
 from harness.agent.context import Context
 from harness.agent.progress import show_message
 from harness.job import Job
-from netprobe.settings import with_changes
+from netprobe.records.settings import with_changes
 from netprobe.support.errors import InputError
 
 PREPARATION_TIMEOUT_S = 24 * 3600.0

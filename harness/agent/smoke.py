@@ -15,9 +15,9 @@ from harness.agent.environment import Group
 from harness.agent.launch import make_workers, open_store
 from harness.job import Job
 from netprobe.control.session import Session
-from netprobe.findings import name_nodes
 from netprobe.preflight import Result
 from netprobe.probe.reservations import Reservations
+from netprobe.records.findings import name_nodes
 from netprobe.support.terminal import paint, table
 
 STAGE_DEADLINE_S = 180.0

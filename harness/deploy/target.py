@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from harness import planning
 from harness.job import Shape, resolve_shape
 from harness.recipe.schema import Recipe
-from netprobe.records import Card, Cards
+from netprobe.records.inventory import Card, Cards
 from netprobe.support.errors import InputError
 from netprobe.support.redact import Redactor
 from netprobe.support.terminal import printable, show

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.signatures import HOST_MEMORY_FIX, STORE_FIX
 from netprobe.control.greeting import Ending
-from netprobe.findings import SIDECAR_OPT_OUT, name_nodes
+from netprobe.records.findings import SIDECAR_OPT_OUT, name_nodes
 from netprobe.support.decoding import ProtocolError, decode
 
 NEAR_MEMORY_LIMIT = 0.9

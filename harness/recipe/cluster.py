@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from harness.recipe.fields import Count, Section
-from netprobe.findings import CODES, JOIN_CODES
-from netprobe.place import MAX_NODES, split_endpoint
-from netprobe.settings import DEFAULT_JOIN_TIMEOUT_S, check_nic_name
+from netprobe.control.place import MAX_NODES, split_endpoint
+from netprobe.records.findings import CODES, JOIN_CODES
+from netprobe.records.settings import DEFAULT_JOIN_TIMEOUT_S, check_nic_name
 from netprobe.support.errors import nearest_hint
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from harness.recipe.fields import Count, InputPath, Scalar, Section, infer_types
-from netprobe.place import DEFAULT_MASTER_PORT
+from netprobe.control.place import DEFAULT_MASTER_PORT
 
 
 def matching(pattern: str, otherwise: str) -> AfterValidator:

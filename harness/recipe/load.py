@@ -11,7 +11,7 @@ from harness.recipe.document import Document, read_document
 from harness.recipe.fields import Section
 from harness.recipe.mistakes import describe, sections_in
 from harness.recipe.schema import Recipe
-from netprobe.place import Given, Hints, Place, find_place
+from netprobe.control.place import Given, Hints, Place, find_place
 from netprobe.support.errors import InputError
 
 

@@ -12,7 +12,7 @@ from harness.report import layout, network, timeline
 from harness.report.sources import Run, read_run
 from harness.report.verdict import headline_figures, verdict_of
 from harness.runfolder.paths import RunFolder
-from netprobe.findings import name_nodes
+from netprobe.records.findings import name_nodes
 from netprobe.support.errors import InputError
 from netprobe.support.files import write_atomically
 from netprobe.support.redact import Redactor

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from netprobe.findings import name_nodes
+from netprobe.records.findings import name_nodes
 from netprobe.report import NicEntry, NodeEntry, PathEntry, Report
 from netprobe.support.redact import Redactor
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from harness.report.sources import Event, Run
 from harness.report.timeline import History, clock, duration
 from harness.runfolder.status import Status
-from netprobe.findings import Finding, name_nodes
+from netprobe.records.findings import Finding, name_nodes
 from netprobe.support.errors import Exit
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from netprobe.control.greeting import GREETING_TIMEOUT_S, Credentials, Greeted, Hello, greet, new_nonce
 from netprobe.control.link import small_segment_socket
-from netprobe.place import Place
+from netprobe.control.place import Place
 from netprobe.support.decoding import ProtocolError
 from netprobe.support.waiting import NETWORK_ERRORS, in_thread
 

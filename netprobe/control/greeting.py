@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from netprobe.control.place import MAX_NODES
 from netprobe.control.wire import MAX_GREETING_BYTES, frame, read_frame
-from netprobe.findings import Finding
-from netprobe.place import MAX_NODES
+from netprobe.records.findings import Finding
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from netprobe.control import endings
+from netprobe.control import session_errors
 from netprobe.control.greeting import GREETING_TIMEOUT_S, Answer, Credentials, Ending, Hello, challenge
 from netprobe.control.link import BEAT_S, Link, small_segment_socket
+from netprobe.control.place import Place
 from netprobe.control.wire import Message, frame
-from netprobe.place import Place
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit
 from netprobe.support.waiting import NETWORK_ERRORS, cancel
@@ -134,7 +134,7 @@ class Hub:
                 member.link.beat(news)
             lost = [rank for rank, member in self._members.items() if member.link.lost]
             if lost and self._complete:
-                self.end(endings.node_lost(lost, "stopped answering on the control channel", statuses[lost[0]]))
+                self.end(session_errors.node_lost(lost, "stopped answering on the control channel", statuses[lost[0]]))
             for rank in lost:
                 self._members[rank].link.disconnect()
                 if not self._complete:
@@ -188,9 +188,9 @@ class Hub:
             self._last_arrival = time.monotonic()
             self._expected_arrivals = max(self._expected_arrivals, hello.nnodes)
 
-        fault = endings.disagreement(self._place, hello)
+        fault = session_errors.disagreement(self._place, hello)
         if member and not fault and await self._is_alive(member):
-            fault = endings.rank_conflict(member.hello, hello, self._missing())
+            fault = session_errors.rank_conflict(member.hello, hello, self._missing())
         if fault and not self._complete:
             self.end(fault)  # a job that is already running is not disturbed
         fault = fault if self._complete else self._ending
@@ -229,4 +229,4 @@ class Hub:
         elif kind == "end":
             self.end(decode(Ending, message.get("ending")))
         elif kind == "expired" and not self._complete:
-            self.end(endings.node_missing(self._place, self._missing(), self._turned_away))
+            self.end(session_errors.node_missing(self._place, self._missing(), self._turned_away))

@@ -10,15 +10,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from netprobe.control import dialer, endings, rivals
+from netprobe.control import dialer, other_masters, session_errors
 from netprobe.control.dialer import Connection, NotReached
-from netprobe.control.endings import SessionEnded
 from netprobe.control.greeting import PROTOCOL, Credentials, Ending, Hello, new_nonce
 from netprobe.control.hub import FAREWELL_S, LINGER_S, Hub, listen
 from netprobe.control.link import BEAT_S, Link
+from netprobe.control.place import Place
+from netprobe.control.session_errors import SessionEnded
 from netprobe.control.wire import Message
-from netprobe.findings import name_nodes
-from netprobe.place import Place
+from netprobe.records.findings import name_nodes
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit
 from netprobe.support.waiting import cancel, first_of, in_thread
@@ -69,7 +69,7 @@ class Session:
         else:
             self._link.send({"type": "expired"})
             if not (self._link.connected and await first_of(self._joined, self.ended, timeout_s=FAREWELL_S)):
-                self._end(endings.master_unreachable(self.place, self._last_failure))
+                self._end(session_errors.master_unreachable(self.place, self._last_failure))
         await self.unless_ended(self._joined)
 
     async def exchange(
@@ -87,11 +87,11 @@ class Session:
             if self.hub:
                 await self._decide(self.hub, name, type(offer), decide, timeout_s)
             if not await first_of(reply, self.ended, timeout_s=timeout_s + EXCHANGE_TIMEOUT_S):
-                self.leave(endings.node_lost([0], f"did not finish the step {name!r} in time"))
+                self.leave(session_errors.node_lost([0], f"did not finish the step {name!r} in time"))
             return decode(reply_type, await self.unless_ended(reply))
         except (ProtocolError, LookupError) as error:
             message = f"node {self.place.rank} cannot use the messages of the step {name!r}: {error}"
-            ending = endings.error("job-mismatch", [self.place.rank], message, "Use one image on all nodes.")
+            ending = session_errors.error("job-mismatch", [self.place.rank], message, "Use one image on all nodes.")
             self.leave(ending)
             raise SessionEnded(ending) from None
         finally:
@@ -137,7 +137,7 @@ class Session:
         """A node with a fault of its own waits a little for its peers, so that they need not wait for it."""
         try:
             faulty = self._leaving is not None and self._leaving.exit_code == Exit.PREFLIGHT_FAILED
-            self.leave(endings.node_lost([self.place.rank], "left the job"))
+            self.leave(session_errors.node_lost([self.place.rank], "left the job"))
             faulty = faulty and self.place.nnodes > 1
             if faulty:
                 await self._open()
@@ -153,7 +153,7 @@ class Session:
         pending = hub.round(name)
         if not await first_of(pending.complete, self.ended, timeout_s=timeout_s):
             late = [rank for rank in range(self.place.nnodes) if rank not in pending.values]
-            hub.end(endings.node_lost(late, f"did not finish the step {name!r} in {timeout_s:g} s"))
+            hub.end(session_errors.node_lost(late, f"did not finish the step {name!r} in {timeout_s:g} s"))
         await self.unless_ended(pending.complete)
         values = [pending.values[rank] for rank in range(self.place.nnodes)]
         # In a thread, so that the beats go on while a large job is decided.
@@ -181,12 +181,12 @@ class Session:
             self._tasks.append(asyncio.create_task(self._look_for_other_master()))
 
     async def _explain_busy_port(self, error: OSError) -> None:
-        self._end(await rivals.explain_busy_port(self.place, self._hello, self._credentials, error))
+        self._end(await other_masters.explain_busy_port(self.place, self._hello, self._credentials, error))
 
     async def _look_for_other_master(self) -> None:
         """A node that wrongly believes itself rank 0 would otherwise wait alone."""
         while not await first_of(self._joined, self.ended, timeout_s=BEAT_S):
-            answer = await rivals.call_master(self.place, self._hello, self._credentials)
+            answer = await other_masters.call_master(self.place, self._hello, self._credentials)
             if answer and answer.kind == "self":
                 return
             if answer and answer.ending and self.hub:
@@ -209,16 +209,16 @@ class Session:
                 if not failure.foreign:
                     not_foreign_at = time.monotonic()
                 elif time.monotonic() - not_foreign_at > FOREIGN_FOR_S and not self._joined.done():
-                    self._end(endings.master_port_busy(self.place, str(failure)))
+                    self._end(session_errors.master_port_busy(self.place, str(failure)))
             await asyncio.sleep(min(0.01 + (time.monotonic() - started) / 50, 0.25))
 
     async def _use(self, connection: Connection) -> None:
         answer, writer = connection.greeted.answer, connection.writer
         try:
             if self._joined.done() and answer.kind != "resumed":
-                self._end(endings.node_lost([0], "was restarted", self._news("master")))
+                self._end(session_errors.node_lost([0], "was restarted", self._news("master")))
             elif answer.kind == "stranger":
-                self._end(endings.other_job(self.place, self.job_id))
+                self._end(session_errors.other_job(self.place, self.job_id))
             elif answer.ending:
                 self._end(answer.ending)
             elif answer.kind in ("welcome", "resumed"):
@@ -243,7 +243,9 @@ class Session:
             if self.place.rank and self._link.silent_beats > REDIAL_AFTER_SILENT_BEATS:
                 self._link.disconnect()
             if self._link.lost and self._joined.done():
-                self._end(endings.node_lost([0], "stopped answering on the control channel", self._news("master")))
+                self._end(
+                    session_errors.node_lost([0], "stopped answering on the control channel", self._news("master"))
+                )
 
     def _whom_we_wait_for(self) -> str:
         if not self._link.connected:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from netprobe.findings import name_nodes
+from netprobe.records.findings import name_nodes
 
 MAX_SUSPECTS = 3
 

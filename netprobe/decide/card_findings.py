@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from netprobe.findings import Finding
-from netprobe.records import Card, Node
-from netprobe.settings import Settings
+from netprobe.records.findings import Finding
+from netprobe.records.inventory import Card, Node
+from netprobe.records.settings import Settings
 
 BUSY_MIB = 1024
 _LARGEST_RING = 16

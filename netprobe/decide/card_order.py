@@ -7,7 +7,7 @@ from functools import partial
 
 from netprobe.decide.cluster import Cluster
 from netprobe.decide.rail_matching import Rail
-from netprobe.records import Card, Node
+from netprobe.records.inventory import Card, Node
 
 _UNKNOWN_DISTANCE = 5
 _MOST_HALVES = 4

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from functools import cached_property
 
-from netprobe.records import Nic, Node, RdmaPort
+from netprobe.records.inventory import Nic, Node, RdmaPort
 
 NEAR = 1
 """PIX or PXB: behind the card's own PCIe switch."""

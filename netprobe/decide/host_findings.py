@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from netprobe.decide.nic_findings import spread
-from netprobe.findings import Finding, Severity
-from netprobe.records import Node
+from netprobe.records.findings import Finding, Severity
+from netprobe.records.inventory import Node
 
 GIB = 2**30
 MIN_MEMLOCK_BYTES = 16 * GIB

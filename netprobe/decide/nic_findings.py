@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from netprobe.decide.cluster import Cluster
 from netprobe.decide.path_findings import HOST_NETWORK_FIX, best_working
 from netprobe.decide.sockets import Option, Quality, SocketChoice
-from netprobe.findings import Finding, name_nodes
-from netprobe.records import Nic, Node
+from netprobe.records.findings import Finding, name_nodes
+from netprobe.records.inventory import Nic, Node
 
 
 def nic_findings(cluster: Cluster, choice: SocketChoice, store_pinned: bool) -> Iterator[Finding]:

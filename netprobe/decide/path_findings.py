@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from netprobe.decide.blame import Suspect, blame
 from netprobe.decide.cluster import Cluster
 from netprobe.decide.sockets import Option, Quality, SocketChoice
-from netprobe.findings import SIDECAR_OPT_OUT, Finding, Severity
-from netprobe.probe.tcp import PAYLOAD_BYTES
-from netprobe.records import Path
+from netprobe.records.findings import SIDECAR_OPT_OUT, Finding, Severity
+from netprobe.records.probes import PAYLOAD_BYTES, Path
 
 HOST_NETWORK_FIX = (
     "Run the containers with `--network host` (Kubernetes: `hostNetwork: true`), or give each an address that its"

@@ -2,9 +2,7 @@
 
 from netprobe.decide.cluster import Cluster
 from netprobe.decide.rail_matching import Rail
-from netprobe.observe.host import RDMA_PROGRAMS
-from netprobe.probe.rdma import RdmaPlan, RdmaTask
-from netprobe.records import Target
+from netprobe.records.probes import RDMA_PROGRAMS, RdmaPlan, RdmaTask, Target
 
 ALL_PAIRS_UP_TO = 16
 MAX_CANDIDATES = 16

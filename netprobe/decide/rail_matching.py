@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from netprobe.decide.cluster import Cluster
-from netprobe.records import Nic, address_number
+from netprobe.records.inventory import Nic, address_number
 
 _Nics = dict[int, Nic]
 """NICs by their position in a list."""

@@ -9,8 +9,9 @@ from netprobe.decide.cluster import Cluster
 from netprobe.decide.host_findings import MEMLOCK_FIX
 from netprobe.decide.nic_findings import mtu_mismatch, spread
 from netprobe.decide.rail_matching import Rail
-from netprobe.findings import Finding, Severity
-from netprobe.records import Node, Path, RdmaTest
+from netprobe.records.findings import Finding, Severity
+from netprobe.records.inventory import Node
+from netprobe.records.probes import Path, RdmaTest
 
 _GIVE_DEVICES = (
     "Give the container its RDMA devices (`--device /dev/infiniband`, or the resource `rdma/hca`) and an interface on"

@@ -10,7 +10,8 @@ from enum import IntEnum
 
 from netprobe.decide.cluster import Cluster
 from netprobe.decide.plan import MAX_CANDIDATES
-from netprobe.records import Nic, Node, Path
+from netprobe.records.inventory import Nic, Node
+from netprobe.records.probes import Path
 
 
 class Quality(IntEnum):

@@ -11,9 +11,10 @@ from netprobe.decide.path_findings import path_findings
 from netprobe.decide.rail_matching import Rail, match_rails
 from netprobe.decide.rails import choose_rails, wanted_rails
 from netprobe.decide.sockets import Quality, SocketChoice, choose_sockets
-from netprobe.findings import Finding, demote, merge_alike
-from netprobe.records import Node, Path, RdmaTest, address_number, check_port
-from netprobe.settings import Settings
+from netprobe.records.findings import Finding, demote, merge_alike
+from netprobe.records.inventory import Node, address_number, check_port
+from netprobe.records.probes import Path, RdmaTest
+from netprobe.records.settings import Settings
 
 _NEVER_SKIPPED = ("job-mismatch", "xpu-not-granted")
 """Going on after these would train the wrong thing, or take another job's cards."""

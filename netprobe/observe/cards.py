@@ -11,7 +11,7 @@ from netprobe.observe.smi_parsing import Smi, parse_smi
 from netprobe.observe.sysfs import children, pci_distance, read
 from netprobe.observe.visibility import granted_count, list_variable, visible_indexes
 from netprobe.observe.xpu_smi import SmiOutput
-from netprobe.records import Card, Cards
+from netprobe.records.inventory import Card, Cards
 
 BAIDU, KUNLUNXIN = "0x1d22", "0x2057"
 OAM_MODULE, PCIE_CARD = (BAIDU, "0x3688"), (KUNLUNXIN, "0x3686")

@@ -12,12 +12,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from netprobe.observe.sysfs import captured_or_live, read
-from netprobe.records import Host
+from netprobe.records.inventory import Host
+from netprobe.records.probes import RDMA_PROGRAMS
 from netprobe.support.version import VERSION
 from netprobe.support.waiting import NETWORK_ERRORS, in_thread
 
 HOSTNAME_TIMEOUT_S = 1.0
-RDMA_PROGRAMS = ("ibv_rc_pingpong", "ib_write_bw")
 _RISKY_SETTINGS = {"XPU_EVENT_KL3_ENABLE": "1"}
 _CAP_IPC_LOCK = 14
 _ENOUGH_OPEN_FILES = 65536

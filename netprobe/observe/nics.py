@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 
 from netprobe.observe.sysfs import captured_or_live, read, read_int
-from netprobe.records import Nic, address_number
-from netprobe.settings import is_nic_name
+from netprobe.records.inventory import Nic, address_number
+from netprobe.records.settings import is_nic_name
 
 
 def read_nics(root: Path) -> list[Nic]:

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Mapping
 from pathlib import Path
 
+from netprobe.control.place import Place
 from netprobe.observe.cards import read_cards
 from netprobe.observe.host import read_host, read_versions, resolve_hostname
 from netprobe.observe.nics import network_id, read_nics
@@ -13,9 +14,8 @@ from netprobe.observe.rdma import read_rdma_ports
 from netprobe.observe.recording import load_recording, save_recording
 from netprobe.observe.visibility import GRANTED_VARIABLE, TOOLKIT_VARIABLE, VISIBILITY_VARIABLES
 from netprobe.observe.xpu_smi import SmiOutput, run_xpu_smi
-from netprobe.place import Place
-from netprobe.records import Cards, Node, Wishes
-from netprobe.settings import Settings
+from netprobe.records.inventory import Cards, Node, Wishes
+from netprobe.records.settings import Settings
 from netprobe.support.waiting import in_thread
 
 SOCKET_VARIABLES = ("BKCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from netprobe.observe.sysfs import BUS_ID, children, read, read_int
-from netprobe.records import Nic, RdmaPort
+from netprobe.records.inventory import Nic, RdmaPort
 
 
 def read_rdma_ports(root: Path, nics: list[Nic]) -> list[RdmaPort]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from netprobe.observe.sysfs import read
 from netprobe.observe.xpu_smi import CARD_LIST, SmiOutput
-from netprobe.records import Nic
+from netprobe.records.inventory import Nic
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import InputError
 from netprobe.support.files import write_json

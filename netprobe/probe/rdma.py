@@ -3,10 +3,9 @@
 import asyncio
 import re
 import time
-from dataclasses import dataclass
 
-from netprobe.observe.host import RDMA_PROGRAMS
-from netprobe.records import Node, RdmaPort, RdmaTest, Target
+from netprobe.records.inventory import Node, RdmaPort
+from netprobe.records.probes import RDMA_PROGRAMS, RdmaPlan, RdmaTask, RdmaTest
 from netprobe.support.waiting import cancel, run_program
 
 TIMEOUT_S = 8.0
@@ -22,24 +21,6 @@ _DEVICE_UNUSABLE = re.compile(
 _NO_MEMORY_REGION = re.compile(r"Couldn't (register|allocate) MR|[Ff]ailed to create (mr|MR)")
 _NO_QUEUE = re.compile(r"(Couldn't|Unable to|Failed to) create (CQ|QP)")
 """Queues are pinned too, but they can also fail for other reasons."""
-
-
-@dataclass(frozen=True)
-class RdmaTask:
-    """For one rail: serve the previous node on `port`, and call the next one."""
-
-    rail: str
-    port: int
-    path_mtu: int
-    next_node: Target
-    """Where the two programs meet over TCP, on the path that the probes have passed."""
-
-
-@dataclass(frozen=True)
-class RdmaPlan:
-    program: int = 0
-    """An index into RDMA_PROGRAMS."""
-    tasks: list[RdmaTask] | None = None
 
 
 async def run_rdma_tests(node: Node, plan: RdmaPlan) -> list[RdmaTest]:

@@ -9,10 +9,8 @@ import zlib
 from collections.abc import Sequence
 from typing import cast
 
-from netprobe.records import Outcome, Path, Target
+from netprobe.records.probes import PAYLOAD_BYTES, Outcome, Path, Target
 
-PAYLOAD_BYTES = 20_000
-"""More than two jumbo frames, so that a segment of the path's full size is sent each way."""
 DIAL_TIMEOUT_S = 2.5
 """Covers one retransmitted SYN. What times out is dialled once more."""
 PARALLEL_DIALS = 512

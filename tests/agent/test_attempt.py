@@ -10,8 +10,8 @@ from harness.diagnosis.first_cause import Vitals
 from harness.recipe.load import load_recipe
 from netprobe.control import session as session_module
 from netprobe.control.greeting import Credentials
+from netprobe.control.place import Place
 from netprobe.control.session import Session
-from netprobe.place import Place
 from tests.rigs.commands import clean_env, free_port
 
 

@@ -11,7 +11,7 @@ from harness.diagnosis.classify import classify
 from harness.diagnosis.explain import explain
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import RankState, cannot_succeed, first_cause, lost_node
-from netprobe.control.endings import node_lost
+from netprobe.control.session_errors import node_lost
 from netprobe.support.errors import InputError
 from tests.rigs.hardware import Sysroot
 

@@ -2,8 +2,9 @@
 
 from netprobe.decide.plan import plan_dials
 from netprobe.decide.verdict import Evidence, Judge
-from netprobe.records import Nic, Node, Path, Wishes
-from netprobe.settings import Settings
+from netprobe.records.inventory import Nic, Node, Wishes
+from netprobe.records.probes import Path
+from netprobe.records.settings import Settings
 
 EPHEMERAL_PORTS = [33000, 46000, 60000]
 STORE_PORTS = [8091, 8092]

@@ -10,7 +10,7 @@ import pytest
 from netprobe.observe import xpu_smi
 from netprobe.observe.cards import read_cards
 from netprobe.observe.rdma import read_rdma_ports
-from netprobe.records import Host, Nic, Node, RdmaPort, Wishes
+from netprobe.records.inventory import Host, Nic, Node, RdmaPort, Wishes
 from tests.preflight.simulation import EPHEMERAL_PORTS, STORE_PORTS, decide
 from tests.rigs.hardware import Sysroot
 from tests.rigs.p800_host import BUS_IDS, NICS, RAILS, Numbers, P800Host

@@ -8,15 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from netprobe.control.endings import SessionEnded
 from netprobe.control.greeting import PROTOCOL, Credentials
+from netprobe.control.place import Place
 from netprobe.control.session import Session
+from netprobe.control.session_errors import SessionEnded
 from netprobe.control.wire import MAX_MESSAGE_BYTES, frame
 from netprobe.decide.verdict import Assignment, Verdict
 from netprobe.exports import exports_for
-from netprobe.place import Place
-from netprobe.records import Node, Target
-from netprobe.settings import Settings
+from netprobe.records.inventory import Node
+from netprobe.records.probes import Target
+from netprobe.records.settings import Settings
 from netprobe.support.decoding import ProtocolError, decode
 from tests.agent.store import Middlebox
 from tests.preflight.simulation import make_nodes

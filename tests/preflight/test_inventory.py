@@ -9,7 +9,7 @@ from netprobe.observe import xpu_smi
 from netprobe.observe.cards import read_cards
 from netprobe.observe.host import read_host
 from netprobe.observe.rdma import read_rdma_ports
-from netprobe.records import Nic
+from netprobe.records.inventory import Nic
 from tests.rigs.hardware import Sysroot, p800_node, write_xpu_smi
 
 NET1 = Nic("net1", "198.18.1.9")

@@ -1,7 +1,7 @@
 import pytest
 
+from netprobe.control.place import Given, Place, find_place
 from netprobe.launcher import place_hints
-from netprobe.place import Given, Place, find_place
 from netprobe.support.errors import InputError
 
 

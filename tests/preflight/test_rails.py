@@ -10,8 +10,8 @@ from netprobe.decide.card_findings import card_findings
 from netprobe.decide.cluster import Cluster
 from netprobe.decide.host_findings import host_findings, version_drift
 from netprobe.decide.rail_matching import match_rails
-from netprobe.records import Card, Cards, Host, Nic, Node, RdmaPort
-from netprobe.settings import Settings
+from netprobe.records.inventory import Card, Cards, Host, Nic, Node, RdmaPort
+from netprobe.records.settings import Settings
 from tests.rigs.commands import ROOT
 from tests.rigs.hardware import RAILS, Sysroot, p800_node
 from tests.rigs.pods import Pods, address

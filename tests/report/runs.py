@@ -7,8 +7,8 @@ from dataclasses import asdict
 from harness.diagnosis.failure import Failure
 from harness.recipe.load import load_recipe
 from harness.runfolder.state import RunState
-from netprobe.findings import Finding
-from netprobe.records import Card, RdmaPort
+from netprobe.records.findings import Finding
+from netprobe.records.inventory import Card, RdmaPort
 from netprobe.report import NicEntry, NodeEntry, PathEntry, Report
 
 START = 1_800_000_000

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from harness.report import write_report
 from harness.report.layout import Layout
 from harness.report.plots import MAX_POINTS, thin
-from netprobe.findings import Finding
+from netprobe.records.findings import Finding
 from tests.report.runs import FAILURE, FINISHED, preflight, write_lines, write_run
 from tests.rigs.commands import run_module
 

@@ -3,9 +3,8 @@
 import ipaddress
 import socket
 from dataclasses import dataclass, field
-from typing import Literal
 
-from netprobe.settings import check_nic_name
+from netprobe.records.settings import check_nic_name
 
 
 def address_number(address: str) -> int:
@@ -201,59 +200,3 @@ class Node:
 
     def nic(self, name: str | None) -> Nic | None:
         return next((nic for nic in self.nics if nic.name == name), None)
-
-
-Outcome = Literal["ok", "intercepted", "stalled", "timeout", "refused", "unreachable", "reset", "stranger"]
-
-
-@dataclass(frozen=True)
-class Target:
-    """One peer's NIC, to be dialled on each of the ports."""
-
-    node: int
-    nic: str
-    address: str
-    ports: list[int]
-    rail: str | None = None
-    """Our own NIC to dial from, for evidence about RDMA. Otherwise the kernel chooses, as it does for gloo."""
-
-    def __post_init__(self) -> None:
-        number = address_number(self.address)
-        if number == 0 or number >= address_number("224.0.0.0") or self.address.startswith("169.254."):
-            raise ValueError(f"{self.address} is not a node's address")
-        for port in self.ports:
-            check_port(port)
-
-
-@dataclass(frozen=True)
-class Path:
-    """What became of one dial."""
-
-    source: int
-    node: int
-    nic: str
-    port: int
-    outcome: Outcome
-    detail: str = ""
-    rail: str | None = None
-
-    @property
-    def passed(self) -> bool:
-        return self.outcome in ("ok", "intercepted")
-
-    @property
-    def timed_out(self) -> bool:
-        return self.outcome in ("timeout", "stalled")
-
-
-@dataclass(frozen=True)
-class RdmaTest:
-    source: int
-    node: int
-    rail: str
-    """The source's NIC."""
-    passed: bool | None
-    """None if the program could not use the device at all."""
-    detail: str = ""
-    out_of_locked_memory: bool = False
-    """The source could not pin memory, so the test says nothing about the network."""

@@ -6,11 +6,11 @@ import errno
 import socket
 from dataclasses import replace
 
-from netprobe.control import dialer, endings
+from netprobe.control import dialer, session_errors
 from netprobe.control.dialer import NotReached
 from netprobe.control.greeting import Answer, Credentials, Ending, Hello
 from netprobe.control.link import BEAT_S
-from netprobe.place import Place
+from netprobe.control.place import Place
 from netprobe.support.ports import port_holder
 from netprobe.support.waiting import in_thread
 
@@ -18,8 +18,8 @@ from netprobe.support.waiting import in_thread
 async def explain_busy_port(place: Place, hello: Hello, credentials: Credentials, error: OSError) -> Ending:
     """The holder may be a hub, of this job or of another."""
     if error.errno != errno.EADDRINUSE:
-        return endings.master_port_busy(place, f"the system ({error.strerror})")
-    busy = endings.master_port_busy(place, await in_thread(port_holder, place.master_port))
+        return session_errors.master_port_busy(place, f"the system ({error.strerror})")
+    busy = session_errors.master_port_busy(place, await in_thread(port_holder, place.master_port))
     here = [(int(socket.AF_INET), ("127.0.0.1", place.master_port))]
     try:
         connection = await asyncio.wait_for(dialer.reach(here, hello, credentials), 3 * BEAT_S)
@@ -28,7 +28,7 @@ async def explain_busy_port(place: Place, hello: Hello, credentials: Credentials
     connection.writer.close()
     answer = connection.greeted.answer
     if answer.kind == "stranger":
-        return replace(busy, findings=busy.findings + endings.other_job(place, credentials.job_id).findings)
+        return replace(busy, findings=busy.findings + session_errors.other_job(place, credentials.job_id).findings)
     return answer.ending or busy
 
 

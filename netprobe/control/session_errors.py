@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from netprobe.control.greeting import PROTOCOL, Ending, Hello
-from netprobe.findings import Finding, exit_code, name_nodes
-from netprobe.place import Place
+from netprobe.control.place import Place
+from netprobe.records.findings import Finding, exit_code, name_nodes
 
 
 class SessionEnded(Exception):

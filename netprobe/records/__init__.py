@@ -1,0 +1,1 @@
+"""The plain records that pass between the steps of a preflight: settings, inventories, probe results, findings."""
