@@ -14,8 +14,8 @@ from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddleformers.transformers import Ernie4_5Config, Ernie4_5ForCausalLM
 
 from harness.data.batches import TrainingBatches, collate
-from harness.job import Job, Shape
 from harness.prepare.node import prepare
+from harness.protocol.job import Job, Shape
 from harness.recipe.load import load_recipe
 from harness.training import cpu_shims
 

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from benchmarks.targets import at_most
-from harness.job import Job, Shape
+from harness.protocol.job import Job, Shape
 from harness.recipe.schema import Recipe
 from harness.starter.tiny_model import write_tiny_model
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness import planning
-from harness.job import Shape, dtype_of
 from harness.models import hub
 from harness.planning import memory
 from harness.planning.checks import check_files, find_shape
 from harness.planning.host import memory_limit_bytes
+from harness.protocol.job import Shape, dtype_of
 from harness.recipe.load import load_recipe
 from harness.recipe.schema import Recipe
 from harness.runfolder.metrics import Figures, read_metrics

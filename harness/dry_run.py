@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from harness import planning
-from harness.job import Job, resolve_shape
+from harness.protocol.job import Job, resolve_shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import read_state, refuse_another_run

@@ -65,7 +65,7 @@ def test_an_agent_that_plans_a_job_loads_nothing_heavy(name, tmp_path):
     script = f"""
 import pathlib, sys
 import harness.run, harness.agent.smoke, harness.checkpoints, harness.planning as planning
-from harness.job import Shape
+from harness.protocol.job import Shape
 from harness.recipe.load import load_recipe
 recipe = load_recipe("{name}.yaml")
 planning.check(recipe, Shape(device="cpu", nnodes=2, nproc_per_node=recipe.parallel.tp), installed=False)

@@ -15,7 +15,7 @@ from harness.agent.preparation import prepare
 from harness.agent.training import SharedInputError, Training
 from harness.diagnosis.failure import Failure, render_failure
 from harness.diagnosis.first_cause import lost_node, suspect_the_path
-from harness.job import Job, Shape, resolve_shape
+from harness.protocol.job import Job, Shape, resolve_shape
 from harness.runfolder.lock import lock_node_folder
 from harness.runfolder.state import Stage
 from netprobe.control.greeting import Credentials, Ending

@@ -13,7 +13,7 @@ from harness.agent.launch import workers_python
 from harness.diagnosis.classify import classify
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.signatures import match_signature
-from harness.job import Job
+from harness.protocol.job import Job
 from netprobe.control.session import EXCHANGE_TIMEOUT_S, Session
 from netprobe.exports import values_of
 from netprobe.observe.host import has_xpu_paddle

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from harness.events import PIPE_VARIABLE
+from harness.protocol.events import PIPE_VARIABLE
 from netprobe.records.inventory import Card
 from netprobe.support.redact import Redactor
 from netprobe.support.terminal import printable

@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.agent.context import Context
 from harness.agent.environment import cards_per_process, visible_cards
-from harness.job import Shape
+from harness.protocol.job import Shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.state import COMMAND_IDENTITY
 from netprobe.observe.host import paddle_version

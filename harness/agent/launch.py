@@ -16,7 +16,7 @@ from harness.agent.context import Context
 from harness.agent.environment import Group
 from harness.agent.relay import Relay, speaks_known_protocol
 from harness.diagnosis.failure import Failure
-from harness.job import Shape
+from harness.protocol.job import Shape
 from netprobe.exports import values_of
 from netprobe.observe.host import paddle_version
 from netprobe.preflight import Result

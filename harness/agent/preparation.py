@@ -8,7 +8,7 @@ from typing import Any
 from harness.agent.children import Child, Children, Event, Listener
 from harness.agent.context import Context
 from harness.agent.progress import show_message
-from harness.job import Job
+from harness.protocol.job import Job
 from netprobe.records.settings import with_changes
 from netprobe.support.errors import InputError
 

@@ -13,7 +13,7 @@ from harness.agent.children import Child, Event
 from harness.agent.context import Context
 from harness.agent.environment import Group
 from harness.agent.launch import make_workers, open_store
-from harness.job import Job
+from harness.protocol.job import Job
 from netprobe.control.session import Session
 from netprobe.preflight import Result
 from netprobe.probe.reservations import Reservations

@@ -11,7 +11,7 @@ from harness.agent.preparation import PREPARATION_TIMEOUT_S, prepare
 from harness.agent.progress import Progress
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import cannot_succeed
-from harness.job import Job
+from harness.protocol.job import Job
 from harness.runfolder.state import RunState, Stage, read_state, refuse_another_run
 from netprobe.control.session import Session
 from netprobe.preflight import Result

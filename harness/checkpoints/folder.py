@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.job import Job
+from harness.protocol.job import Job
 from netprobe.support.errors import InputError
 from netprobe.support.files import write_json
 

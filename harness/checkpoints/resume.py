@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.checkpoints.folder import DamagedError, Manifest, checkpoint_dir, layout_of, partial_steps, saved_steps
-from harness.job import Job
+from harness.protocol.job import Job
 from netprobe.support.errors import InputError
 
 Survey = dict[str, Any]

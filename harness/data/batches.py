@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.data.store import MARK, Array, TokenFolder, map_array, read_summary
-from harness.job import Job
+from harness.protocol.job import Job
 
 NO_LOSS = -100
 

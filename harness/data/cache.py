@@ -2,60 +2,16 @@
 
 import contextlib
 import errno
-import fcntl
-import hashlib
 import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from harness import events
-from netprobe.support.errors import InputError
+from harness.runfolder.turns import take_turns
 from netprobe.support.files import write_json
-
-_POLL_S = 0.05
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
-
-
-def file_digest(path: Path | str) -> str:
-    content = hashlib.sha256()
-    try:
-        with open(path, "rb") as file:
-            while block := file.read(1 << 20):
-                content.update(block)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
-    return content.hexdigest()[:20]
-
-
-@contextlib.contextmanager
-def take_turns(lock: Path, waiting_for: str, patience_s: float) -> Iterator[bool]:
-    """Says whether the lock is held. It only saves work, so the body also runs without locks, or when patience ends."""
-    with contextlib.ExitStack() as stack:
-        held = False
-        with contextlib.suppress(OSError):
-            lock.parent.mkdir(parents=True, exist_ok=True)
-            held = _lock(stack.enter_context(lock.open("a")).fileno(), waiting_for, patience_s)
-        yield held
-
-
-def _lock(descriptor: int, waiting_for: str, patience_s: float) -> bool:
-    start, announced = time.monotonic(), False
-    while (waited := time.monotonic() - start) < patience_s:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        if waited > 5 and not announced:
-            events.emit("note", message=f"waiting for another process to finish {waiting_for}")
-            announced = True
-        time.sleep(_POLL_S)
-    return False
 
 
 def build_once(folder: Path, build: Callable[[Path], dict[str, Any]], patience_s: float) -> dict[str, Any]:

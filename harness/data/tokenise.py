@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from harness import events
-from harness.data.chat import ChatTokenizer, Parts
-from harness.data.conversations import read_conversations
-from harness.data.labelled import read_labelled
-from harness.data.records import parse_all
+from harness.data.readers.conversations import read_conversations
+from harness.data.readers.labelled import read_labelled
+from harness.data.readers.records import parse_all
+from harness.data.readers.text import TextFile, open_text
 from harness.data.store import MARK
-from harness.data.text import TextFile, open_text
-from harness.data.wordpiece import WordPiece
+from harness.models.tokenizers.chat import ChatTokenizer, Parts
+from harness.models.tokenizers.wordpiece import WordPiece
+from harness.protocol import events
 from harness.recipe.data import Data
 from netprobe.support.errors import InputError
 

@@ -6,7 +6,7 @@ from typing import Any
 from harness.deploy.patch import merge
 from harness.deploy.storage import RECIPE_FILE, RECIPE_FOLDER, Storage
 from harness.deploy.target import seconds_to_stop
-from harness.job import Shape
+from harness.protocol.job import Shape
 from harness.recipe.schema import Recipe
 from netprobe.observe.visibility import GRANTED_VARIABLE
 from netprobe.support.errors import InputError

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from harness import planning
-from harness.job import Shape, resolve_shape
+from harness.protocol.job import Shape, resolve_shape
 from harness.recipe.schema import Recipe
 from netprobe.records.inventory import Card, Cards
 from netprobe.support.errors import InputError

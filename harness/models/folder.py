@@ -4,9 +4,9 @@ import hashlib
 import json
 from pathlib import Path
 
-from harness.data.cache import digest, file_digest
 from harness.models.config import Engine, config_file, read_json_object
 from harness.models.weight_names import MAX_HEADER_BYTES
+from netprobe.support.digests import digest, file_digest
 from netprobe.support.errors import InputError
 
 _SAFETENSORS = ("model.safetensors.index.json", "model.safetensors")

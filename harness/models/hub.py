@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from harness import events
-from harness.data.cache import take_turns
 from harness.models.config import read_shape
 from harness.models.folder import check_weights
+from harness.protocol import events
 from harness.recipe.training import Model
+from harness.runfolder.turns import take_turns
 from netprobe.support.errors import InputError
 from netprobe.support.files import write_json
 

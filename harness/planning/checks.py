@@ -6,7 +6,6 @@ import re
 import stat
 from pathlib import Path
 
-from harness.job import Shape
 from harness.models import hub
 from harness.models.config import ModelShape, config_file, published_shape, read_config, read_shape
 from harness.models.folder import check_weights
@@ -14,6 +13,7 @@ from harness.planning.host import memory_limit_bytes
 from harness.planning.installation import check_installation, check_logger
 from harness.planning.layout import check_layout, check_worker_count
 from harness.planning.memory import host_memory_warnings, memory_warnings
+from harness.protocol.job import Shape
 from harness.recipe.data import Data
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Model

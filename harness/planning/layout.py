@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from math import log
 
-from harness.job import Shape, data_parallel, replicas
 from harness.models.config import ModelShape
+from harness.protocol.job import Shape, data_parallel, replicas
 from harness.recipe.training import Parallel, Train
 from netprobe.support.errors import InputError
 

@@ -2,9 +2,9 @@
 
 from dataclasses import astuple, dataclass
 
-from harness.job import Shape, data_parallel, replicas
 from harness.models.config import ModelShape
 from harness.planning.layout import as_overrides, nearest, workable
+from harness.protocol.job import Shape, data_parallel, replicas
 from harness.recipe.schema import Recipe
 from harness.training.paddleformers_engine.settings import attention_of, stage_layers
 

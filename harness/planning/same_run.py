@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
-from harness.data.cache import file_digest
 from harness.models.config import read_shape
 from harness.models.folder import model_digest
 from harness.models.hub import is_hub_name
 from harness.planning.checks import check_files
 from harness.recipe.schema import Recipe
+from netprobe.support.digests import file_digest
 
 # Listed by exception: a new key is part of the run until someone decides that it is not.
 _FREE_TO_CHANGE = {

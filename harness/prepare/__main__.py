@@ -2,8 +2,8 @@
 
 import sys
 
-from harness import events
-from harness.job import Job
+from harness.protocol import events
+from harness.protocol.job import Job
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.terminal import show
 from netprobe.support.usage import Parser, exit_with

@@ -9,20 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from harness.data.cache import build_once, digest, file_digest
-from harness.data.chat import ChatTokenizer
-from harness.data.labelled import label_name
+from harness.data.cache import build_once
 from harness.data.packing import choose, pack
-from harness.data.records import BadRecord, list_names
+from harness.data.readers.labelled import label_name
+from harness.data.readers.records import list_names
 from harness.data.store import CACHE_VERSION, TokenFolder
 from harness.data.tokenise import tokenise_chat, tokenise_labelled
-from harness.data.wordpiece import WordPiece
 from harness.models.config import ModelShape
 from harness.models.folder import tokenizer_digest
+from harness.models.tokenizers.chat import ChatTokenizer
+from harness.models.tokenizers.conversation import BadRecord
+from harness.models.tokenizers.wordpiece import WordPiece
 from harness.planning.memory import sequence_limit
-from harness.prepare.remarks import skipped_records
+from harness.prepare.data_warnings import skipped_records
 from harness.recipe.data import DataFile
 from harness.recipe.schema import Recipe
+from netprobe.support.digests import digest, file_digest
 from netprobe.support.errors import InputError
 from netprobe.support.version import VERSION
 

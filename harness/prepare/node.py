@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from harness import events
 from harness.export.source import SourceModel
-from harness.job import Job
 from harness.models import hub
 from harness.models.config import read_shape
 from harness.models.folder import check_weights
 from harness.planning.checks import check_settings
 from harness.planning.installation import check_installation
 from harness.prepare.data_sets import Preparation
-from harness.prepare.remarks import data_warnings, summary_line
+from harness.prepare.data_warnings import data_warnings, summary_line
 from harness.prepare.storage import storage_warnings
+from harness.protocol import events
+from harness.protocol.job import Job
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import expects_eos
 

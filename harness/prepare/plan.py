@@ -5,15 +5,15 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness.data.conversations import read_conversations
-from harness.data.labelled import read_labelled
-from harness.data.text import open_text
-from harness.job import Job, replicas
+from harness.data.readers.conversations import read_conversations
+from harness.data.readers.labelled import read_labelled
+from harness.data.readers.text import open_text
 from harness.models import hub
 from harness.models.config import ModelShape
 from harness.planning import layout, memory
 from harness.planning.checks import find_shape
-from harness.prepare.remarks import counted
+from harness.prepare.data_warnings import counted
+from harness.protocol.job import Job, replicas
 
 Rows = list[tuple[str, str]]
 

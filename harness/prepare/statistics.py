@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.data.chat import ChatTokenizer
 from harness.data.store import MARK, TokenFolder
 from harness.models.config import ModelShape
+from harness.models.tokenizers.chat import ChatTokenizer
 from harness.prepare.data_sets import Preparation, PreparedData, Tokenised
-from harness.prepare.remarks import class_counts, counted, data_warnings
+from harness.prepare.data_warnings import class_counts, counted, data_warnings
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import expects_eos

@@ -4,9 +4,9 @@ import contextlib
 import math
 import shutil
 
-from harness.job import Job, dtype_of
 from harness.models.config import ModelShape
 from harness.planning.memory import GIB, adapter_size
+from harness.protocol.job import Job, dtype_of
 
 
 def storage_warnings(job: Job, model: ModelShape, total_steps: int) -> list[str]:

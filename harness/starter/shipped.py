@@ -4,9 +4,9 @@ import os
 import tempfile
 from pathlib import Path
 
-from harness.data.conversations import read_conversations
-from harness.data.labelled import read_labelled
-from harness.data.text import open_text
+from harness.data.readers.conversations import read_conversations
+from harness.data.readers.labelled import read_labelled
+from harness.data.readers.text import open_text
 from harness.recipe.data import Data
 from harness.recipe.load import load_recipe
 from harness.starter.tiny_encoder import write_tiny_encoder

@@ -6,8 +6,8 @@ import os
 import sys
 import traceback
 
-from harness.events import emit
-from harness.job import Job
+from harness.protocol.events import emit
+from harness.protocol.job import Job
 from harness.training import card_test, stopping
 from harness.training.failure import TrainingFailure
 from netprobe.support.errors import Exit, InputError

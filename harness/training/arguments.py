@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from harness.job import Shape, dtype_of, replicas
+from harness.protocol.job import Shape, dtype_of, replicas
 from harness.recipe.schema import Recipe
 from netprobe.support.errors import InputError, nearest_hint
 

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.events import emit
+from harness.protocol.events import emit
 from harness.training.clipping import GlobalNormClip
 from harness.training.saving import CheckpointSaver
 from harness.training.session import Session

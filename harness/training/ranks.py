@@ -11,7 +11,7 @@ from paddle.base import core
 from paddle.distributed import fleet
 
 from harness.data.batches import Sequence
-from harness.job import Job, data_parallel
+from harness.protocol.job import Job, data_parallel
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 from harness.checkpoints import folder as folders
 from harness.checkpoints.folder import Manifest, SavedFile
-from harness.events import emit
-from harness.job import Job
+from harness.protocol.events import emit
+from harness.protocol.job import Job
 from harness.training.failure import writing
 from harness.training.ranks import Ranks
 

@@ -5,8 +5,8 @@ import gc
 import math
 import time
 
-from harness.events import emit
-from harness.job import Job
+from harness.protocol.events import emit
+from harness.protocol.job import Job
 from harness.training import stopping
 from harness.training.failure import TrainingFailure
 from harness.training.ranks import Ranks

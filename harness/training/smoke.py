@@ -14,8 +14,8 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed import fleet
 
-from harness.events import emit
-from harness.job import Job, dtype_of
+from harness.protocol.events import emit
+from harness.protocol.job import Job, dtype_of
 from harness.training import cpu_shims
 from netprobe.support.errors import Exit
 

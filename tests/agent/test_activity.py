@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from harness import events
 from harness.agent import activity
 from harness.agent.children import Child
+from harness.protocol import events
 from tests.rigs.commands import wait_until
 
 

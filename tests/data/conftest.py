@@ -19,6 +19,6 @@ def encoder(tmp_path_factory):
 def warnings(monkeypatch):
     said = []
     monkeypatch.setattr(
-        "harness.events.emit", lambda event, **fields: event == "warning" and said.append(fields["message"])
+        "harness.protocol.events.emit", lambda event, **fields: event == "warning" and said.append(fields["message"])
     )
     return said

@@ -5,8 +5,8 @@ import json
 import yaml
 
 from harness.data.batches import TrainingBatches
-from harness.job import Job, Shape
 from harness.prepare.node import prepare
+from harness.protocol.job import Job, Shape
 from harness.recipe.load import load_recipe
 from tests.rigs.commands import run_module
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.data.batches import NO_LOSS, EvaluationBatches, Sequence, TrainingBatches, collate
-from harness.data.chat import ChatTokenizer
 from harness.data.packing import pack
 from harness.data.store import MARK
+from harness.models.tokenizers.chat import ChatTokenizer
 from netprobe.support.errors import InputError
 from tests.data.rig import chat, epoch, prepared_job, write_records
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.data import json_records, text
-from harness.data.conversations import Conversation, parse_conversation, read_conversations
-from harness.data.records import BadRecord
-from harness.data.text import open_text
+from harness.data.readers import json_records, text
+from harness.data.readers.conversations import parse_conversation, read_conversations
+from harness.data.readers.text import open_text
+from harness.models.tokenizers.conversation import BadRecord, Conversation
 from netprobe.support.errors import InputError
 from tests.data.rig import chat, json_lines
 

@@ -10,8 +10,8 @@ from unittest.mock import create_autospec
 
 import pytest
 
-from harness.job import Shape
 from harness.models import hub
+from harness.protocol.job import Shape
 from harness.recipe.training import Model
 from netprobe.support.errors import InputError
 from tests.data.rig import chat, events, make_job, run_preparation, write_records

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from harness.data.batches import NO_LOSS, TrainingBatches, collate_classification
-from harness.data.labelled import read_labelled
-from harness.data.text import open_text
+from harness.data.readers.labelled import read_labelled
+from harness.data.readers.text import open_text
 from harness.recipe.data import Columns
 from netprobe.support.errors import InputError
 from tests.data.rig import epoch, json_lines, prepared_job

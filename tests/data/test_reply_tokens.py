@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from harness.data.chat import ChatTokenizer
-from harness.data.conversations import parse_conversation
-from harness.data.records import BadRecord
+from harness.data.readers.conversations import parse_conversation
+from harness.models.tokenizers.chat import ChatTokenizer
+from harness.models.tokenizers.conversation import BadRecord
 from harness.starter.tiny_model import write_tiny_model
 from harness.starter.tiny_tokenizer import CHAT_TEMPLATE
 from netprobe.support.errors import InputError

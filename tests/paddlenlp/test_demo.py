@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from safetensors.numpy import load_file
 
-from harness.data.wordpiece import WordPiece
+from harness.models.tokenizers.wordpiece import WordPiece
 from tests.paddlenlp.rig import ask, last_evaluation, needs_paddlenlp, run, steps_of
 from tests.rigs.commands import PADDLENLP_PYTHON, clean_env, wait_until
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import planning
-from harness.job import Shape
 from harness.planning import installation
+from harness.protocol.job import Shape
 from harness.recipe.load import load_recipe
 from harness.recipe.training import Parallel
 from harness.starter.tiny_encoder import write_tiny_encoder

@@ -8,10 +8,10 @@ from safetensors import safe_open
 
 from harness import planning
 from harness.export.source import SourceModel
-from harness.job import Shape
 from harness.models.config import published_shape, read_shape
 from harness.planning import checks, memory
 from harness.planning.host import memory_limit_bytes
+from harness.protocol.job import Shape
 from harness.recipe.load import load_recipe
 from harness.starter.tiny_model import write_tiny_model
 from tests.rigs.commands import ROOT

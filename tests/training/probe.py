@@ -16,7 +16,7 @@ from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import Seg
 from paddleformers.trainer import Trainer
 from paddleformers.transformers.ernie4_5.modeling import Ernie4_5RotaryEmbedding
 
-from harness.job import Job
+from harness.protocol.job import Job
 from harness.training import cpu_shims
 from harness.training.paddleformers_engine import model, settings
 from harness.training.paddleformers_engine.trainer import make_arguments

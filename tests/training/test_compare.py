@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from harness import compare
-from harness.job import Shape
 from harness.models.config import published_shape
 from harness.planning import memory
+from harness.protocol.job import Shape
 from harness.recipe.load import load_recipe
 from netprobe.support.errors import InputError
 from tests.rigs import card

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.job import Job, Shape
 from harness.models.config import published_shape
+from harness.protocol.job import Job, Shape
 from harness.recipe.load import load_recipe
 from harness.recipe.schema import Recipe
 from harness.training.paddleformers_engine import limits, settings

@@ -7,8 +7,8 @@ import pytest
 
 from harness.agent import training
 from harness.checkpoints import survey
-from harness.data.chat import ChatTokenizer
 from harness.data.store import MARK
+from harness.models.tokenizers.chat import ChatTokenizer
 from harness.prepare.node import prepare
 from harness.starter.tiny_model import write_tiny_model
 from harness.starter.tiny_tokenizer import CHAT_TEMPLATE

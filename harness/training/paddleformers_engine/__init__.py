@@ -1,6 +1,6 @@
 """ERNIE 4.5, dense and MoE, on paddleformers' Trainer."""
 
-from harness.job import Job
+from harness.protocol.job import Job
 
 
 def train(job: Job) -> None:

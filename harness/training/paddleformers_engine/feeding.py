@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 
 from harness.data.batches import Sequence, collate
-from harness.job import Job
+from harness.protocol.job import Job
 from harness.training.paddleformers_engine.trainer import MicroBatch
 from harness.training.ranks import Ranks
 

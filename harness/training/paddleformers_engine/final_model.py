@@ -9,9 +9,9 @@ import paddle
 import paddle.distributed as dist
 
 from harness.checkpoints.folder import Manifest, SavedFile
-from harness.events import emit
 from harness.export.model_folder import WEIGHTS_PREFIX, ModelWriter
-from harness.job import Job
+from harness.protocol.events import emit
+from harness.protocol.job import Job
 from harness.training.failure import writing
 from harness.training.ranks import Ranks
 from harness.training.saving import publish

@@ -13,9 +13,9 @@ from paddleformers.trainer import set_seed
 
 from harness.checkpoints.folder import checkpoint_dir
 from harness.data.batches import EvaluationBatches, TrainingBatches
-from harness.events import emit
 from harness.export.source import SourceModel
-from harness.job import Job, dtype_of
+from harness.protocol.events import emit
+from harness.protocol.job import Job, dtype_of
 from harness.training import cpu_shims
 from harness.training.clipping import GlobalNormClip
 from harness.training.loop import Loop, Step

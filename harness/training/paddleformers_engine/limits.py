@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.job import Shape, data_parallel
+from harness.protocol.job import Shape, data_parallel
 from harness.recipe.schema import Recipe
 from harness.training.arguments import RECIPE_KEYS, common_problems
 from netprobe.support.errors import InputError

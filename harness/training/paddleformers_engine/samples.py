@@ -3,9 +3,9 @@
 import numpy as np
 
 from harness.data.batches import Sequence
-from harness.data.chat import ChatTokenizer
 from harness.data.store import MARK
-from harness.events import emit
+from harness.models.tokenizers.chat import ChatTokenizer
+from harness.protocol.events import emit
 from harness.training.paddleformers_engine.feeding import Feeder
 from harness.training.paddleformers_engine.loss import BestToken
 from harness.training.paddleformers_engine.trainer import HarnessTrainer

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.job import Shape, data_parallel, dtype_of
+from harness.protocol.job import Shape, data_parallel, dtype_of
 from harness.recipe.schema import Recipe
 from harness.training.arguments import common_arguments
 from harness.training.paddleformers_engine.limits import is_moe

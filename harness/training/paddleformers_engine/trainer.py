@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 
-from harness.events import emit
+from harness.protocol.events import emit
 from harness.training.arguments import refuse_unknown
 
 MicroBatch = dict[str, Any]

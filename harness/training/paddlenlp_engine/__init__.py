@@ -1,6 +1,6 @@
 """Sequence classification with ERNIE 1.0 to 3.0, on PaddleNLP's Trainer."""
 
-from harness.job import Job
+from harness.protocol.job import Job
 
 
 def train(job: Job) -> None:

@@ -14,7 +14,7 @@ import paddle.distributed as dist
 from harness.checkpoints.folder import checkpoint_dir
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches, collate_classification
 from harness.export.tensor_files import Array
-from harness.job import Job
+from harness.protocol.job import Job
 from harness.training.clipping import GlobalNormClip
 from harness.training.failure import writing
 from harness.training.loop import Loop, Step

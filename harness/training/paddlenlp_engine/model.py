@@ -11,11 +11,11 @@ import numpy as np
 import paddle
 from paddlenlp.transformers import ErnieConfig, ErnieForSequenceClassification
 
-from harness.events import emit
 from harness.export.tensor_files import Array, read_header
-from harness.job import Job
 from harness.models.config import read_config, read_shape
 from harness.models.folder import weight_files
+from harness.protocol.events import emit
+from harness.protocol.job import Job
 from harness.training.paddlenlp_engine.export import Description, Format
 from harness.training.paddlenlp_engine.names import is_transposed, transformers_name
 from netprobe.support.errors import InputError

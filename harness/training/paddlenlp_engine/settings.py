@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from harness.job import Shape
+from harness.protocol.job import Shape
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Train
 from harness.training.arguments import RECIPE_KEYS, common_arguments, common_problems

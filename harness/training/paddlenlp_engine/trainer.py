@@ -7,7 +7,7 @@ import paddle
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from harness.data.batches import NO_LOSS
-from harness.events import emit
+from harness.protocol.events import emit
 from harness.training.arguments import refuse_unknown
 
 MicroBatch = dict[str, Any]

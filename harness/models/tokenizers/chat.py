@@ -10,10 +10,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from harness.data.conversations import Conversation
-from harness.data.template import ChatTemplate
-from harness.data.vocabulary import load_vocabulary, named_tokens, tokenizer_settings
 from harness.models.config import read_json_object
+from harness.models.tokenizers.conversation import Conversation
+from harness.models.tokenizers.template import ChatTemplate
+from harness.models.tokenizers.vocabulary import load_vocabulary, named_tokens, tokenizer_settings
 
 # Breaks up a special token that a record spells. Half a surrogate pair is in no valid text.
 _BREAK = "\ud800"

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 
-from harness.data.records import BadRecord
-from harness.data.text import MAX_RECORD_BYTES
+from harness.data.readers.text import MAX_RECORD_BYTES
+from harness.models.tokenizers.conversation import BadRecord
 
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 _MOST_LINES_OF_A_TSV_ROW = 1000

@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from harness.data.records import BadRecord, Record
-from harness.data.text import BLOCK_BYTES, MAX_RECORD_BYTES, TextFile
+from harness.data.readers.records import Record
+from harness.data.readers.text import BLOCK_BYTES, MAX_RECORD_BYTES, TextFile
+from harness.models.tokenizers.conversation import BadRecord
 from netprobe.support.errors import InputError
 
 _COMMENT_MARKS = ("#", "//", "/*")

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from harness.data.json_records import read_json
-from harness.data.records import BadRecord, as_text, describe, list_names, parse_all
-from harness.data.text import TextFile
+from harness.data.readers.json_records import read_json
+from harness.data.readers.records import as_text, describe, list_names, parse_all
+from harness.data.readers.text import TextFile
+from harness.models.tokenizers.conversation import BadRecord, Conversation, Message
 from netprobe.support.errors import InputError
 
-Message = dict[str, Any]
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "bot", "model", "chatgpt", "function_call"), "assistant"),
@@ -18,13 +18,6 @@ _ROLES = {
 }
 _PROMPT_AND_REPLY = (("prompt", "completion"), ("prompt", "response"), ("query", "response"), ("question", "answer"))
 _MEDIA = frozenset(("images", "image", "videos", "video", "audios", "image_info", "video_info"))
-
-
-class Conversation(NamedTuple):
-    messages: list[Message]
-    trained: list[int]
-    """The messages that are replies to train on."""
-    tools: list[Any] | None = None
 
 
 def read_conversations(file: TextFile) -> Iterator[tuple[int, Conversation]]:

@@ -9,9 +9,8 @@ import jinja2
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from harness.data.conversations import Conversation, Message
-from harness.data.records import BadRecord
-from harness.data.vocabulary import named_tokens, tokenizer_settings
+from harness.models.tokenizers.conversation import BadRecord, Conversation, Message
+from harness.models.tokenizers.vocabulary import named_tokens, tokenizer_settings
 from netprobe.support.errors import InputError
 
 _PROBE = "probe7391"

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from harness.data.vocabulary import named_tokens, tokenizer_settings
+from harness.models.tokenizers.vocabulary import named_tokens, tokenizer_settings
 from netprobe.support.errors import InputError
 
 # PaddleNLP, unlike transformers, makes a word of each of these: ￥5 is two words.

@@ -3,14 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from harness.models.tokenizers.conversation import BadRecord
 from netprobe.support.errors import InputError
 
 MAX_FAULTS = 10
 Parsed = TypeVar("Parsed")
-
-
-class BadRecord(Exception):
-    """What is wrong with one record. Whoever knows its place adds that."""
 
 
 Record = tuple[int, Any]

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from harness.data.json_records import read_json
-from harness.data.records import BadRecord, Record, as_text, describe, list_names, parse_all
-from harness.data.tables import read_rows, without_empty_end
-from harness.data.text import TextFile
+from harness.data.readers.json_records import read_json
+from harness.data.readers.records import Record, as_text, describe, list_names, parse_all
+from harness.data.readers.tables import read_rows, without_empty_end
+from harness.data.readers.text import TextFile
+from harness.models.tokenizers.conversation import BadRecord
 from harness.recipe.data import Columns
 from netprobe.support.errors import InputError
 

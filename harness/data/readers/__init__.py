@@ -1,0 +1,1 @@
+"""Read each data format into records, and name the line of every fault."""

@@ -1,0 +1,1 @@
+"""A model's tokenizer and chat template. No code from the model's folder is run."""

@@ -1,0 +1,1 @@
+"""What an agent and its child processes tell each other: the job, and events."""

@@ -1,0 +1,35 @@
+"""Let nodes that share a disk take turns at work that only one of them needs to do."""
+
+import contextlib
+import fcntl
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.protocol import events
+
+_POLL_S = 0.05
+
+
+@contextlib.contextmanager
+def take_turns(lock: Path, waiting_for: str, patience_s: float) -> Iterator[bool]:
+    """Says whether the lock is held. It only saves work, so the body also runs without locks, or when patience ends."""
+    with contextlib.ExitStack() as stack:
+        held = False
+        with contextlib.suppress(OSError):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            held = _lock(stack.enter_context(lock.open("a")).fileno(), waiting_for, patience_s)
+        yield held
+
+
+def _lock(descriptor: int, waiting_for: str, patience_s: float) -> bool:
+    start, announced = time.monotonic(), False
+    while (waited := time.monotonic() - start) < patience_s:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if waited > 5 and not announced:
+            events.emit("note", message=f"waiting for another process to finish {waiting_for}")
+            announced = True
+        time.sleep(_POLL_S)
+    return False
