@@ -35,7 +35,7 @@ def _explain(flags: argparse.Namespace) -> None:
 
 
 def _export(flags: argparse.Namespace) -> None:
-    from harness.export import export
+    from harness.checkpoints.export import export
 
     step = export(flags.run_dir, flags.out_dir, flags.step, flags.base)
     print(f"wrote the model of step {step} to {flags.out_dir}")

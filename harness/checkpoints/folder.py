@@ -12,15 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from harness.protocol.job import Job
-from netprobe.support.errors import InputError
+from netprobe.support.errors import DamagedError, InputError
 from netprobe.support.files import write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
-
-
-class DamagedError(Exception):
-    """The folder cannot be resumed from. The text says why."""
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoints.folder import DamagedError, Manifest, checkpoint_dir, layout_of, partial_steps, saved_steps
+from harness.checkpoints.folder import Manifest, checkpoint_dir, layout_of, partial_steps, saved_steps
 from harness.protocol.job import Job
-from netprobe.support.errors import InputError
+from netprobe.support.errors import DamagedError, InputError
 
 Survey = dict[str, Any]
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from harness.models import hub
 from harness.models.config import ModelShape, config_file, published_shape, read_config, read_shape
 from harness.models.folder import check_weights
+from harness.planning.engines.paddleformers_limits import check as check_chat_model
+from harness.planning.engines.paddlenlp_settings import check as check_classifier
 from harness.planning.host import memory_limit_bytes
 from harness.planning.installation import check_installation, check_logger
 from harness.planning.layout import check_layout, check_worker_count
@@ -17,8 +19,6 @@ from harness.protocol.job import Shape
 from harness.recipe.data import Data
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Model
-from harness.training.paddleformers_engine.limits import check as check_chat_model
-from harness.training.paddlenlp_engine.settings import check as check_classifier
 from netprobe.support.errors import InputError
 
 

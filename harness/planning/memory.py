@@ -3,10 +3,10 @@
 from dataclasses import astuple, dataclass
 
 from harness.models.config import ModelShape
+from harness.planning.engines.paddleformers_settings import attention_of, stage_layers
 from harness.planning.layout import as_overrides, nearest, workable
 from harness.protocol.job import Shape, data_parallel, replicas
 from harness.recipe.schema import Recipe
-from harness.training.paddleformers_engine.settings import attention_of, stage_layers
 
 GIB = 2**30
 CARD_BYTES = 96 * GIB

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from harness.export.source import SourceModel
 from harness.models import hub
+from harness.models.base_weights import SourceModel
 from harness.models.config import read_shape
 from harness.models.folder import check_weights
 from harness.planning.checks import check_settings

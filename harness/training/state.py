@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import paddle
 
-from harness.export.model_folder import WEIGHTS_PREFIX
-from harness.export.pieces import WEIGHT, PendingPiece, Piece, PieceReader, Split, write_pieces
-from harness.export.tensor_files import TAGS, Array, numpy_type
+from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX
+from harness.checkpoints.pieces import WEIGHT, PendingPiece, Piece, PieceReader, Split, write_pieces
+from harness.models.tensor_files import TAGS, Array, numpy_type
 from harness.protocol.events import emit
 from harness.training.ranks import Ranks
 

@@ -23,3 +23,7 @@ def nearest_hint(word: str, choices: Iterable[str]) -> str:
 
     nearest = difflib.get_close_matches(word.lower(), list(choices), n=1)
     return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+class DamagedError(Exception):
+    """A stored file or folder cannot be used. The text says why."""

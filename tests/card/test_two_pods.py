@@ -5,7 +5,7 @@ import sys
 import psutil
 import pytest
 
-from harness.export.tensor_files import read_header
+from harness.models.tensor_files import read_header
 from tests.card.kernels import check_kernels
 from tests.card.rig import BFLOAT16_TOLERANCE, MARKS, check_against_cpu
 from tests.rigs import card

@@ -7,7 +7,7 @@ import pytest
 from safetensors import safe_open
 
 from harness import planning
-from harness.export.source import SourceModel
+from harness.models.base_weights import SourceModel
 from harness.models.config import published_shape, read_shape
 from harness.planning import checks, memory
 from harness.planning.host import memory_limit_bytes

@@ -7,9 +7,10 @@ import psutil
 from paddle.distributed.fleet.utils import tensor_fusion_helper
 from paddleformers.trainer import TrainingArguments
 
-from harness.export.pieces import Split
-from harness.training import arguments, loop, stopping
-from harness.training.paddleformers_engine import feeding, finetuning, model, settings, trainer
+from harness.checkpoints.pieces import Split
+from harness.planning.engines import arguments, paddleformers_settings
+from harness.training import loop, stopping
+from harness.training.paddleformers_engine import feeding, finetuning, model, trainer
 from tests.rigs.commands import wait_until
 
 
@@ -33,7 +34,7 @@ def bfloat16_card():
 
     Only the arithmetic is stood in for: layers see their weights widened, and AdamW's kernel gets the master weight.
     """
-    arguments.dtype_of = settings.dtype_of = finetuning.dtype_of = lambda recipe, shape: "bfloat16"
+    arguments.dtype_of = paddleformers_settings.dtype_of = finetuning.dtype_of = lambda recipe, shape: "bfloat16"
     tensor_fusion_helper.get_current_device_type = lambda: "xpu"
     layer, depth = paddle.nn.Layer, 0
     call, get, adamw = layer.__call__, layer.__getattr__, paddle._C_ops.adamw_

@@ -16,9 +16,10 @@ from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import Seg
 from paddleformers.trainer import Trainer
 from paddleformers.transformers.ernie4_5.modeling import Ernie4_5RotaryEmbedding
 
+from harness.planning.engines import paddleformers_settings
 from harness.protocol.job import Job
 from harness.training import cpu_shims
-from harness.training.paddleformers_engine import model, settings
+from harness.training.paddleformers_engine import model
 from harness.training.paddleformers_engine.trainer import make_arguments
 from tests.training import patches
 
@@ -31,12 +32,12 @@ def describe(job, config):
         mock.patch.dict("os.environ", PADDLE_RANK_IN_NODE="0"),
         mock.patch.object(fleet, "init") as init,
     ):
-        arguments = make_arguments(settings.trainer_arguments(job.recipe, job.shape, STEPS))
+        arguments = make_arguments(paddleformers_settings.trainer_arguments(job.recipe, job.shape, STEPS))
     strategy = init.call_args.kwargs["strategy"]
     hybrid = strategy.hybrid_configs
     trainer = mock.Mock(args=arguments, lr_scheduler=None)
     schedule = Trainer.create_scheduler(trainer, STEPS)
-    made = model.make_config(settings.model_settings(job.recipe, job.shape, config), tp_rank=0)
+    made = model.make_config(paddleformers_settings.model_settings(job.recipe, job.shape, config), tp_rank=0)
     stages, layers = job.recipe.parallel.pp, [None] * (made.num_hidden_layers + 3)
     return {
         "arguments": vars(arguments),

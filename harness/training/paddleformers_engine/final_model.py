@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX, ModelWriter
 from harness.checkpoints.folder import Manifest, SavedFile
-from harness.export.model_folder import WEIGHTS_PREFIX, ModelWriter
 from harness.protocol.events import emit
 from harness.protocol.job import Job
 from harness.training.failure import writing

@@ -13,14 +13,14 @@ from paddleformers.trainer import set_seed
 
 from harness.checkpoints.folder import checkpoint_dir
 from harness.data.batches import EvaluationBatches, TrainingBatches
-from harness.export.source import SourceModel
+from harness.models.base_weights import SourceModel
+from harness.planning.engines import paddleformers_settings
 from harness.protocol.events import emit
 from harness.protocol.job import Job, dtype_of
 from harness.training import cpu_shims
 from harness.training.clipping import GlobalNormClip
 from harness.training.loop import Loop, Step
 from harness.training.paddleformers_engine import model as models
-from harness.training.paddleformers_engine import settings
 from harness.training.paddleformers_engine.feeding import Feeder
 from harness.training.paddleformers_engine.final_model import write_final_model
 from harness.training.paddleformers_engine.loss import ReplyLoss
@@ -40,7 +40,9 @@ class Finetuning(Loop):
         cpu_shims.install_experts()
         # Without hybrid parallelism, the MoE layer reads this global variable, which the library never defines.
         vars(moe_utils).setdefault("async_loader", None)
-        arguments = make_arguments(settings.trainer_arguments(recipe, job.shape, job.prepared["total_steps"]))
+        arguments = make_arguments(
+            paddleformers_settings.trainer_arguments(recipe, job.shape, job.prepared["total_steps"])
+        )
         self._session = Session(job)
         ranks = self._session.ranks
         set_seed(recipe.train.seed)
@@ -49,7 +51,9 @@ class Finetuning(Loop):
         if recipe.model.config and ranks.rank == 0:
             for message in models.unknown_settings(recipe.model.config, source.config):
                 emit("warning", message=message)
-        model_settings = settings.model_settings(recipe, job.shape, {**source.config, "head_dim": source.head_dim})
+        model_settings = paddleformers_settings.model_settings(
+            recipe, job.shape, {**source.config, "head_dim": source.head_dim}
+        )
         model = models.build_model(models.make_config(model_settings, ranks.place.tp))
         if recipe.model.lora:
             model = models.add_lora(model, recipe.model.lora)
@@ -90,7 +94,7 @@ class Finetuning(Loop):
             # A download moves with the run's folder.
             "model_dir": os.path.relpath(folder, run_dir) if folder.is_relative_to(run_dir) else str(folder),
             "dtype": dtype_of(job.recipe, job.shape),
-            "config": settings.architecture(source.config, model.config),
+            "config": paddleformers_settings.architecture(source.config, model.config),
             "stop_ids": job.prepared["stop_ids"],
             "chat_template": template and Path(template).read_text(encoding="utf-8-sig"),
             "lora": model.lora and {**model.lora.model_dump(), "alpha": model.lora.effective_alpha},

@@ -11,11 +11,11 @@ from paddleformers.transformers.ernie4_5_moe import modeling as moe
 from paddleformers.transformers.model_utils import no_init_weights
 from paddleformers.transformers.modeling_rope_utils import dynamic_rope_update
 
-from harness.export.pieces import Split
-from harness.export.source import EMBEDDING, HEAD, SourceModel
+from harness.checkpoints.pieces import Split
+from harness.models.base_weights import EMBEDDING, HEAD, SourceModel
+from harness.planning.engines.paddleformers_limits import is_moe
 from harness.protocol.events import emit
 from harness.recipe.training import Lora
-from harness.training.paddleformers_engine.limits import is_moe
 from harness.training.ranks import Ranks
 from harness.training.state import Weight, assign
 from netprobe.support.errors import InputError, nearest_hint

@@ -6,8 +6,8 @@ from typing import Any
 import paddle
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 
+from harness.planning.engines.arguments import refuse_unknown
 from harness.protocol.events import emit
-from harness.training.arguments import refuse_unknown
 
 MicroBatch = dict[str, Any]
 

@@ -11,15 +11,16 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from harness.checkpoints.export.classifier import write_model
 from harness.checkpoints.folder import checkpoint_dir
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches, collate_classification
-from harness.export.tensor_files import Array
+from harness.models.tensor_files import Array
+from harness.planning.engines import paddlenlp_settings
 from harness.protocol.job import Job
 from harness.training.clipping import GlobalNormClip
 from harness.training.failure import writing
 from harness.training.loop import Loop, Step
-from harness.training.paddlenlp_engine import scores, settings
-from harness.training.paddlenlp_engine.export import write_model
+from harness.training.paddlenlp_engine import scores
 from harness.training.paddlenlp_engine.model import Pretrained
 from harness.training.paddlenlp_engine.trainer import ClassifierTrainer, MicroBatch, make_arguments
 from harness.training.saving import CheckpointSaver, publish
@@ -32,7 +33,7 @@ class Finetuning(Loop):
         recipe, total_steps = job.recipe, job.prepared["total_steps"]
         self._job = job
         paddle.set_device(job.shape.device)
-        arguments = make_arguments(settings.trainer_arguments(recipe, job.shape, total_steps))
+        arguments = make_arguments(paddlenlp_settings.trainer_arguments(recipe, job.shape, total_steps))
         self._session = Session(job)
         ranks = self._session.ranks
 
@@ -48,7 +49,7 @@ class Finetuning(Loop):
         self._saver = CheckpointSaver(job, ranks, {})
         self._clip = GlobalNormClip(recipe.train.max_grad_norm, ranks, recipe.parallel.sharding_stage)
         self._batches, self._evaluation = TrainingBatches(job), EvaluationBatches(job)
-        self._rate = partial(settings.learning_rate, recipe.train, total_steps)
+        self._rate = partial(paddlenlp_settings.learning_rate, recipe.train, total_steps)
         self._trainer = ClassifierTrainer(
             model, arguments, self._rate, self._micro_batches(), self._before_steps, self._after_step
         )

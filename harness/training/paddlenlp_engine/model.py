@@ -11,13 +11,13 @@ import numpy as np
 import paddle
 from paddlenlp.transformers import ErnieConfig, ErnieForSequenceClassification
 
-from harness.export.tensor_files import Array, read_header
+from harness.checkpoints.export.classifier import Description, Format
 from harness.models.config import read_config, read_shape
+from harness.models.encoder_names import is_transposed, transformers_name
 from harness.models.folder import weight_files
+from harness.models.tensor_files import Array, read_header
 from harness.protocol.events import emit
 from harness.protocol.job import Job
-from harness.training.paddlenlp_engine.export import Description, Format
-from harness.training.paddlenlp_engine.names import is_transposed, transformers_name
 from netprobe.support.errors import InputError
 
 _TOKENIZER_FILES = ("vocab.txt", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")

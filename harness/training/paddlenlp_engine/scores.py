@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.export.tensor_files import Array
+from harness.models.tensor_files import Array
 
 
 def count(labels: Array, predictions: Array, classes: int) -> Array:

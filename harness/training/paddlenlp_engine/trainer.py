@@ -7,8 +7,8 @@ import paddle
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from harness.data.batches import NO_LOSS
+from harness.planning.engines.arguments import refuse_unknown
 from harness.protocol.events import emit
-from harness.training.arguments import refuse_unknown
 
 MicroBatch = dict[str, Any]
 

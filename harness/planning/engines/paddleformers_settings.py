@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from harness.planning.engines.arguments import common_arguments
+from harness.planning.engines.paddleformers_limits import is_moe
 from harness.protocol.job import Shape, data_parallel, dtype_of
 from harness.recipe.schema import Recipe
-from harness.training.arguments import common_arguments
-from harness.training.paddleformers_engine.limits import is_moe
 
 # From the vendor's P800 recipes for ERNIE 4.5.
 _XPU_ARGUMENTS = {

@@ -16,10 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.checkpoints.folder import DamagedError
-from harness.export.tensor_files import Array, StoredTensor, read_header
 from harness.models.config import assumed_shared_experts
-from netprobe.support.errors import InputError
+from harness.models.tensor_files import Array, StoredTensor, read_header
+from netprobe.support.errors import DamagedError, InputError
 
 INDEX = "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

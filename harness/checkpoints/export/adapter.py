@@ -4,9 +4,9 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from harness.export.pieces import PieceReader
-from harness.export.source import SourceModel, part_names
-from harness.export.tensor_files import Array, PendingTensor, write_tensors
+from harness.checkpoints.pieces import PieceReader
+from harness.models.base_weights import SourceModel, part_names
+from harness.models.tensor_files import Array, PendingTensor, write_tensors
 from netprobe.support.files import write_json
 
 

@@ -1,13 +1,12 @@
-"""Weights on disk: the model that came in, a checkpoint's pieces, and the model that goes out. No Paddle."""
+"""Turn a checkpoint into a model folder, without Paddle."""
 
-import importlib
 import importlib.util
 import os
 import shutil
 from pathlib import Path
 
-from harness.checkpoints.folder import DamagedError, Manifest, checkpoint_dir, saved_steps
-from netprobe.support.errors import InputError
+from harness.checkpoints.folder import Manifest, checkpoint_dir, saved_steps
+from netprobe.support.errors import DamagedError, InputError
 
 
 def export(run_dir: Path, out_dir: Path, step: int | None = None, base: Path | None = None) -> int:
@@ -27,9 +26,11 @@ def export(run_dir: Path, out_dir: Path, step: int | None = None, base: Path | N
     try:
         partial.mkdir(parents=True)
         if manifest.engine == "paddlenlp":
-            importlib.import_module("harness.training.paddlenlp_engine.export").export_checkpoint(checkpoint, partial)
+            from harness.checkpoints.export.classifier import export_checkpoint
+
+            export_checkpoint(checkpoint, partial)
         else:
-            from harness.export.model_folder import ModelWriter  # NumPy comes with the extra
+            from harness.checkpoints.export.model_folder import ModelWriter  # NumPy comes with the extra
 
             ModelWriter(checkpoint, manifest, base).write(partial)
         partial.rename(out_dir)

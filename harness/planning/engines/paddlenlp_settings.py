@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from harness.planning.engines.arguments import RECIPE_KEYS, common_arguments, common_problems
 from harness.protocol.job import Shape
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Train
-from harness.training.arguments import RECIPE_KEYS, common_arguments, common_problems
 from netprobe.support.errors import InputError
 
 _OWN_KEYS = RECIPE_KEYS | {

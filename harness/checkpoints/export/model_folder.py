@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from harness.checkpoints.export.adapter import adapter_names, write_adapter
 from harness.checkpoints.folder import Manifest
-from harness.export.adapter import adapter_names, write_adapter
-from harness.export.pieces import PieceReader
-from harness.export.source import INDEX, SourceModel
-from harness.export.tensor_files import TAGS, Array, PendingTensor, StoredTensor, write_tensors
+from harness.checkpoints.pieces import PieceReader
+from harness.models.base_weights import INDEX, SourceModel
+from harness.models.tensor_files import TAGS, Array, PendingTensor, StoredTensor, write_tensors
 from netprobe.support.errors import InputError
 from netprobe.support.files import write_atomically, write_json
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.checkpoints.folder import DamagedError
+from netprobe.support.errors import DamagedError
 
 Array = np.ndarray[Any, np.dtype[Any]]
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from harness.planning.engines.arguments import RECIPE_KEYS, common_problems
 from harness.protocol.job import Shape, data_parallel
 from harness.recipe.schema import Recipe
-from harness.training.arguments import RECIPE_KEYS, common_problems
 from netprobe.support.errors import InputError
 
 _OWN_CHECKPOINTS = "the harness saves and resumes; see train.save_steps and train.keep_checkpoints"

@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from harness.checkpoints.folder import DamagedError
-from harness.export.model_folder import WEIGHTS_PREFIX
-from harness.export.pieces import PieceReader
-from harness.export.tensor_files import Array, PendingTensor, write_tensors
-from harness.training.paddlenlp_engine.names import is_transposed, transformers_name
+from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX
+from harness.checkpoints.pieces import PieceReader
+from harness.models.encoder_names import is_transposed, transformers_name
+from harness.models.tensor_files import Array, PendingTensor, write_tensors
+from netprobe.support.errors import DamagedError
 from netprobe.support.files import write_atomically, write_json
 
 Format = Literal["pdparams", "safetensors", "transformers"]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.checkpoints.folder import DamagedError, Manifest, SavedFile
-from harness.export.tensor_files import Array, PendingTensor, StoredTensor, numpy_type, read_header, write_tensors
-from netprobe.support.errors import InputError
+from harness.checkpoints.folder import Manifest, SavedFile
+from harness.models.tensor_files import Array, PendingTensor, StoredTensor, numpy_type, read_header, write_tensors
+from netprobe.support.errors import DamagedError, InputError
 
 WEIGHT = "weight"
 """The slot of a parameter itself. The others are its optimizer state."""

@@ -1,0 +1,1 @@
+"""What each training library is told, and what it cannot do. The agent checks this without importing Paddle."""
