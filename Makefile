@@ -6,7 +6,7 @@ ENVIRONMENTS := .venv/.ready .venv-paddlenlp/.ready .venv-reference/.ready
 .PHONY: demo environments lint test test-slow test-rdma soak bench docs
 
 demo: .venv/.ready
-	$(BIN)/python -m harness.starter recipes/demo.yaml
+	$(BIN)/python -m harness.examples recipes/demo.yaml
 	rm -rf runs/demo
 	$(BIN)/python -m harness.run recipes/demo.yaml --local-nodes 2
 

@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 
 from benchmarks.targets import at_most
+from harness.examples.tiny_model import write_tiny_model
 from harness.protocol.job import Job, Shape
 from harness.recipe.schema import Recipe
-from harness.starter.tiny_model import write_tiny_model
 
 SIZES = (100_000, 1_000_000)
 WORDS = ["the", "node", "trains", "model", "on", "a", "card", "and", "saves", "step", "节点", "训练", "模型", "保存"]

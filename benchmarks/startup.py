@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.launchers import FLEET_JOB, collective_times, harness, stock
 from benchmarks.targets import at_most
-from harness import starter
+from harness import examples
 from tests.rigs.commands import wait_until
 from tests.rigs.pods import Pods, Running
 
@@ -78,7 +78,7 @@ def main() -> None:
             times["restart"].append(restart(pods))
         Path(folder, "idle.py").write_text("import time; print('idle', flush=True); time.sleep(60)")
         stock_mib, _ = memory(pods, lambda pod: stock(pods, pod, pods.place(pod), "idle.py"), "idle\n")
-        agent_mib, keeper_mib = memory(pods, harness(starter.init("demo", Path(folder))), "eval_loss")
+        agent_mib, keeper_mib = memory(pods, harness(examples.init("demo", Path(folder))), "eval_loss")
 
     baseline = statistics.median(times["stock"])
     print("| two pods | seconds | range | of the stock launcher's | target |\n|---|---|---|---|---|")

@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.turns import started, tokens_per_second
-from harness.starter.tiny_model import write_tiny_model
+from harness.examples.tiny_model import write_tiny_model
 from tests.rigs.commands import ROOT
 
 MODEL = {

@@ -9,15 +9,15 @@ from netprobe.support.usage import Parser, exit_with
 
 
 def _init(flags: argparse.Namespace) -> None:
-    from harness import starter
+    from harness import examples
 
-    recipe = starter.init(flags.name, Path())
+    recipe = examples.init(flags.name, Path())
     flag = "--local-nodes 2" if "demo" in flags.name else "--dry-run"
     print(f"wrote {recipe}; next: python -m harness.run {recipe.name} {flag}")
 
 
 def _status(flags: argparse.Namespace) -> None:
-    from harness.status import describe_run
+    from harness.cli.status import describe_run
 
     print(describe_run(flags.run_dir))
 
@@ -42,7 +42,7 @@ def _export(flags: argparse.Namespace) -> None:
 
 
 def _compare(flags: argparse.Namespace) -> int:
-    from harness.compare import compare
+    from harness.cli.compare import compare
 
     return compare(flags.recipe, flags.overrides, flags.sysroot)
 

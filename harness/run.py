@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> int:
         elif not words:
             parser.error("give a recipe, or a command after `--`")
     # Imported here, where Ctrl-C is handled; `--help` and a typo do not wait for it either.
-    from harness.start import start
+    from harness.cli.start import start
 
     return start(path, words, command, options, flags.dry_run)
 

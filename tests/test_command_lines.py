@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from harness import starter
+from harness import examples
 from tests.rigs.commands import clean_env, run_module
 
 CTRL_C_AT_AN_IMPORT = """
@@ -48,7 +48,7 @@ def test_ctrl_c_while_it_is_still_importing_is_silent(words, tmp_path):
 )
 def test_a_closed_pipe_leaves_the_exit_code_as_it_is(line, exit_code, tmp_path):
     for name in re.findall(r"(demo|ernie\S+)\.yaml", line):
-        starter.init(name, tmp_path)
+        examples.init(name, tmp_path)
     (tmp_path / "broken.jsonl").write_text("{")
     reader, writer = os.pipe()
     os.close(reader)

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from harness import __main__ as harness_commands
-from harness import run, starter
+from harness import examples, run
 from harness.diagnosis.failure import CODES as FAILURE_CODES
 from harness.diagnosis.signatures import SIGNATURES
 from harness.recipe import reference
@@ -57,7 +57,7 @@ def test_the_recipe_reference_is_current():
         assert (ROOT / "docs" / name).read_text() == content, "run `make docs`"
 
 
-@pytest.mark.parametrize("name", starter.names())
+@pytest.mark.parametrize("name", examples.names())
 def test_the_json_schema_accepts_the_shipped_recipes_and_no_typo(name):
     values = infer_types(read_document(ROOT / f"recipes/{name}.yaml").values)
     jsonschema.validate(values, reference.json_schema())
@@ -89,7 +89,7 @@ def test_a_documented_command_runs(words, tmp_path):
     recipe = next((word for word in own if word.endswith(".yaml")), None)
     if recipe:
         name = recipe.removesuffix(".yaml")
-        starter.init(name if name in starter.names() else "ernie45-0.3b-sft", tmp_path).rename(tmp_path / recipe)
+        examples.init(name if name in examples.names() else "ernie45-0.3b-sft", tmp_path).rename(tmp_path / recipe)
     if module == "harness.run":
         overrides = [word for word in flags.words if word != recipe]
         assert load_recipe(recipe and tmp_path / recipe, overrides, [] if recipe else [sys.executable])

@@ -51,12 +51,12 @@ def test_only_the_command_line_knows_the_agent():
     importers = {path for path, module in imports_under("harness") if module.startswith("harness.agent")}
     assert {path for path in importers if not path.startswith("harness/agent/")} == {
         "harness/run.py",
-        "harness/start.py",
+        "harness/cli/start.py",
     }
 
 
 def test_the_keeper_and_the_hook_need_only_the_standard_library():
-    alone = ("harness/agent/keeper.py", "harness/agent/worker_hook/sitecustomize.py")
+    alone = ("harness/agent/workers/keeper.py", "harness/agent/workers/worker_hook/sitecustomize.py")
     assert {top(module) for path, module in imports_under("harness/agent") if path in alone} <= sys.stdlib_module_names
 
 

@@ -7,9 +7,10 @@ from collections.abc import Awaitable
 from dataclasses import asdict, replace
 from typing import BinaryIO, TypeVar
 
-from harness.agent import card_test, farewell
+from harness.agent import shutdown
 from harness.agent.attempt import Attempt, Outcome, Rules
 from harness.agent.context import Context
+from harness.agent.health import card_test
 from harness.agent.inputs import check_inputs, identity_of, preflight_settings
 from harness.agent.preparation import prepare
 from harness.agent.training import SharedInputError, Training
@@ -78,7 +79,7 @@ class Agent:
             self._context.note_status(state, exit_code=int(code))
         await self._context.writer.flush()
         await self._session.close()
-        await farewell.finish(self._context, code, self.last_words, wrote_folder=self._lock is not None)
+        await shutdown.finish(self._context, code, self.last_words, wrote_folder=self._lock is not None)
         return code
 
     async def _run(self) -> int:
@@ -200,7 +201,7 @@ class Agent:
             context.writer.json(context.folder.preflight(context.place.rank), report.as_json())
             context.writer.timeline("preflight", ok=report.ok, codes=[f.code for f in report.findings])
         if report.ok:
-            self._console.say(farewell.describe_preflight(context, report))
+            self._console.say(shutdown.describe_preflight(context, report))
         else:
             colour = self._console.colour
             self._console.fail(f"{render_findings(report.findings, colour)}\n{render_verdict(report, colour)}")
@@ -243,5 +244,5 @@ class Agent:
         self.last_words = self._context.redactor.text(f"error: {error}")
         self._console.fail(self.last_words)
         if not isinstance(error, SharedInputError):
-            self._session.leave(farewell.bad_input(self._context.place.rank, self._context.redactor.text(str(error))))
+            self._session.leave(shutdown.bad_input(self._context.place.rank, self._context.redactor.text(str(error))))
         return Exit.BAD_INPUT

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from harness.agent.activity import Activity, NodeActivity, job_hangs
-from harness.agent.children import Child, Children, Event, Listener
 from harness.agent.context import Context
-from harness.agent.evidence import Evidence
-from harness.agent.memory import Memory
+from harness.agent.health.activity import Activity, NodeActivity, job_hangs
+from harness.agent.health.evidence import Evidence
+from harness.agent.health.memory import Memory
+from harness.agent.workers.children import Child, Children, Event, Listener
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import RankState, Vitals, first_cause
 from netprobe.control.session import Session

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.agent.activity import Activity
 from harness.agent.console import Console
+from harness.agent.health.activity import Activity
 from harness.agent.options import Options
 from harness.diagnosis.first_cause import Vitals
 from harness.recipe.schema import Recipe

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.agent.context import Context
-from harness.agent.environment import cards_per_process, visible_cards
+from harness.agent.workers.environment import cards_per_process, visible_cards
 from harness.protocol.job import Shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.state import COMMAND_IDENTITY

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from harness.agent.children import Child, Children, Event, Listener
 from harness.agent.context import Context
 from harness.agent.progress import show_message
+from harness.agent.workers.children import Child, Children, Event, Listener
 from harness.protocol.job import Job
 from netprobe.records.settings import with_changes
 from netprobe.support.errors import InputError

@@ -1,8 +1,8 @@
 """From the built-in trainer's events to metrics.jsonl, the timeline and the console."""
 
-from harness.agent.children import Child, Event
 from harness.agent.console import Console
 from harness.agent.context import Context
+from harness.agent.workers.children import Child, Event
 from netprobe.support.terminal import printable
 
 

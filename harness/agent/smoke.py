@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness.agent.attempt import Attempt, Outcome, Rules
-from harness.agent.children import Child, Event
 from harness.agent.context import Context
-from harness.agent.environment import Group
-from harness.agent.launch import make_workers, open_store
+from harness.agent.workers.children import Child, Event
+from harness.agent.workers.environment import Group
+from harness.agent.workers.launch import make_workers, open_store
 from harness.protocol.job import Job
 from netprobe.control.session import Session
 from netprobe.preflight import Result

@@ -6,9 +6,9 @@ from typing import Any
 
 from harness.agent.attempt import Attempt, Outcome, Rules
 from harness.agent.context import Context
-from harness.agent.launch import make_workers, open_store
 from harness.agent.preparation import PREPARATION_TIMEOUT_S, prepare
 from harness.agent.progress import Progress
+from harness.agent.workers.launch import make_workers, open_store
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import cannot_succeed
 from harness.protocol.job import Job

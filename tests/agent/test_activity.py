@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from harness.agent import activity
-from harness.agent.children import Child
+from harness.agent.health import activity
+from harness.agent.workers.children import Child
 from harness.protocol import events
 from tests.rigs.commands import wait_until
 

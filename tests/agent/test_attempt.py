@@ -3,9 +3,9 @@
 import asyncio
 
 from harness.agent.attempt import Attempt, Outcome, Rules
-from harness.agent.children import Child
 from harness.agent.context import Context
 from harness.agent.options import Options
+from harness.agent.workers.children import Child
 from harness.diagnosis.first_cause import Vitals
 from harness.recipe.load import load_recipe
 from netprobe.control import session as session_module

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from harness.agent.environment import ERNIE_XPU_DEFAULTS, XPU_DEFAULTS, node_environment
+from harness.agent.workers.environment import ERNIE_XPU_DEFAULTS, XPU_DEFAULTS, node_environment
 from tests.rigs.commands import clean_env, run_module
 from tests.rigs.hardware import p800_node
 from tests.rigs.pods import Pods, address

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from harness.starter.tiny_model import write_tiny_model
+from harness.examples.tiny_model import write_tiny_model
 from tests.rigs.commands import read_json_lines, run_module, wait_until
 from tests.rigs.pods import Pods
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from harness.agent.relay import Command, Patience, Relay, request, speaks_known_protocol
+from harness.agent.workers.relay import Command, Patience, Relay, request, speaks_known_protocol
 from tests.agent.store import Middlebox, StoreHost
 from tests.rigs.commands import free_port
 

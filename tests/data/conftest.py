@@ -1,7 +1,7 @@
 import pytest
 
-from harness.starter.tiny_encoder import write_tiny_encoder
-from harness.starter.tiny_model import write_tiny_model
+from harness.examples.tiny_encoder import write_tiny_encoder
+from harness.examples.tiny_model import write_tiny_model
 
 
 @pytest.fixture(scope="session")

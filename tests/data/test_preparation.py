@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.starter.tiny_model import write_tiny_model
+from harness.examples.tiny_model import write_tiny_model
 from netprobe.support.errors import InputError
 from tests.data.rig import chat, epoch, events, make_job, prepared_job, run_preparation, write_records
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from harness.data.readers.conversations import parse_conversation
+from harness.examples.tiny_model import write_tiny_model
+from harness.examples.tiny_tokenizer import CHAT_TEMPLATE
 from harness.models.tokenizers.chat import ChatTokenizer
 from harness.models.tokenizers.conversation import BadRecord
-from harness.starter.tiny_model import write_tiny_model
-from harness.starter.tiny_tokenizer import CHAT_TEMPLATE
 from netprobe.support.errors import InputError
 from tests.data.rig import chat
 

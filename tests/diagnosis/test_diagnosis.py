@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from harness.agent.memory import Memory
+from harness.agent.health.memory import Memory
 from harness.diagnosis.classify import classify
 from harness.diagnosis.explain import explain
 from harness.diagnosis.failure import Failure

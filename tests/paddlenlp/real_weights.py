@@ -14,7 +14,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from harness.starter.tiny_encoder import write_tiny_encoder
+from harness.examples.tiny_encoder import write_tiny_encoder
 from tests.data.rig import write_records
 from tests.paddlenlp.rig import run
 from tests.rigs.commands import read_json_lines

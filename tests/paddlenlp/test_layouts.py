@@ -8,9 +8,9 @@ import shutil
 import pytest
 from sklearn.metrics import accuracy_score, f1_score
 
+from harness.examples.tiny_encoder import write_tiny_encoder
 from harness.planning.engines.paddlenlp_settings import learning_rate
 from harness.recipe.training import Train
-from harness.starter.tiny_encoder import write_tiny_encoder
 from tests.paddlenlp.rig import ask, last_evaluation, needs_paddlenlp, run, steps_of
 from tests.rigs.commands import REFERENCE_PYTHON
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.starter import init
+from harness.examples import init
 from tests.paddlenlp.rig import needs_paddlenlp
 from tests.rigs.commands import PADDLENLP_PYTHON, wait_until
 from tests.rigs.pods import STORE_PORT, Pods, address

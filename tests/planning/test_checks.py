@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import planning
+from harness.examples.tiny_encoder import write_tiny_encoder
+from harness.examples.tiny_model import write_tiny_model
 from harness.planning import installation
 from harness.protocol.job import Shape
 from harness.recipe.load import load_recipe
 from harness.recipe.training import Parallel
-from harness.starter.tiny_encoder import write_tiny_encoder
-from harness.starter.tiny_model import write_tiny_model
 from netprobe.support.errors import InputError
 from tests.data.rig import chat, write_recipe, write_records
 from tests.rigs.commands import ROOT
@@ -184,6 +184,6 @@ def test_other_data_weights_or_optimisation_make_another_run(original, folder):
 
 
 def test_planning_is_light_enough_for_the_agent():
-    code = "import json, sys, harness.planning, harness.starter; print(json.dumps(list(sys.modules)))"
+    code = "import json, sys, harness.planning, harness.examples; print(json.dumps(list(sys.modules)))"
     modules = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
     assert not {"numpy", "paddle", "tokenizers", "huggingface_hub"} & set(modules)

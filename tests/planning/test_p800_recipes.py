@@ -7,13 +7,13 @@ import pytest
 from safetensors import safe_open
 
 from harness import planning
+from harness.examples.tiny_model import write_tiny_model
 from harness.models.base_weights import SourceModel
 from harness.models.config import published_shape, read_shape
 from harness.planning import checks, memory
 from harness.planning.host import memory_limit_bytes
 from harness.protocol.job import Shape
 from harness.recipe.load import load_recipe
-from harness.starter.tiny_model import write_tiny_model
 from tests.rigs.commands import ROOT
 from tests.training.formats import write_paddle_format
 

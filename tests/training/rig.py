@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness.starter.tiny_model import write_tiny_model
+from harness.examples.tiny_model import write_tiny_model
 from tests.rigs.commands import REFERENCE_PYTHON, ROOT, clean_env, read_json_lines, run_module
 
 # Each differs from its default, and clipping is active. The large epsilon keeps AdamW from amplifying rounding errors.

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from harness import compare
+from harness.cli import compare
 from harness.models.config import published_shape
 from harness.planning import memory
 from harness.protocol.job import Shape

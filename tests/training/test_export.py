@@ -14,8 +14,8 @@ from safetensors.numpy import load_file, save_file
 from harness.checkpoints.export import export
 from harness.checkpoints.folder import Manifest, SavedFile
 from harness.checkpoints.pieces import WEIGHT, PendingPiece, Piece, PieceReader, Split, write_pieces
+from harness.examples.tiny_model import write_tiny_model
 from harness.models.base_weights import SourceModel
-from harness.starter.tiny_model import write_tiny_model
 from netprobe.support.errors import InputError
 from tests.training.formats import write_paddle_format
 

@@ -8,10 +8,10 @@ import pytest
 from harness.agent import training
 from harness.checkpoints import survey
 from harness.data.store import MARK
+from harness.examples.tiny_model import write_tiny_model
+from harness.examples.tiny_tokenizer import CHAT_TEMPLATE
 from harness.models.tokenizers.chat import ChatTokenizer
 from harness.prepare.node import prepare
-from harness.starter.tiny_model import write_tiny_model
-from harness.starter.tiny_tokenizer import CHAT_TEMPLATE
 from tests.data.rig import chat, epoch, make_job, write_records
 from tests.rigs.commands import ROOT, read_json_lines, run_module
 from tests.training.rig import WITH_LORA

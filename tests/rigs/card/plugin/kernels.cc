@@ -55,7 +55,7 @@ struct LogPause {
 void Log(LentKernel* kernel) {
   // Every device has the kernels that only make a view.
   if (log_pauses > 0 || kernel->key.layout() == phi::DataLayout::STRIDED) return;
-  // On this signal a worker of the agent prints its Python stack (harness/agent/stacks.py).
+  // On this signal a worker of the agent prints its Python stack (harness/agent/health/stacks.py).
   if (const char* traced = std::getenv("STAND_IN_TRACED_KERNEL"); traced && kernel->name == traced)
     std::raise(SIGRTMIN + 7);
   if (kernel->logged) return;

@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-from harness.agent import farewell, hosting
+from harness.agent import main, shutdown
 from harness.agent.options import Options
 from harness.recipe.document import Document
 from harness.recipe.load import assemble, node_count_of, place_of, validate
@@ -22,27 +22,25 @@ def start(path: str | None, overrides: list[str], command: list[str], options: O
         document = assemble(path, overrides, command)
         recipe = validate(document)
         if dry:
-            from harness.dry_run import dry_run
+            from harness.cli.dry_run import dry_run
 
             return dry_run(recipe, options.local_nodes or node_count_of(document, os.environ), options.sysroot)
         if options.local_nodes:
-            return asyncio.run(hosting.run_local_nodes(recipe, options))
+            return asyncio.run(main.run_local_nodes(recipe, options))
         place = place_of(document, os.environ)
     except InputError as error:
         return _refuse(error, document, path, alone=dry or bool(options.local_nodes))
-    return asyncio.run(hosting.run_node(recipe, place, options))
+    return asyncio.run(main.run_node(recipe, place, options))
 
 
 def _refuse(error: InputError, document: Document | None, path: str | None, alone: bool) -> int:
     problem = Redactor(os.environ).text(str(error))
     show(f"error: {problem}", sys.stderr)
-    farewell.write_termination_message(os.environ, f"error: {problem}")
+    shutdown.write_termination_message(os.environ, f"error: {problem}")
     with contextlib.suppress(InputError):
         place = place_of(document or Document(""), os.environ)
         if place.nnodes > 1 and not alone:
-            asyncio.run(
-                hosting.tell_peers(place, str(document.values["name"]) if document else _name_in(path), problem)
-            )
+            asyncio.run(main.tell_peers(place, str(document.values["name"]) if document else _name_in(path), problem))
     return Exit.BAD_INPUT
 
 

@@ -6,10 +6,10 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.agent.children import Child, Children, Listener
 from harness.agent.context import Context
-from harness.agent.environment import node_environment
-from harness.agent.launch import workers_python
+from harness.agent.workers.children import Child, Children, Listener
+from harness.agent.workers.environment import node_environment
+from harness.agent.workers.launch import workers_python
 from harness.diagnosis.classify import classify
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.signatures import match_signature
@@ -26,7 +26,7 @@ TIMEOUT_S = 45.0
 """The kernel takes milliseconds. The rest is for the runtime's start, which all of a node's workers make at once."""
 IMPORT_TIMEOUT_S = 180.0
 _LOOK_S = 0.05
-_PROGRAM = Path(__file__).parents[1] / "training/card_test.py"
+_PROGRAM = Path(__file__).parents[2] / "training/card_test.py"
 _STARTED = "card test: started"
 """What that program prints once Paddle is imported."""
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from harness.starter.tiny_tokenizer import write_tokenizer
-from harness.starter.weights import Shapes, write_random_weights
+from harness.examples.tiny_tokenizer import write_tokenizer
+from harness.examples.weights import Shapes, write_random_weights
 from netprobe.support.files import write_json
 
 _DENSE = {

@@ -50,6 +50,6 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 faulthandler.enable(2)
-faulthandler.register(signal.SIGRTMIN + 7, 2)  # STACK_SIGNAL in harness/agent/stacks.py
+faulthandler.register(signal.SIGRTMIN + 7, 2)  # STACK_SIGNAL in harness/agent/health/stacks.py
 sys.meta_path.insert(0, _AroundPaddleImport())
 _run_the_hidden_sitecustomize()

@@ -1,5 +1,5 @@
 """Shipped recipes, and the small models that the demos train. All of it works on a bare install."""
 
-from harness.starter.shipped import init, names
+from harness.examples.shipped import init, names
 
 __all__ = ["init", "names"]

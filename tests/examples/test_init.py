@@ -1,7 +1,7 @@
 import pytest
 
+from harness.examples import init, names
 from harness.recipe.load import load_recipe
-from harness.starter import init, names
 from netprobe.support.errors import InputError
 from tests.rigs.commands import ROOT, run_module
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.agent.children import Child
+from harness.agent.workers.children import Child
 from netprobe.observe.sysfs import read
 
 STACK_SIGNAL = signal.SIGRTMIN + 7

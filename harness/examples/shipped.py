@@ -7,10 +7,10 @@ from pathlib import Path
 from harness.data.readers.conversations import read_conversations
 from harness.data.readers.labelled import read_labelled
 from harness.data.readers.text import open_text
+from harness.examples.tiny_encoder import write_tiny_encoder
+from harness.examples.tiny_model import write_tiny_model
 from harness.recipe.data import Data
 from harness.recipe.load import load_recipe
-from harness.starter.tiny_encoder import write_tiny_encoder
-from harness.starter.tiny_model import write_tiny_model
 from netprobe.support.errors import InputError, nearest_hint
 
 SHIPPED = Path(__file__).parents[1] / "shipped"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.agent.children import Child, Event
+from harness.agent.workers.children import Child, Event
 from harness.diagnosis.first_cause import Vitals
 
 MOVED_BYTES = 2**18

@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.agent import environment
-from harness.agent.children import Child
 from harness.agent.context import Context
-from harness.agent.environment import Group
-from harness.agent.relay import Relay, speaks_known_protocol
+from harness.agent.workers import environment
+from harness.agent.workers.children import Child
+from harness.agent.workers.environment import Group
+from harness.agent.workers.relay import Relay, speaks_known_protocol
 from harness.diagnosis.failure import Failure
 from harness.protocol.job import Shape
 from netprobe.exports import values_of

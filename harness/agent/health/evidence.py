@@ -4,10 +4,10 @@ import socket
 import time
 from dataclasses import replace
 
-from harness.agent import card_test, stacks
-from harness.agent.activity import Activity
 from harness.agent.context import Context
-from harness.agent.memory import Memory
+from harness.agent.health import card_test, stacks
+from harness.agent.health.activity import Activity
+from harness.agent.health.memory import Memory
 from harness.diagnosis.classify import classify, crash_signal, last_traceback
 from harness.diagnosis.failure import CODES, Failure
 from harness.diagnosis.first_cause import RankState

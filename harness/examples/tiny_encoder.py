@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from harness.starter.weights import Shapes, write_random_weights
+from harness.examples.weights import Shapes, write_random_weights
 from netprobe.support.files import write_json
 
 _SPECIAL_TOKENS = ["[PAD]", "[CLS]", "[SEP]", "[MASK]", "[UNK]"]

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Mapping
 
-from harness.agent import farewell
+from harness.agent import shutdown
 from harness.agent.agent import Agent
 from harness.agent.context import Context
 from harness.agent.options import Options
@@ -44,7 +44,7 @@ async def run_local_nodes(recipe: Recipe, options: Options) -> int:
 async def tell_peers(place: Place, job_id: str, problem: str) -> None:
     """For a node whose recipe cannot be read: the others should not wait for it."""
     session = Session(place, Credentials.from_env(os.environ, job_id), lambda text: None)
-    session.leave(farewell.bad_input(place.rank, problem))
+    session.leave(shutdown.bad_input(place.rank, problem))
     await session.close()
 
 

@@ -1,0 +1,1 @@
+"""Watch the workers and their cards: progress, memory, stacks and the card test."""
