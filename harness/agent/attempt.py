@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.agent.context import Context
 from harness.agent.health.activity import Activity, NodeActivity, job_hangs
-from harness.agent.health.evidence import Evidence
+from harness.agent.health.evidence import WorkerInspector
 from harness.agent.health.memory import Memory
 from harness.agent.workers.children import Child, Children, Event, Listener
 from harness.diagnosis.failure import Failure
@@ -64,7 +64,7 @@ class Attempt:
     def __init__(self, context: Context, session: Session, rules: Rules) -> None:
         self._context, self._session, self._rules = context, session, rules
         self._memory = Memory()
-        self._evidence = Evidence(context, self._memory)
+        self._evidence = WorkerInspector(context, self._memory)
         self._workers: dict[int, Activity] = {}
         self._children: Children | None = None
         self._over: asyncio.Future[None] = asyncio.get_running_loop().create_future()

@@ -41,7 +41,7 @@ class Tokenised:
 
 
 @dataclass(frozen=True)
-class Split:
+class DataSplit:
     """The training or the evaluation data."""
 
     files: list[Tokenised]
@@ -51,8 +51,8 @@ class Split:
 
 @dataclass(frozen=True)
 class PreparedData:
-    train: Split
-    eval: Split | None
+    train: DataSplit
+    eval: DataSplit | None
     limit: int
     steps_per_epoch: int
     total_steps: int
@@ -151,7 +151,7 @@ class Preparation:
                     )
         return labels
 
-    def _group(self, files: list[Tokenised], labels: list[str], seed: int, *, shuffle: bool) -> Split:
+    def _group(self, files: list[Tokenised], labels: list[str], seed: int, *, shuffle: bool) -> DataSplit:
         packing = self._data.packing and not self._classifies
         names, weights = [file.folder.name for file in files], [file.file.weight for file in files]
         index_of = {label: index for index, label in enumerate(labels)}
@@ -182,7 +182,7 @@ class Preparation:
             }
 
         folder = self._cache / f"set-{digest([names, weights, labels, seed, shuffle, packing])}"
-        return Split(files, folder, build_once(folder, write, PATIENCE_S))
+        return DataSplit(files, folder, build_once(folder, write, PATIENCE_S))
 
 
 def _label(name: str) -> str:

@@ -21,7 +21,7 @@ class Note:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Headline:
     level: str
     """ok, warning or error."""
     title: str
@@ -31,7 +31,7 @@ class Verdict:
     """What was healed, survived or not checked."""
 
 
-def verdict_of(run: Run) -> Verdict:
+def verdict_of(run: Run) -> Headline:
     findings = [_from_finding(finding) for finding in (run.preflight.findings if run.preflight else [])]
     causes = [note for note in findings if note.severity == "error"]
     remarks = [note for note in findings if note.severity != "error"]
@@ -49,7 +49,7 @@ def verdict_of(run: Run) -> Verdict:
     if run.status and code is None and not causes:
         return _unfinished(run, run.status, remarks)
     if code in (Exit.TERMINATED, Exit.INTERRUPTED):
-        return Verdict("warning", "Stopped" + _progress(run), _what_a_new_start_does(run), [], causes + remarks)
+        return Headline("warning", "Stopped" + _progress(run), _what_a_new_start_does(run), [], causes + remarks)
     if code or causes:
         titles: dict[int | None, str] = {
             Exit.BAD_INPUT: "Bad input",
@@ -60,9 +60,9 @@ def verdict_of(run: Run) -> Verdict:
         detail = f"Exit code {code}." if code else ""
         if not causes:
             detail += " " + ((latest[-1].message if latest else "") or "The cause is on the nodes' consoles.")
-        return Verdict("error", title, detail, causes, remarks)
+        return Headline("error", title, detail, causes, remarks)
     if not run.status:
-        return Verdict("warning", "No outcome is recorded", "No node has left its status here.", [], remarks)
+        return Headline("warning", "No outcome is recorded", "No node has left its status here.", [], remarks)
     return _success(run, latest[-1].mode if latest else "train", remarks)
 
 
@@ -104,16 +104,16 @@ def _what_a_new_start_does(run: Run) -> str:
     return f"The same command resumes from checkpoint-{saved[-1]}." if saved else "The same command starts it again."
 
 
-def _unfinished(run: Run, status: Status, remarks: list[Note]) -> Verdict:
+def _unfinished(run: Run, status: Status, remarks: list[Note]) -> Headline:
     if not status.silent:
-        return Verdict(
+        return Headline(
             "warning", status.state.capitalize() + _progress(run), f"As of {clock(status.time)}.", [], remarks
         )
     detail = f"Nothing was heard after {clock(status.time)}: the job was killed, or this is a copy of a running job."
-    return Verdict("error", "No sign of life" + _progress(run), f"{detail} {_what_a_new_start_does(run)}", [], remarks)
+    return Headline("error", "No sign of life" + _progress(run), f"{detail} {_what_a_new_start_does(run)}", [], remarks)
 
 
-def _success(run: Run, mode: str, remarks: list[Note]) -> Verdict:
+def _success(run: Run, mode: str, remarks: list[Note]) -> Headline:
     tested = run.preflight is not None and run.preflight.coverage != "nothing tested"
     warnings = sum(note.severity == "warning" for note in remarks)
     detail = "The network was not tested."
@@ -124,4 +124,4 @@ def _success(run: Run, mode: str, remarks: list[Note]) -> Verdict:
     if not title:
         restarts = run.state.restarts if run.state else 0
         title = "Finished" + _progress(run) + (f", after {restarts} restart{'s' * (restarts > 1)}" if restarts else "")
-    return Verdict("ok", title, detail, [], remarks)
+    return Headline("ok", title, detail, [], remarks)

@@ -10,7 +10,7 @@ import sys
 _SIDE = 256
 
 
-class WrongResult(Exception):
+class WrongProduct(Exception):
     pass
 
 
@@ -24,7 +24,7 @@ def run_on_card() -> None:
     left, right = np.random.default_rng(0).integers(-2, 3, (2, _SIDE, _SIDE)).astype("float32")
     product = paddle.matmul(paddle.to_tensor(left), paddle.to_tensor(right)).numpy()
     if wrong := np.count_nonzero(~np.isclose(product, left @ right, rtol=0, atol=0.4)):
-        raise WrongResult(f"{wrong} of the {product.size} numbers of a matrix product are wrong")
+        raise WrongProduct(f"{wrong} of the {product.size} numbers of a matrix product are wrong")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from harness.protocol.events import emit
 from harness.training.clipping import GlobalNormClip
 from harness.training.saving import CheckpointSaver
-from harness.training.session import Session
+from harness.training.session import StepTracker
 from harness.training.state import TrainingState, Weight, decay_by_name
 
 
@@ -30,7 +30,7 @@ class _Done(Exception):
 class Loop(ABC):
     """An engine makes these parts, and gives `_before_steps` and `_after_step` to its Trainer."""
 
-    _session: Session
+    _session: StepTracker
     _trainer: Any
     _trained: list[Weight]
     _state: TrainingState

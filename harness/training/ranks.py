@@ -15,7 +15,7 @@ from harness.protocol.job import Job, data_parallel
 
 
 @dataclass(frozen=True)
-class Place:
+class Coordinates:
     dp: int = 0
     sharding: int = 0
     pp: int = 0
@@ -31,7 +31,7 @@ class Ranks:
         self._meetings = itertools.count()
         self.rank: int = dist.get_rank()
         self.count = job.shape.world_size
-        self.degrees = Place(data_parallel(parallel, job.shape), parallel.sharding, parallel.pp, parallel.tp)
+        self.degrees = Coordinates(data_parallel(parallel, job.shape), parallel.sharding, parallel.pp, parallel.tp)
         self.places = self._read_places()
         self.place = self.places[self.rank]
         self.node = self.node_of(self.rank)
@@ -41,12 +41,12 @@ class Ranks:
         self.keeps_disk = self.rank == self.same_disk[0]
         """This rank creates, renames and removes folders for all that share its disk."""
 
-    def _read_places(self) -> list[Place]:
+    def _read_places(self) -> list[Coordinates]:
         if self.degrees.dp == self.count:
-            return [Place(dp=rank) for rank in range(self.count)]
+            return [Coordinates(dp=rank) for rank in range(self.count)]
         topology = fleet.get_hybrid_communicate_group().topology()
         coordinates = map(topology.get_coord, range(self.count))
-        return [Place(at.data, at.sharding, at.pipe, at.model) for at in coordinates]
+        return [Coordinates(at.data, at.sharding, at.pipe, at.model) for at in coordinates]
 
     def node_of(self, rank: int) -> int:
         return rank // self._job.shape.nproc_per_node

@@ -12,7 +12,7 @@ from harness.training.failure import TrainingFailure
 from harness.training.ranks import Ranks
 
 
-class Session:
+class StepTracker:
     """Make it after `fleet.init`. All ranks call each method together."""
 
     def __init__(self, job: Job) -> None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
-from netprobe.decide.cluster import Cluster
+from netprobe.decide.cluster import Inventories
 from netprobe.decide.rail_matching import Rail
 from netprobe.records.inventory import Card, Node
 
@@ -14,7 +14,7 @@ _MOST_HALVES = 4
 """Every order of the halves is tried. A P800 server has two."""
 
 
-def assign_cards(cluster: Cluster, rails: list[Rail]) -> list[tuple[list[int], list[str]]]:
+def assign_cards(cluster: Inventories, rails: list[Rail]) -> list[tuple[list[int], list[str]]]:
     """For each node, return its cards in the order of local ranks, and their rails. Without cards, each rail once."""
 
     def distance(rank: int, card: Card, rail: int) -> int:

@@ -9,7 +9,7 @@ NEAR = 1
 """PIX or PXB: behind the card's own PCIe switch."""
 
 
-class Cluster:
+class Inventories:
     def __init__(self, nodes: list[Node], reachable_alone: bool = False) -> None:
         """With `reachable_alone`, a single node names the NIC that it would offer to peers, not loopback."""
         self.nodes = nodes

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from netprobe.decide.cluster import Cluster
+from netprobe.decide.cluster import Inventories
 from netprobe.decide.path_findings import HOST_NETWORK_FIX, best_working
 from netprobe.decide.sockets import Option, Quality, SocketChoice
 from netprobe.records.findings import Finding, name_nodes
 from netprobe.records.inventory import Nic, Node
 
 
-def nic_findings(cluster: Cluster, choice: SocketChoice, store_pinned: bool) -> Iterator[Finding]:
+def nic_findings(cluster: Inventories, choice: SocketChoice, store_pinned: bool) -> Iterator[Finding]:
     yield from _busy_store_port(cluster.nodes[0], store_pinned)
     addresses = [option.nic.address or "" for option in choice.chosen if option]
     for node, options, chosen in zip(cluster.nodes, choice.options, choice.chosen, strict=True):
@@ -55,7 +55,7 @@ def mtu_mismatch(what: str, nics: dict[int, Nic]) -> Iterator[Finding]:
         yield Finding("mtu-mismatch", "warning", mtus[0], f"the MTU of {what} is {mtus[1]}", fix)
 
 
-def _why_not(cluster: Cluster, node: Node, name: str) -> str:
+def _why_not(cluster: Inventories, node: Node, name: str) -> str:
     nic = node.nic(name)
     return (cluster.defect(nic) or "did not pass the probes cleanly") if nic else "does not exist here"
 
@@ -67,7 +67,7 @@ def _busy_store_port(master: Node, pinned: bool) -> Iterator[Finding]:
         yield Finding("port-busy", "error" if pinned else "warning", [0], message, fix)
 
 
-def _no_nic(cluster: Cluster, node: Node, options: list[Option]) -> Finding:
+def _no_nic(cluster: Inventories, node: Node, options: list[Option]) -> Finding:
     pin, working = node.wishes.pinned_nic, best_working(options)
     if pin and options:
         message = f"network.socket_ifname pins {pin}, which {_why_not(cluster, node, pin)}"
@@ -87,7 +87,7 @@ def _no_nic(cluster: Cluster, node: Node, options: list[Option]) -> Finding:
     return Finding("nic-unusable", "error", [node.rank], f"no NIC has a usable IPv4 address: {defects}", fix)
 
 
-def _overruled_variables(cluster: Cluster, node: Node, options: list[Option], chosen: Nic) -> Iterator[Finding]:
+def _overruled_variables(cluster: Inventories, node: Node, options: list[Option], chosen: Nic) -> Iterator[Finding]:
     wishes = node.wishes
     working = {option.nic.name for option in options if option.quality != Quality.FAILED}
     for variable, name in wishes.forced_nics.items():
@@ -104,7 +104,7 @@ def _overruled_variables(cluster: Cluster, node: Node, options: list[Option], ch
         yield Finding("nic-unusable", "warning", [node.rank], message, f"`unset {wishes.preferred_by}`.")
 
 
-def _dead_nics(cluster: Cluster, node: Node, chosen: Nic) -> Iterator[Finding]:
+def _dead_nics(cluster: Inventories, node: Node, chosen: Nic) -> Iterator[Finding]:
     for nic in node.nics:
         # An idle bridge, such as docker0, has no carrier. kube-ipvs0 and nodelocaldns are down on purpose: they only
         # hold service addresses, without a subnet. A dead rail has a finding of its own.
@@ -115,7 +115,7 @@ def _dead_nics(cluster: Cluster, node: Node, chosen: Nic) -> Iterator[Finding]:
             yield Finding("nic-unusable", "warning", [node.rank], message, fix)
 
 
-def _hostname(cluster: Cluster, node: Node) -> Iterator[Finding]:
+def _hostname(cluster: Inventories, node: Node) -> Iterator[Finding]:
     address = node.host.hostname_address
     owner = next((nic for nic in node.nics if address in nic.addresses), None)
     if node.hostname.isdigit():

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from netprobe.decide.blame import Suspect, blame
-from netprobe.decide.cluster import Cluster
+from netprobe.decide.cluster import Inventories
 from netprobe.decide.sockets import Option, Quality, SocketChoice
 from netprobe.records.findings import SIDECAR_OPT_OUT, Finding, Severity
 from netprobe.records.probes import PAYLOAD_BYTES, Path
@@ -25,13 +25,13 @@ _SYMPTOMS = {
 _CODES = {"stalled": "mtu-black-hole", "intercepted": "tcp-intercepted", "stranger": "tcp-intercepted"}
 
 
-def path_findings(cluster: Cluster, choice: SocketChoice, store_relay: bool) -> list[Finding]:
+def path_findings(cluster: Inventories, choice: SocketChoice, store_relay: bool) -> list[Finding]:
     explainer = _Explainer(cluster, choice, store_relay)
     return list(explainer.errors()) or list(explainer.healed())
 
 
 class _Explainer:
-    def __init__(self, cluster: Cluster, choice: SocketChoice, store_relay: bool) -> None:
+    def __init__(self, cluster: Inventories, choice: SocketChoice, store_relay: bool) -> None:
         self._cluster, self._choice, self._store_relay = cluster, choice, store_relay
         self._tested = {(path.source, path.node) for own in choice.options for each in own for path in each.probed}
         self._needed = {path for option in choice.chosen if option for path in option.needed}

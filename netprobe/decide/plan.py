@@ -1,6 +1,6 @@
 """Who dials whom. The plan is data: nothing here sends anything."""
 
-from netprobe.decide.cluster import Cluster
+from netprobe.decide.cluster import Inventories
 from netprobe.decide.rail_matching import Rail
 from netprobe.records.probes import RDMA_PROGRAMS, RdmaPlan, RdmaTask, Target
 
@@ -25,7 +25,7 @@ def describe_coverage(nnodes: int, all_pairs: bool) -> str:
     return "a sample tested: each node to node 0 and to five others"
 
 
-def plan_dials(cluster: Cluster, rails: list[Rail], all_pairs: bool) -> list[list[Target]]:
+def plan_dials(cluster: Inventories, rails: list[Rail], all_pairs: bool) -> list[list[Target]]:
     nodes = cluster.nodes
     targets = [
         [
@@ -46,13 +46,13 @@ def plan_dials(cluster: Cluster, rails: list[Rail], all_pairs: bool) -> list[lis
     return plan
 
 
-def common_rdma_program(cluster: Cluster) -> int | None:
+def common_rdma_program(cluster: Inventories) -> int | None:
     everywhere = (all(name in node.host.rdma_programs for node in cluster.nodes) for name in RDMA_PROGRAMS)
     return next((index for index, present in enumerate(everywhere) if present), None)
 
 
 def plan_rdma_tests(
-    cluster: Cluster, rails: list[Rail], addresses: list[str], ports: list[list[int]]
+    cluster: Inventories, rails: list[Rail], addresses: list[str], ports: list[list[int]]
 ) -> list[RdmaPlan]:
     """A ring on each rail: every port sends and receives once."""
     program = common_rdma_program(cluster) or 0

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from netprobe.decide.cluster import Cluster
+from netprobe.decide.cluster import Inventories
 from netprobe.records.inventory import Nic, address_number
 
 _Nics = dict[int, Nic]
@@ -19,7 +19,7 @@ class Rail:
         return next(name for name in self.nics if name)
 
 
-def match_rails(cluster: Cluster) -> list[Rail]:
+def match_rails(cluster: Inventories) -> list[Rail]:
     own = [[nic for name in cluster.rails[node.rank] if (nic := node.nic(name))] for node in cluster.nodes]
     # Each rail is known by its NIC on the first node that has it.
     known = max(own, key=len).copy()

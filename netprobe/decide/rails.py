@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from netprobe.decide.blame import blame
-from netprobe.decide.cluster import Cluster
+from netprobe.decide.cluster import Inventories
 from netprobe.decide.host_findings import MEMLOCK_FIX
 from netprobe.decide.nic_findings import mtu_mismatch, spread
 from netprobe.decide.rail_matching import Rail
@@ -21,7 +21,7 @@ _Trouble = tuple[str, list[int], str, str]
 """Code, nodes, message and fix."""
 
 
-def wanted_rails(cluster: Cluster, rails: list[Rail]) -> list[Rail]:
+def wanted_rails(cluster: Inventories, rails: list[Rail]) -> list[Rail]:
     """An inherited list narrows the rails, as long as all that it names are sound."""
     sound = [rail for rail in rails if not any(local_troubles(cluster, rail))]
     for node in cluster.nodes:
@@ -31,7 +31,7 @@ def wanted_rails(cluster: Cluster, rails: list[Rail]) -> list[Rail]:
     return rails
 
 
-def local_troubles(cluster: Cluster, rail: Rail) -> Iterator[_Trouble]:
+def local_troubles(cluster: Inventories, rail: Rail) -> Iterator[_Trouble]:
     """What the inventories alone hold against a rail."""
     for node, name in zip(cluster.nodes, rail.nics, strict=True):
         nic, here = node.nic(name), [node.rank]
@@ -51,7 +51,7 @@ def local_troubles(cluster: Cluster, rail: Rail) -> Iterator[_Trouble]:
 
 
 def choose_rails(
-    cluster: Cluster, rails: list[Rail], paths: list[Path], tests: list[RdmaTest], required: bool
+    cluster: Inventories, rails: list[Rail], paths: list[Path], tests: list[RdmaTest], required: bool
 ) -> tuple[list[Rail], list[Finding]]:
     pinned = any(node.wishes.pinned_rails for node in cluster.nodes)
     severity: Severity = "error" if required or pinned else "warning"
@@ -78,7 +78,7 @@ def choose_rails(
     return live, findings
 
 
-def _out_of_locked_memory(cluster: Cluster, tests: list[RdmaTest], required: bool) -> Iterator[Finding]:
+def _out_of_locked_memory(cluster: Inventories, tests: list[RdmaTest], required: bool) -> Iterator[Finding]:
     """The collectives pin far more than the test does, so a job on cards would fail too."""
     severity: Severity = "error" if required or cluster.has_cards else "warning"
     for rank, detail in {test.source: test.detail for test in tests if test.out_of_locked_memory}.items():
@@ -110,7 +110,7 @@ def _path_troubles(rail: Rail, bound: list[Path], tests: list[RdmaTest]) -> Iter
         yield "rdma-unreachable", suspect.nodes, text.format(where=suspect.where, rail=name, detail=detail), fix
 
 
-def _lists(cluster: Cluster, node: Node, live: list[Rail]) -> Iterator[Finding]:
+def _lists(cluster: Inventories, node: Node, live: list[Rail]) -> Iterator[Finding]:
     working = list(dict.fromkeys(rail.nics[node.rank] or "" for rail in live))
     if absent := [name for name in dict.fromkeys(node.wishes.pinned_rails) if name not in cluster.rails[node.rank]]:
         capable = sorted({port.netdev for port in node.rdma if port.netdev and port.addressable})
@@ -125,7 +125,7 @@ def _lists(cluster: Cluster, node: Node, live: list[Rail]) -> Iterator[Finding]:
         yield Finding("rdma-no-device", "warning", [node.rank], message, fix)
 
 
-def _no_rails(cluster: Cluster, node: Node, required: bool) -> Iterator[Finding]:
+def _no_rails(cluster: Inventories, node: Node, required: bool) -> Iterator[Finding]:
     matters = len(cluster.nodes) > 1 and not cluster.local and bool(node.cards.visible or node.rdma)
     severity: Severity = "error" if required else "warning" if matters else "info"
     roce = [port for port in node.rdma if port.ethernet]
@@ -159,7 +159,7 @@ def _unproven(live: list[Rail], tests: list[RdmaTest]) -> Iterator[Finding]:
         yield Finding("not-checked", "info", list(range(len(live[0].nics))), message, fix)
 
 
-def _unevenness(cluster: Cluster, live: list[Rail]) -> Iterator[Finding]:
+def _unevenness(cluster: Inventories, live: list[Rail]) -> Iterator[Finding]:
     ports = [[cluster.rails[rank][name or ""] for rank, name in enumerate(rail.nics)] for rail in live]
     fastest = max((port.rate_gbps for row in ports for port in row), default=0)
     for rail, row in zip(live, ports, strict=True):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
-from netprobe.decide.cluster import Cluster
+from netprobe.decide.cluster import Inventories
 from netprobe.decide.plan import MAX_CANDIDATES
 from netprobe.records.inventory import Nic, Node
 from netprobe.records.probes import Path
@@ -48,7 +48,7 @@ class SocketChoice:
     """A failed option where nothing works, for an operator who overrules us. None without any usable NIC."""
 
 
-def choose_sockets(cluster: Cluster, paths: list[Path], store_pinned: bool) -> SocketChoice:
+def choose_sockets(cluster: Inventories, paths: list[Path], store_pinned: bool) -> SocketChoice:
     arriving: dict[tuple[int, str], list[Path]] = defaultdict(list)
     for path in paths:
         if path.rail is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from netprobe.decide import host_findings as hosts
 from netprobe.decide.card_findings import card_findings, ring_findings
 from netprobe.decide.card_order import assign_cards
-from netprobe.decide.cluster import Cluster
+from netprobe.decide.cluster import Inventories
 from netprobe.decide.nic_findings import nic_findings
 from netprobe.decide.path_findings import path_findings
 from netprobe.decide.rail_matching import Rail, match_rails
@@ -63,7 +63,7 @@ class Judge:
     """Node 0's view, which grows with each step of the preflight."""
 
     def __init__(self, nodes: list[Node], settings: Settings) -> None:
-        self.cluster, self._settings = Cluster(nodes, settings.for_launcher), settings
+        self.cluster, self._settings = Inventories(nodes, settings.for_launcher), settings
         self.mismatches = demote([*hosts.mismatches(nodes), *hosts.version_drift(nodes)], settings.ignore)
         self.rails: list[Rail] = [] if settings.rdma == "off" else wanted_rails(self.cluster, match_rails(self.cluster))
         self.evidence: list[Evidence] = []

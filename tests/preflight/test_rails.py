@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from netprobe.decide.card_findings import card_findings
-from netprobe.decide.cluster import Cluster
+from netprobe.decide.cluster import Inventories
 from netprobe.decide.host_findings import host_findings, version_drift
 from netprobe.decide.rail_matching import match_rails
 from netprobe.records.inventory import Card, Cards, Host, Nic, Node, RdmaPort
@@ -234,7 +234,7 @@ def node_with_rails(rank, **addresses):
     ids=["a prefix for each rail", "a prefix for each node", "and other names", "beside a NIC on a common subnet"],
 )
 def test_routed_rails_are_matched(first, second, rails):
-    cluster = Cluster([node_with_rails(0, **first), node_with_rails(1, **second)])
+    cluster = Inventories([node_with_rails(0, **first), node_with_rails(1, **second)])
     assert [rail.nics for rail in match_rails(cluster)] == rails
 
 

@@ -13,7 +13,7 @@ from harness.diagnosis.failure import CODES, Failure
 from harness.diagnosis.first_cause import RankState
 
 
-class Evidence:
+class WorkerInspector:
     """Make it before the workers start: only OOM kills from then on count."""
 
     def __init__(self, context: Context, memory: Memory) -> None:

@@ -27,11 +27,11 @@ from harness.training.paddleformers_engine.loss import ReplyLoss
 from harness.training.paddleformers_engine.samples import show_samples
 from harness.training.paddleformers_engine.trainer import HarnessTrainer, MicroBatch, make_arguments
 from harness.training.saving import CheckpointSaver
-from harness.training.session import Session
+from harness.training.session import StepTracker
 from harness.training.state import TrainingState, Weight
 
 
-class Finetuning(Loop):
+class ChatFinetuning(Loop):
     def __init__(self, job: Job) -> None:
         recipe = job.recipe
         assert recipe.model
@@ -43,7 +43,7 @@ class Finetuning(Loop):
         arguments = make_arguments(
             paddleformers_settings.trainer_arguments(recipe, job.shape, job.prepared["total_steps"])
         )
-        self._session = Session(job)
+        self._session = StepTracker(job)
         ranks = self._session.ranks
         set_seed(recipe.train.seed)
 

@@ -9,10 +9,10 @@ from harness.protocol.events import emit
 from harness.training.paddleformers_engine.feeding import Feeder
 from harness.training.paddleformers_engine.loss import BestToken
 from harness.training.paddleformers_engine.trainer import HarnessTrainer
-from harness.training.session import Session
+from harness.training.session import StepTracker
 
 
-def show_samples(when: str, session: Session, trainer: HarnessTrainer, feeder: Feeder) -> None:
+def show_samples(when: str, session: StepTracker, trainer: HarnessTrainer, feeder: Feeder) -> None:
     train, data = session.job.recipe.train, session.job.recipe.data
     assert data
     if not train.sample_prompts:
@@ -37,7 +37,7 @@ def show_samples(when: str, session: Session, trainer: HarnessTrainer, feeder: F
             emit("note", message=f"{when}: {text!r} -> {tokenizer.decode(reply)!r}")
 
 
-def _next_tokens(rows: list[list[int]], session: Session, trainer: HarnessTrainer, feeder: Feeder) -> list[int]:
+def _next_tokens(rows: list[list[int]], session: StepTracker, trainer: HarnessTrainer, feeder: Feeder) -> list[int]:
     ranks, config = session.ranks, trainer.model.config
     # A marked token after each row puts a label on the row's last position.
     sequences = [Sequence((np.array([*row, MARK]),), len(row) + 1) for row in rows]

@@ -1,8 +1,8 @@
 """Sequence classification with ERNIE 1.0 to 3.0, on PaddleNLP's Trainer."""
 
 from harness.protocol.job import Job
-from harness.training.paddlenlp_engine.finetuning import Finetuning
+from harness.training.paddlenlp_engine.finetuning import ClassifierFinetuning
 
 
 def train(job: Job) -> None:
-    Finetuning(job).run()
+    ClassifierFinetuning(job).run()

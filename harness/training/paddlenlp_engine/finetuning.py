@@ -24,17 +24,17 @@ from harness.training.paddlenlp_engine import scores
 from harness.training.paddlenlp_engine.model import Pretrained
 from harness.training.paddlenlp_engine.trainer import ClassifierTrainer, MicroBatch, make_arguments
 from harness.training.saving import CheckpointSaver, publish
-from harness.training.session import Session
+from harness.training.session import StepTracker
 from harness.training.state import TrainingState, Weight
 
 
-class Finetuning(Loop):
+class ClassifierFinetuning(Loop):
     def __init__(self, job: Job) -> None:
         recipe, total_steps = job.recipe, job.prepared["total_steps"]
         self._job = job
         paddle.set_device(job.shape.device)
         arguments = make_arguments(paddlenlp_settings.trainer_arguments(recipe, job.shape, total_steps))
-        self._session = Session(job)
+        self._session = StepTracker(job)
         ranks = self._session.ranks
 
         pretrained = Pretrained(job)

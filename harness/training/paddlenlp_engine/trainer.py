@@ -34,7 +34,7 @@ class _Schedule(paddle.optimizer.lr.LRScheduler):
         return self._rate(self.last_epoch)
 
 
-class _Hooks(TrainerCallback):
+class _ClassifierHooks(TrainerCallback):
     def __init__(self, before_steps: Callable[[], None], after_step: Callable[[], None]) -> None:
         self._before_steps, self._after_step = before_steps, after_step
 
@@ -57,7 +57,7 @@ class ClassifierTrainer(Trainer):
     ) -> None:
         self._micro_batches, self._losses = micro_batches, [paddle.zeros([])]
         self.loss_scale = 1.0
-        hooks = _Hooks(before_steps, after_step)
+        hooks = _ClassifierHooks(before_steps, after_step)
         super().__init__(model=model, args=arguments, callbacks=[hooks], optimizers=(None, _Schedule(rate)))
 
     def get_train_dataloader(self) -> Iterable[MicroBatch]:
