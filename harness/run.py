@@ -1,69 +1,7 @@
-"""`python -m harness.run`: the same line on every node."""
+"""`python -m harness.run`: start a job. Run the same line on every node."""
 
-import argparse
-import os
-import re
-import sys
-from pathlib import Path
-
-from harness.agent.options import Options
-from netprobe.control.place import MAX_NODES
-from netprobe.support.usage import Parser, exit_with, split_command
-
-
-def build_parser() -> Parser:
-    parser = Parser(
-        "python -m harness.run",
-        "Joins the nodes, tests the network between them, then starts and supervises the workers.",
-        usage="%(prog)s [options] RECIPE [key.path=value ...]\n"
-        "       %(prog)s [options] [RECIPE] [key.path=value ...] -- COMMAND ...",
-        epilog="A node's place comes from NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT, or from the platform.\n"
-        "Exit codes: 0 done, 2 bad input, 3 preflight failed, 4 training failed, 75 a peer is absent, 143 stopped.\n"
-        "`python -m harness init` writes a recipe to start from.",
-    )
-    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
-    add = parser.add_argument
-    add("--dry-run", action="store_true", help="check recipe, layout, model and data, and print the plan")
-    add("--preflight-only", action="store_true", help="stop after the preflight's verdict")
-    add("--smoke", action="store_true", help="test collectives and a tiny step: on one card, one node, all nodes")
-    add("--skip-preflight", action="store_true", help="join without probing")
-    add("--local-nodes", type=int, metavar="N", help="run N agents on this machine, over loopback")
-    add("--sysroot", type=Path, metavar="DIR", help="read sys/, proc/ and dev/ there; run no vendor or RDMA program")
-    return parser
-
-
-def main(arguments: list[str]) -> int:
-    own, command = split_command(arguments)
-    parser = build_parser()
-    flags = parser.parse_intermixed_args(own)
-    options = _options(parser, flags)
-    words = flags.words
-    path = words.pop(0) if words and (not re.match(r"[\w.]+=", words[0]) or os.path.exists(words[0])) else None
-    if not path and not command:
-        if options.mode != "train":
-            command = [sys.executable]  # a test of the cluster needs no job, and never runs this
-        elif not words:
-            parser.error("give a recipe, or a command after `--`")
-    # Imported here, where Ctrl-C is handled; `--help` and a typo do not wait for it either.
-    from harness.cli.start import start
-
-    return start(path, words, command, options, flags.dry_run)
-
-
-def _options(parser: Parser, flags: argparse.Namespace) -> Options:
-    if flags.preflight_only and (flags.smoke or flags.skip_preflight):
-        parser.error("--preflight-only goes with neither --smoke nor --skip-preflight")
-    if flags.local_nodes is not None and not 1 <= flags.local_nodes <= MAX_NODES:
-        parser.error(f"--local-nodes takes a count from 1 to {MAX_NODES}")
-    if flags.sysroot and not flags.sysroot.is_dir():
-        parser.error(f"--sysroot: {flags.sysroot} is not a folder")
-    return Options(
-        "preflight-only" if flags.preflight_only else "smoke" if flags.smoke else "train",
-        flags.skip_preflight,
-        flags.local_nodes or 0,
-        flags.sysroot,
-    )
-
+from harness.cli.run import main
+from netprobe.support.usage import exit_with
 
 if __name__ == "__main__":
     exit_with(main)

@@ -7,8 +7,8 @@ import sys
 import jsonschema
 import pytest
 
-from harness import __main__ as harness_commands
-from harness import examples, run
+from harness import examples
+from harness.cli import commands, run
 from harness.diagnosis.failure import CODES as FAILURE_CODES
 from harness.diagnosis.signatures import SIGNATURES
 from harness.recipe import reference
@@ -83,9 +83,7 @@ def test_a_documented_command_runs(words, tmp_path):
     module, *arguments = words
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
     parser = {"netprobe": cli, "harness.run": run}.get(module)
-    flags = (parser.build_parser() if parser else harness_commands.build_parser(own[0])).parse_intermixed_args(
-        own[not parser :]
-    )
+    flags = parser.build_parser().parse_intermixed_args(own) if parser else commands.build_parser().parse_args(own)
     recipe = next((word for word in own if word.endswith(".yaml")), None)
     if recipe:
         name = recipe.removesuffix(".yaml")

@@ -5,7 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from netprobe.support.errors import Exit, InputError, nearest_hint
 from netprobe.support.redact import Redactor
@@ -14,15 +14,32 @@ from netprobe.support.version import VERSION
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str, usage: str | None = None, epilog: str | None = None) -> None:
+    """Raises InputError for wrong arguments, with a hint if one looks like a typo."""
+
+    def __init__(self, prog: str, description: str, **options: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
-        super().__init__(prog, usage, description, epilog, formatter_class=formatter, allow_abbrev=False)
+        super().__init__(prog, description=description, formatter_class=formatter, allow_abbrev=False, **options)
         self.add_argument("--version", action="version", version=f"fleet-harness {VERSION}")
 
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: "):
             message += nearest_hint(message.split()[2].partition("=")[0], self._option_string_actions)
         raise InputError(f"{message}\nSee `{self.prog} --help`.")
+
+
+class CommandParser(Parser):
+    """The parser of a subcommand. Unlike argparse's own, it lets options stand between the other arguments."""
+
+    _parsing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._parsing:  # parse_intermixed_args calls this method itself
+            return super().parse_known_args(args, namespace)
+        self._parsing = True
+        try:
+            return self.parse_intermixed_args(args, namespace), []
+        finally:
+            self._parsing = False
 
 
 def split_command(arguments: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -1,0 +1,117 @@
+"""`python -m harness`: the commands around a run. Each imports only what it needs."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from netprobe.support.errors import Exit, InputError, nearest_hint
+from netprobe.support.usage import CommandParser, Parser
+
+
+def _init(flags: argparse.Namespace) -> None:
+    from harness import examples
+
+    recipe = examples.init(flags.name, Path())
+    flag = "--local-nodes 2" if "demo" in flags.name else "--dry-run"
+    print(f"wrote {recipe}; next: python -m harness.run {recipe.name} {flag}")
+
+
+def _status(flags: argparse.Namespace) -> None:
+    from harness.cli.status import describe_run
+
+    print(describe_run(flags.run_dir))
+
+
+def _report(flags: argparse.Namespace) -> None:
+    from harness.report import write_report
+
+    print(write_report(flags.run_dir))
+
+
+def _explain(flags: argparse.Namespace) -> None:
+    from harness.diagnosis.explain import explain
+
+    print(explain(flags.paths))
+
+
+def _export(flags: argparse.Namespace) -> None:
+    from harness.checkpoints.export import export
+
+    step = export(flags.run_dir, flags.out_dir, flags.step, flags.base)
+    print(f"wrote the model of step {step} to {flags.out_dir}")
+
+
+def _compare(flags: argparse.Namespace) -> int:
+    from harness.cli.compare import compare
+
+    return compare(flags.recipe, flags.overrides, flags.sysroot)
+
+
+def _k8s(flags: argparse.Namespace) -> None:
+    from harness.deploy import kubernetes_manifests
+
+    print(kubernetes_manifests(flags.recipe, flags.overrides, flags.image, flags.preflight_only), end="")
+
+
+def _slurm(flags: argparse.Namespace) -> None:
+    from harness.deploy import slurm_script
+
+    print(slurm_script(flags.recipe, flags.overrides, flags.image, flags.preflight_only), end="")
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        "python -m harness",
+        "The commands around a run.",
+        usage="%(prog)s COMMAND ...",
+        epilog="A job itself is started with `python -m harness.run RECIPE`.",
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", prog=parser.prog, parser_class=CommandParser)
+
+    def command(name: str, run: Callable[[argparse.Namespace], int | None], summary: str) -> Callable[..., object]:
+        """Add a command, and return the function that adds its arguments."""
+        own = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        own.set_defaults(run=run)
+        return own.add_argument
+
+    def takes_run_dir(add: Callable[..., object]) -> Callable[..., object]:
+        add("run_dir", type=Path, metavar="RUN_DIR", help="the recipe's output_dir")
+        return add
+
+    def takes_recipe(add: Callable[..., object]) -> Callable[..., object]:
+        add("recipe", type=Path, metavar="RECIPE")
+        add("overrides", nargs="*", default=[], metavar="key.path=value")
+        return add
+
+    add = command("init", _init, "write a shipped recipe and its data here")
+    add("name", nargs="?", default="demo", metavar="NAME", help="the recipe (demo); a wrong name lists them all")
+    takes_run_dir(command("status", _status, "show a run's step, loss, speed, restarts and nodes"))
+    takes_run_dir(command("report", _report, "write RUN_DIR/report.html"))
+    add = command("explain", _explain, "say what failed first, from a run's folder or from plain logs")
+    add("paths", nargs="+", type=Path, metavar="RUN_DIR|LOG", help="a run's folder, logs, or folders of logs")
+    add = takes_run_dir(command("export", _export, "turn a checkpoint into a model folder"))
+    add("out_dir", type=Path, metavar="OUT_DIR")
+    add("--step", type=int, metavar="N", help="which checkpoint (the newest complete one)")
+    add("--base", type=Path, metavar="DIR", help="the model that the run started from, if it has moved")
+    add = takes_recipe(command("compare", _compare, "train a few steps on a card and on the CPU, and compare them"))
+    add("--sysroot", type=Path, metavar="DIR", help="as for `python -m harness.run`")
+    for name, run, what in (("k8s", _k8s, "Kubernetes manifests"), ("slurm", _slurm, "a Slurm batch script")):
+        add = takes_recipe(command(name, run, f"print {what} for a recipe"))
+        add("--image", metavar="IMAGE", help="the container image")
+        add("--preflight-only", action="store_true", help="a job that stops after the preflight's verdict")
+    parser.set_defaults(run=None, names=list(commands.choices))
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    parser = build_parser()
+    names = parser.get_default("names")
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in names:
+        hint = (
+            "; start a job with `python -m harness.run`" if arguments[0] == "run" else nearest_hint(arguments[0], names)
+        )
+        raise InputError(f"{arguments[0]} is not a command{hint}\nSee `{parser.prog} --help`.")
+    flags = parser.parse_args(arguments)
+    if not flags.run:
+        parser.error(f"give a command: {', '.join(names)}")
+    return flags.run(flags) or Exit.DONE  # a command that returns nothing has succeeded
