@@ -24,6 +24,8 @@ Exports = dict[str, Export]
 
 
 def exports_for(node: Node, verdict: Verdict, settings: Settings, inherited: Mapping[str, str]) -> Exports:
+    if node.rank >= len(verdict.assignments) or not verdict.ports:
+        raise ProtocolError("the verdict has no part for this node, or no store port")
     own = verdict.assignments[node.rank]
     _check_selection(node, own)
     exports = _sockets(node, own, settings, len(verdict.assignments)) | _cards(own, settings.apply_env(inherited))

@@ -91,7 +91,7 @@ async def run_preflight(
         exports = exports_for(node, verdict, settings, inherited) if verdict.assignments else {}
         if exports and settings.for_launcher:
             exports |= launcher_exports(verdict, node.rank, inherited)
-    except (ProtocolError, IndexError) as error:
+    except ProtocolError as error:
         ending = session_errors.error("job-mismatch", [0, node.rank], str(error), "Use one image on all nodes.")
         session.leave(ending)
         raise SessionEnded(ending) from None

@@ -89,11 +89,16 @@ class Session:
             if not await first_of(reply, self.ended, timeout_s=timeout_s + EXCHANGE_TIMEOUT_S):
                 self.leave(session_errors.node_lost([0], f"did not finish the step {name!r} in time"))
             return decode(reply_type, await self.unless_ended(reply))
-        except (ProtocolError, LookupError) as error:
+        except ProtocolError as error:
             message = f"node {self.place.rank} cannot use the messages of the step {name!r}: {error}"
             ending = session_errors.error("job-mismatch", [self.place.rank], message, "Use one image on all nodes.")
             self.leave(ending)
             raise SessionEnded(ending) from None
+        except SessionEnded:
+            raise
+        except Exception as bug:
+            self.leave(session_errors.internal_error(self.place.rank, bug))
+            raise
         finally:
             del self._replies[name]
 

@@ -29,6 +29,16 @@ def node_lost(ranks: Iterable[int], how: str, last_status: Any = None) -> Ending
     return replace(error("node-lost", ranks, f"{name_nodes(ranks)} {how}", fix), last_status=last_status)
 
 
+def internal_error(rank: int, bug: Exception) -> Ending:
+    """Tell the other nodes of an exception in our own code. Its text may hold secrets, so only its type is sent."""
+    return error(
+        "internal-error",
+        [rank],
+        f"fleet-harness itself failed on node {rank}, with {type(bug).__name__}; this is our bug, and not your job's",
+        f"Please report it, with the traceback that node {rank} has printed.",
+    )
+
+
 def node_missing(place: Place, ranks: list[int], turned_away: str) -> Ending:
     return error(
         "node-missing",

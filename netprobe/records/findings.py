@@ -9,7 +9,7 @@ from netprobe.support.errors import Exit
 Severity = Literal["info", "warning", "error"]
 
 ABSENCE_CODES = ("master-unreachable", "node-missing", "node-lost")
-JOIN_CODES = (*ABSENCE_CODES, "rank-conflict", "job-mismatch", "bad-input")
+JOIN_CODES = (*ABSENCE_CODES, "rank-conflict", "job-mismatch", "bad-input", "internal-error")
 """Without a whole job there is nothing to go on with, so these cannot be ignored."""
 CODES = (
     *JOIN_CODES,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import traceback
 
 import pytest
 from hypothesis import given, settings
@@ -95,6 +96,22 @@ def test_garbage_truncated_oversized_and_slow_callers_neither_crash_nor_stall_a_
         assert await sums([master, node]) == [3, 3]
         for writer in writers:
             writer.close()
+
+    run(scenario)
+
+
+def test_a_bug_in_a_decision_shows_as_ours_with_its_traceback():
+    def faulty_decision(offers):
+        return {}["absent"]
+
+    async def scenario(session, port):
+        nodes = session(0), session(1)
+        await asyncio.gather(*(node.join(30) for node in nodes))
+        steps = (node.agree("step", 1, int, faulty_decision) for node in nodes)
+        bug, ended = await asyncio.gather(*steps, return_exceptions=True)
+        assert isinstance(bug, KeyError)
+        assert "in faulty_decision" in "".join(traceback.format_exception(bug))
+        assert [(finding.code, finding.nodes) for finding in ended.ending.findings] == [("internal-error", [0])]
 
     run(scenario)
 
