@@ -21,7 +21,7 @@ from netprobe.decide.verdict import Verdict
 from netprobe.exports import values_of
 from netprobe.observe.host import raise_soft_limits
 from netprobe.observe.node import Inventory
-from netprobe.preflight import Result, run_preflight
+from netprobe.preflight import PreflightResult, run_preflight
 from netprobe.probe.reservations import Reservations
 from netprobe.records.findings import CODES, exit_code
 from netprobe.records.settings import DEFAULT_JOIN_TIMEOUT_S, Settings, is_nic_name, with_changes
@@ -130,7 +130,7 @@ def _settings(options: argparse.Namespace, report_only: bool) -> Settings:
 
 async def _preflight(
     place: Place, settings: Settings, inventory: Inventory, join_timeout_s: float
-) -> tuple[Result, int]:
+) -> tuple[PreflightResult, int]:
     session = Session(place, Credentials.from_env(os.environ, "netprobe"), _say)
     for number, code in ((signal.SIGTERM, Exit.TERMINATED), (signal.SIGINT, Exit.INTERRUPTED)):
         asyncio.get_running_loop().add_signal_handler(number, session.interrupt, Ending([], int(code)))
@@ -143,6 +143,6 @@ async def _preflight(
         return result, exit_code(result.report.findings)
     except SessionEnded as ended:
         report = unjoined_report(place.rank, socket.gethostname(), ended.ending.findings)
-        return Result(report, Verdict(report.findings), {}), ended.ending.exit_code
+        return PreflightResult(report, Verdict(report.findings), {}), ended.ending.exit_code
     finally:
         await session.close()

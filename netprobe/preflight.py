@@ -33,7 +33,7 @@ STAGGER_S = 0.01
 
 
 @dataclass(frozen=True)
-class Result:
+class PreflightResult:
     report: Report
     verdict: Verdict
     exports: Exports
@@ -52,7 +52,7 @@ class _RdmaResults:
 
 async def run_preflight(
     session: Session, node: Node, settings: Settings, inherited: Mapping[str, str], reservations: Reservations
-) -> Result:
+) -> PreflightResult:
     """Raises SessionEnded if a node leaves meanwhile. Any other fault is in the report.
 
     On node 0 the verdict's ports stay in `reservations`, for the caller to close when its job is over.
@@ -99,7 +99,7 @@ async def run_preflight(
     report = await session.agree(
         "report", entry, Report, lambda all_: build_report(chair.judge, verdict, all_, settings)
     )
-    return Result(report, verdict, exports)
+    return PreflightResult(report, verdict, exports)
 
 
 async def _gather_evidence(session: Session, node: Node, settings: Settings, plan: _Plan, pauses: Pauses) -> Evidence:

@@ -1,186 +1,301 @@
-"""One node's life: check, join, probe, train, and again after a failure, until there is an exit code."""
+"""One node's agent, as a state machine."""
 
 import asyncio
 import contextlib
 import socket
-from collections.abc import Awaitable
-from dataclasses import asdict, replace
+import tempfile
+from collections.abc import Awaitable, Mapping
+from dataclasses import asdict, dataclass, replace
+from enum import Enum, auto
+from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from harness.agent import shutdown
-from harness.agent.attempt import Attempt, Outcome, Rules
-from harness.agent.context import Context
-from harness.agent.health import card_test
-from harness.agent.inputs import check_inputs, identity_of, preflight_settings
-from harness.agent.preparation import prepare
-from harness.agent.training import SharedInputError, Training
+from harness.agent import restart_policy, shutdown
+from harness.agent.attempt import Attempt, Rules
+from harness.agent.console import Console
+from harness.agent.options import Options
+from harness.agent.preflight_settings import preflight_settings
+from harness.agent.restart_policy import Decision, History
+from harness.agent.run_record import RunRecord, merge_histories
+from harness.agent.workers.launch import Launcher
+from harness.agent.workloads import choose_workload
+from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError
 from harness.diagnosis.failure import Failure, render_failure
 from harness.diagnosis.first_cause import lost_node, suspect_the_path
-from harness.protocol.job import Job, Shape, resolve_shape
+from harness.protocol.job import Job, resolve_shape
+from harness.recipe.schema import Recipe
 from harness.runfolder.lock import lock_node_folder
+from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import Stage
+from harness.runfolder.writer import Writer
 from netprobe.control.greeting import Credentials, Ending
+from netprobe.control.membership import Membership
+from netprobe.control.place import Place
 from netprobe.control.session import Session
-from netprobe.control.session_errors import SessionEnded
+from netprobe.control.session_errors import SessionEnded, internal_error
 from netprobe.observe.node import Inventory
-from netprobe.preflight import Result, run_preflight
+from netprobe.preflight import PreflightResult, run_preflight
 from netprobe.probe.reservations import Reservations
 from netprobe.records.findings import exit_code
-from netprobe.records.inventory import Cards, Node
+from netprobe.records.inventory import Node
 from netprobe.render import render_findings, render_verdict
 from netprobe.report import Report, unjoined_report
 from netprobe.support.errors import Exit, InputError
+from netprobe.support.redact import Redactor
 from netprobe.support.waiting import cancel, first_of, in_thread
 
 T = TypeVar("T")
 
 OWN_INPUT_GRACE_S = 10.0
-"""Nodes mostly have the same input, so one that hears of a peer's fault looks a little longer for its own."""
+"""Nodes mostly have the same input. One that hears of a peer's bad input waits this long to find the same fault."""
+
+
+class AgentState(Enum):
+    """The states of an agent. Each is one method of `Agent`, which returns the next.
+
+        CHECKING --> JOINING --> PREFLIGHT --> PREPARING --> WORKING --failure--> DECIDING
+           |            ^          |   ^                        |                  |   |
+           |            |          |   '------------------------|----restart-------'   |
+        finished      wait       failed                    done, or stopped           stop
+        before          |          |                            |                      |
+           |      DISCONNECTED     |                            |                      |
+           v            v          v                            v                      v
+        ----------------------------------------- DONE ----------------------------------
+
+    Every state from JOINING on goes to DISCONNECTED if the control session ends: a node was lost, left or was told to
+    stop. Bad input leads from any state to DONE.
+    """
+
+    CHECKING = auto()
+    JOINING = auto()
+    PREFLIGHT = auto()
+    PREPARING = auto()
+    WORKING = auto()
+    DECIDING = auto()
+    DISCONNECTED = auto()
+    DONE = auto()
+
+
+@dataclass(frozen=True)
+class _Agreement:
+    """What node 0 tells all nodes before an attempt."""
+
+    history: History
+    membership: Membership
 
 
 class Agent:
-    def __init__(self, context: Context) -> None:
-        self._context, self._console = context, context.console
-        self._credentials = Credentials.from_env(context.inherited, context.recipe.name)
+    # Each of these is set by one state, for the states after it.
+    _inventory: Inventory
+    _node: Node
+    _preflight: PreflightResult
+    _job: Job
+    _failure: Failure
+    _ending: Ending
+    _was_working: bool
+
+    def __init__(self, recipe: Recipe, place: Place, options: Options, inherited: Mapping[str, str]) -> None:
+        self._recipe, self._place, self._options, self._inherited = recipe, place, options, inherited
+        self._redactor = Redactor(inherited, recipe.env)
+        self.console = Console(self._redactor, quiet=bool(options.local_nodes and place.rank))
+        self._writer = Writer(RunFolder(recipe.run_dir), place.rank, self.console.warn)
+        self._scratch = tempfile.TemporaryDirectory(prefix="fleet-harness-", ignore_cleanup_errors=True)
+        self._record = RunRecord(self._writer, self._redactor)
+        launcher = Launcher(recipe, inherited, Path(self._scratch.name), self._writer, self.console)
+        self._workload = choose_workload(recipe, options)(recipe, launcher, self._record, self._writer, self.console)
+        self._settings = preflight_settings(recipe, place, options, self._redactor)
+        self._credentials = Credentials.from_env(inherited, recipe.name)
         self._session = self._new_session()
-        self._settings = preflight_settings(context, {})
-        self._training = Training(context, {})
-        self._inventory: Inventory | None = None
+        self._reservations = Reservations()
         self._attempt: Attempt | None = None
         self._preparing: asyncio.Future[Job] | None = None
         self._lock: BinaryIO | None = None
         self._hostnames: list[str] = []
         self._stop_code: int | None = None
-        self.last_words = ""
-        """Why it failed, as plain text."""
+        self._exit_code: int = Exit.DONE
+        self.state = AgentState.CHECKING
+        self.failure_text = ""
+        """Why the job failed, without colours."""
 
     def stop(self, code: int) -> None:
-        """The first signal lets the workers save. A second Ctrl-C does not wait for that."""
+        """Handle a signal. The first lets the workers save. A second Ctrl-C does not wait for that."""
         insisted = self._stop_code is not None and code == Exit.INTERRUPTED
         self._stop_code = self._stop_code or code
-        if self._attempt and self._attempt.supervising and not insisted:
+        if self._attempt and self._attempt.has_workers and not insisted:
             self._attempt.request_stop(code)
         else:
             self._session.interrupt(Ending([], self._stop_code))
 
     async def run(self) -> int:
+        """Go through the states, and return the exit code."""
         try:
-            code = await self._run()
+            while self.state is not AgentState.DONE:
+                self.state = await self._step()
         except InputError as error:
-            code = self._refuse(error)
-        finally:
-            await cancel(*filter(None, [self._preparing]))
-        if self._lock:
-            state: Stage = "stopped" if code > 128 else "failed" if code else "finished"
-            self._training.record_end(state)
-            self._context.writer.timeline(
-                "end", exit_code=int(code), mode=self._context.options.mode, message=self.last_words
-            )
-            self._context.note_status(state, exit_code=int(code))
-        await self._context.writer.flush()
-        await self._session.close()
-        await shutdown.finish(self._context, code, self.last_words, wrote_folder=self._lock is not None)
-        return code
-
-    async def _run(self) -> int:
-        context = self._context
-        if context.options.mode == "train":
-            identity = await in_thread(identity_of, context.recipe)
-            self._settings = preflight_settings(context, identity)
-            self._training = Training(context, identity)
-            if self._training.is_finished():
-                self._console.say(f"this run is finished; its model is in {context.folder.model}")
-                return Exit.DONE
-        while True:
-            try:
-                return await self._run_session()
-            except SessionEnded as ended:
-                if (code := await self._after_ending(ended.ending)) is not None:
-                    return code
+            self._refuse(error)
+        except Exception as bug:  # the other nodes must not wait for this one
+            self._session.leave(internal_error(self._place.rank, bug))
             await self._session.close()
-            if self._stop_code:
-                return self._stop_code
-            self._session = self._new_session()
+            raise
+        finally:
+            self._reservations.close()
+            await cancel(*filter(None, [self._preparing]))
+        await self._shut_down()
+        return self._exit_code
+
+    async def _step(self) -> AgentState:
+        methods = {
+            AgentState.CHECKING: self._check,
+            AgentState.JOINING: self._join,
+            AgentState.PREFLIGHT: self._run_preflight,
+            AgentState.PREPARING: self._finish_preparing,
+            AgentState.WORKING: self._work,
+            AgentState.DECIDING: self._decide,
+            AgentState.DISCONNECTED: self._handle_disconnect,
+        }
+        try:
+            return await methods[self.state]()
+        except SessionEnded as ended:
+            self._ending, self._was_working = ended.ending, self.state in (AgentState.WORKING, AgentState.DECIDING)
+            self._reservations.close()
+            return AgentState.DISCONNECTED
+
+    async def _check(self) -> AgentState:
+        self._record.identity = await in_thread(self._workload.identity)
+        if self._workload.is_finished():
+            self.console.say(f"this run is finished; its model is in {self._writer.folder.model}")
+            return AgentState.DONE
+        self._settings = preflight_settings(
+            self._recipe, self._place, self._options, self._redactor, self._record.identity
+        )
+        self._inventory = Inventory(self._place, self._settings, self._inherited)
+        return AgentState.JOINING
+
+    async def _join(self) -> AgentState:
+        await self._read_node()
+        if not self._preparing and self._workload.has_work and self._cards_look_right():
+            self._start_preparing()
+        await self._while_preparing(self._session.join(self._recipe.cluster.join_timeout))
+        await self._session.unless_ended(in_thread(self._take_lock, self._place.nnodes > 1))
+        return AgentState.PREFLIGHT
+
+    async def _run_preflight(self) -> AgentState:
+        preflight = run_preflight(self._session, self._node, self._settings, self._inherited, self._reservations)
+        self._preflight = await self._while_preparing(preflight)
+        report = self._preflight.report
+        self._record_preflight(report)
+        return AgentState.PREPARING if report.ok and self._workload.has_work else self._done(exit_code(report.findings))
+
+    async def _finish_preparing(self) -> AgentState:
+        self._job = await self._session.unless_ended(self._preparing or self._start_preparing())
+        return AgentState.WORKING
+
+    async def _work(self) -> AgentState:
+        session, verdict = self._session, self._preflight.verdict
+
+        def agree(histories: list[History]) -> _Agreement:
+            history = merge_histories(histories)
+            return _Agreement(history, Membership.of_all(self._place.nnodes, history.restarts))
+
+        own = await session.unless_ended(in_thread(self._record.read_history))
+        agreement = await session.agree("ready", own, _Agreement, agree, PREPARATION_TIMEOUT_S)
+        self._record.history, membership = agreement.history, agreement.membership
+        changes = {"shared_storage": verdict.shared_storage, "node_rank": membership.position(self._place.rank)}
+        by_index = {card.index: card for card in self._node.cards.visible}
+        cards = [by_index[index] for index in verdict.assignments[self._place.rank].cards]
+        job, real_cards = self._job.model_copy(update=changes), self._options.sysroot is None
+        outcome = await self._workload.run(
+            Round(session, self._preflight, membership, job, cards, real_cards, self._new_attempt)
+        )
+        self._reservations.close()
+        if not outcome.failure:
+            return self._done(outcome.stop_code or Exit.DONE)
+        self._failure = suspect_the_path(outcome.failure, verdict.intercepted)
+        return AgentState.DECIDING
+
+    async def _decide(self) -> AgentState:
+        self._record_failure(self._failure)
+
+        def on_node_0(_: object) -> Decision:
+            return restart_policy.decide(self._failure, self._record.history, self._recipe.max_restarts)
+
+        if not self._accept(await self._session.agree("restart", True, Decision, on_node_0)):
+            return AgentState.DONE
+        await self._read_node()
+        return AgentState.PREFLIGHT
+
+    async def _handle_disconnect(self) -> AgentState:
+        ending, attempt, self._attempt = self._ending, self._attempt, None
+        if stop_code := self._stop_code or (attempt and attempt.stop_code):
+            return self._done(stop_code)
+        codes = [finding.code for finding in ending.findings]
+        if "node-lost" in codes and (self._record.history.started or self._was_working):
+            return await self._handle_lost_node(lost_node(ending, self._hostnames))
+        if "bad-input" in codes and self._preparing and await first_of(self._preparing, timeout_s=OWN_INPUT_GRACE_S):
+            self._preparing.result()
+        if codes:
+            with contextlib.suppress(InputError):  # the folder of another job is left alone
+                self._take_lock()
+            self._record_preflight(unjoined_report(self._place.rank, socket.gethostname(), ending.findings))
+        return self._done(ending.exit_code)
+
+    async def _handle_lost_node(self, failure: Failure) -> AgentState:
+        self._record_failure(failure)
+        decision = restart_policy.decide(failure, self._record.history, self._recipe.max_restarts, node_lost=True)
+        if not self._accept(decision):
+            return AgentState.DONE
+        self._writer.status("waiting for the lost node")
+        await self._session.close()
+        if self._stop_code:
+            return self._done(self._stop_code)
+        self._session = self._new_session()
+        return AgentState.JOINING
+
+    def _done(self, code: int) -> AgentState:
+        self._exit_code = code
+        return AgentState.DONE
+
+    def _accept(self, decision: Decision) -> bool:
+        """Record and announce the restart policy's decision. Return whether the job goes on."""
+        if decision.action == "stop":
+            self._exit_code = decision.exit_code
+            self.console.fail(decision.reason and f"not restarting: {decision.reason}")
+            return False
+        self._record.record_restart(decision.history)
+        self.console.say(f"restarting ({decision.history.used} of {self._recipe.max_restarts})")
+        # The workers that were just killed may still hold their cards' memory.
+        self._settings = replace(self._settings, ignore=[*self._recipe.network.ignore, "xpu-busy"])
+        return True
 
     def _new_session(self) -> Session:
-        return Session(self._context.place, self._credentials, self._console.say)
+        return Session(self._place, self._credentials, self.console.say)
 
-    async def _run_session(self) -> int:
-        context, session = self._context, self._session
-        node = await self._observe()
-        if not self._preparing and self._cards_look_right(node.cards):
-            self._start_preparing(node.cards)
-        await self._while_preparing(session.join(context.recipe.cluster.join_timeout))
-        await session.unless_ended(in_thread(self._take_lock, context.place.nnodes > 1))
-        while True:
-            with contextlib.closing(Reservations()) as reservations:
-                preflight = run_preflight(session, node, self._settings, context.inherited, reservations)
-                result = await self._while_preparing(preflight)
-                self._record_preflight(result.report)
-                if not result.report.ok or context.options.mode == "preflight-only":
-                    return exit_code(result.report.findings)
-                job = await session.unless_ended(self._preparing or self._start_preparing(node.cards))
-                outcome = await self._work(result, job, node.cards)
-            if not outcome.failure:
-                return outcome.stop_code or Exit.DONE
-            if not self._may_restart_after(suspect_the_path(outcome.failure, result.verdict.intercepted)):
-                return Exit.BAD_INPUT if outcome.failure.code == "bad-input" else Exit.TRAINING_FAILED
-            node = await self._observe()
-
-    async def _work(self, result: Result, job: Job, found: Cards) -> Outcome:
-        job = job.model_copy(update={"shared_storage": result.verdict.shared_storage})
-        if self._context.options.mode == "smoke":
-            from harness.agent.smoke import run_smoke_test
-
-            return await run_smoke_test(self._context, self._session, result, job, self._new_attempt)
-        cards = card_test.cards_to_test(self._context, result, job, found)
-        if job.recipe.command:
-            if failure := await card_test.before_command(self._context, self._session, result, job, cards):
-                return Outcome(failure)
-            cards = []
-        job = job.model_copy(update={"test_cards": bool(cards)})
-        attempt = self._new_attempt(self._training.rules(job))
-        attempt.cards_under_test = cards
-        return await self._training.attempt(self._session, attempt, result, job)
-
-    def _new_attempt(self, rules: Rules) -> Attempt:
-        self._attempt = Attempt(self._context, self._session, rules)
+    async def _new_attempt(self, rules: Rules) -> Attempt:
+        """Return once every node has made its attempt, so that none misses a notice from another's workers."""
+        self._attempt = Attempt(self._session, rules, self._writer, self.console)
+        await self._session.agree("start", True, bool, all)
         return self._attempt
 
-    async def _observe(self) -> Node:
-        if self._training.started:  # the workers that were just killed may still hold their cards' memory
-            self._settings = replace(self._settings, ignore=[*self._settings.ignore, "xpu-busy"])
-        self._inventory = self._inventory or Inventory(self._context.place, self._settings, self._context.inherited)
-        return await self._session.unless_ended(self._inventory.read_node())
+    async def _read_node(self) -> None:
+        self._node = await self._session.unless_ended(self._inventory.read_node())
 
-    def _shape(self, cards: Cards) -> Shape:
-        return resolve_shape(self._context.recipe, self._context.place.nnodes, cards)
-
-    def _cards_look_right(self, cards: Cards) -> bool:
-        """If not, preflight has the better explanation, so the inputs are checked after it."""
-        shape = self._shape(cards)
-        if self._context.options.mode == "preflight-only":
-            return False
-        parallel = self._context.recipe.parallel
+    def _cards_look_right(self) -> bool:
+        """If they do not, the preflight explains it better than a check of the layout would, so that check waits."""
+        cards, parallel = self._node.cards, self._recipe.parallel
+        shape = resolve_shape(self._recipe, self._place.nnodes, cards)
         fits = shape.world_size % (parallel.tp * parallel.pp * parallel.sharding) == 0 or shape.nnodes == 1
         return shape.device == "cpu" or (len(cards.visible) == cards.usable >= shape.nproc_per_node and fits)
 
-    def _start_preparing(self, cards: Cards) -> "asyncio.Future[Job]":
-        context = self._context
-        job = Job(recipe=context.recipe, shape=self._shape(cards), node_rank=context.place.rank)
-        for warning in check_inputs(context, job.shape, cards):
-            self._console.warn(warning)
-
-        async def prepared() -> Job:
-            if context.recipe.command or context.options.mode == "smoke":
-                return job
-            return job.model_copy(update={"prepared": await prepare(context, job)})
-
-        self._preparing = asyncio.ensure_future(prepared())
+    def _start_preparing(self) -> "asyncio.Future[Job]":
+        shape = resolve_shape(self._recipe, self._place.nnodes, self._node.cards)
+        for warning in self._workload.check(shape, self._node.cards):
+            self.console.warn(warning)
+        job = Job(recipe=self._recipe, shape=shape, node_rank=self._place.rank)
+        self._preparing = asyncio.ensure_future(self._workload.prepare(job))
         return self._preparing
 
     async def _while_preparing(self, work: Awaitable[T]) -> T:
-        """A broken record does not wait for the other nodes to arrive."""
+        """Wait for `work`, but raise the preparation's error at once: a broken record need not wait for all nodes."""
         task = asyncio.ensure_future(work)
         try:
             if self._preparing and await first_of(task, self._preparing) and not task.done():
@@ -190,59 +305,48 @@ class Agent:
             await cancel(task)
 
     def _take_lock(self, wait_for_own: bool = False) -> None:
-        context = self._context
-        job = f"{self._credentials.job_id} at {context.place.master}"
-        self._lock = self._lock or lock_node_folder(context.folder, context.place.rank, job, wait_for_own)
+        job = f"{self._credentials.job_id} at {self._place.master}"
+        self._lock = self._lock or lock_node_folder(self._writer.folder, self._place.rank, job, wait_for_own)
 
     def _record_preflight(self, report: Report) -> None:
-        context = self._context
+        writer, colour = self._writer, self.console.colour
         self._hostnames = [node.hostname for node in report.nodes]
         if self._lock:
-            context.writer.json(context.folder.preflight(context.place.rank), report.as_json())
-            context.writer.timeline("preflight", ok=report.ok, codes=[f.code for f in report.findings])
+            writer.json(writer.folder.preflight(self._place.rank), report.as_json())
+            writer.timeline("preflight", ok=report.ok, codes=[finding.code for finding in report.findings])
         if report.ok:
-            self._console.say(shutdown.describe_preflight(context, report))
+            self.console.say(self._workload.describe_preflight(report))
         else:
-            colour = self._console.colour
-            self._console.fail(f"{render_findings(report.findings, colour)}\n{render_verdict(report, colour)}")
-            self.last_words = render_findings(f for f in report.findings if f.severity == "error")
+            self.console.fail(f"{render_findings(report.findings, colour)}\n{render_verdict(report, colour)}")
+            self.failure_text = render_findings(f for f in report.findings if f.severity == "error")
 
-    def _may_restart_after(self, failure: Failure) -> bool:
-        context = self._context
-        context.writer.json(context.folder.failure(context.place.rank), asdict(failure))
-        context.writer.timeline("failure", code=failure.code, where=failure.where, message=failure.message)
-        self._console.fail(render_failure(failure, self._console.colour))
-        self.last_words = render_failure(failure)
-        if not self._training.started:
-            return False
-        if refusal := self._training.refuses_restart(failure):
-            self._console.fail(f"not restarting: {refusal}")
-        return not refusal
+    def _record_failure(self, failure: Failure) -> None:
+        self._writer.json(self._writer.folder.failure(self._place.rank), asdict(failure))
+        self._writer.timeline("failure", code=failure.code, where=failure.where, message=failure.message)
+        self.console.fail(render_failure(failure, self.console.colour))
+        self.failure_text = render_failure(failure)
 
-    async def _after_ending(self, ending: Ending) -> int | None:
-        """The exit code, or None to join again."""
-        attempt, self._attempt = self._attempt, None
-        if stop_code := self._stop_code or (attempt and attempt.stop_code):
-            return stop_code
-        codes = [finding.code for finding in ending.findings]
-        if not codes:
-            return ending.exit_code
-        if "node-lost" in codes and (self._training.started or attempt):
-            failure = lost_node(ending, self._hostnames)
-            if self._may_restart_after(failure):
-                self._context.note_status("waiting for the lost node")
-                return None
-            return Exit.PEER_ABSENT if failure.code == "node-lost" else Exit.TRAINING_FAILED
-        if "bad-input" in codes and self._preparing and await first_of(self._preparing, timeout_s=OWN_INPUT_GRACE_S):
-            self._preparing.result()
-        with contextlib.suppress(InputError):  # the folder of another job is left alone
-            self._take_lock()
-        self._record_preflight(unjoined_report(self._context.place.rank, socket.gethostname(), ending.findings))
-        return ending.exit_code
-
-    def _refuse(self, error: InputError) -> int:
-        self.last_words = self._context.redactor.text(f"error: {error}")
-        self._console.fail(self.last_words)
+    def _refuse(self, error: InputError) -> None:
+        self.state, self.failure_text = self._done(Exit.BAD_INPUT), self._redactor.text(f"error: {error}")
+        self.console.fail(self.failure_text)
         if not isinstance(error, SharedInputError):
-            self._session.leave(shutdown.bad_input(self._context.place.rank, self._context.redactor.text(str(error))))
-        return Exit.BAD_INPUT
+            self._session.leave(shutdown.bad_input(self._place.rank, self._redactor.text(str(error))))
+
+    async def _shut_down(self) -> None:
+        code, writer = int(self._exit_code), self._writer
+        if self._lock:
+            stage: Stage = "stopped" if code > 128 else "failed" if code else "finished"
+            self._record.record_end(stage)
+            writer.timeline("end", exit_code=code, mode=self._options.mode, message=self.failure_text)
+            writer.status(stage, exit_code=code)
+        await writer.flush()
+        await self._session.close()
+        if code in (Exit.TERMINATED, Exit.INTERRUPTED):
+            self.console.say("stopped" + "; the same command resumes from the last checkpoint" * self._workload.resumes)
+        elif code and self.failure_text:
+            shutdown.write_termination_message(self._inherited, self.failure_text)
+        elif not code and self._lock:
+            self.console.say(self._workload.describe_success())
+        if self._lock and writer.keeps_run_files:
+            await shutdown.write_report(writer.folder, self.console)
+        self._scratch.cleanup()

@@ -19,7 +19,7 @@ _PIPE_LINES = 20
 class Console:
     def __init__(self, redactor: Redactor, quiet: bool = False) -> None:
         """A quiet console, as the later nodes of `--local-nodes` have, shows only workers' output."""
-        self._redactor, self._quiet = redactor, quiet
+        self.redactor, self._quiet = redactor, quiet
         self._thread = ThreadPoolExecutor(1)
         self._bar_shown = False
         self._bar: tuple[str, float, int] | None = None
@@ -29,7 +29,7 @@ class Console:
 
     def say(self, text: str, stream: TextIO | None = None) -> None:
         if text and not self._quiet:
-            self._write(self._redactor.text(text) + "\n", stream)
+            self._write(self.redactor.text(text) + "\n", stream)
 
     def warn(self, text: str) -> None:
         """Once, however many ranks or attempts raise it."""

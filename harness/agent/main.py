@@ -9,7 +9,6 @@ from collections.abc import Mapping
 
 from harness.agent import shutdown
 from harness.agent.agent import Agent
-from harness.agent.context import Context
 from harness.agent.options import Options
 from harness.recipe.schema import Recipe
 from netprobe.control.greeting import Credentials
@@ -25,7 +24,7 @@ from netprobe.support.terminal import show
 
 
 async def run_node(recipe: Recipe, place: Place, options: Options) -> int:
-    return await _run([Context(recipe, place, options, dict(os.environ))])
+    return await _run([Agent(recipe, place, options, dict(os.environ))])
 
 
 async def run_local_nodes(recipe: Recipe, options: Options) -> int:
@@ -38,7 +37,7 @@ async def run_local_nodes(recipe: Recipe, options: Options) -> int:
             name: value for name, value in recipe.env.items() if not (shares[0] and name in VISIBILITY_VARIABLES)
         }
         recipe = recipe.model_copy(update={"env": own_env})
-        return await _run([Context(recipe, place, options, {**os.environ, **shares[place.rank]}) for place in places])
+        return await _run([Agent(recipe, place, options, {**os.environ, **shares[place.rank]}) for place in places])
 
 
 async def tell_peers(place: Place, job_id: str, problem: str) -> None:
@@ -59,9 +58,8 @@ async def _share_cards(recipe: Recipe, options: Options) -> list[Mapping[str, st
     return [visibility_exports(env, (card.index for card in share)) if cards else {} for share in shares]
 
 
-async def _run(contexts: list[Context]) -> int:
+async def _run(agents: list[Agent]) -> int:
     raise_soft_limits()
-    agents = [Agent(context) for context in contexts]
 
     def stop(code: int) -> None:
         for agent in agents:
@@ -74,8 +72,8 @@ async def _run(contexts: list[Context]) -> int:
     try:
         exit_codes = await asyncio.gather(*(agent.run() for agent in agents))
     finally:
-        for context in contexts:
-            context.console.close()
+        for agent in agents:
+            agent.console.close()
     if exit_codes[0] == Exit.DONE and any(exit_codes):
-        show(next(agent.last_words for agent, code in zip(agents, exit_codes, strict=True) if code), sys.stderr)
+        show(next(agent.failure_text for agent, code in zip(agents, exit_codes, strict=True) if code), sys.stderr)
     return Exit.BAD_INPUT if Exit.BAD_INPUT in exit_codes else max(exit_codes)

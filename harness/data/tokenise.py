@@ -16,7 +16,7 @@ from harness.data.readers.text import TextFile, open_text
 from harness.data.store import MARK
 from harness.models.tokenizers.chat import ChatTokenizer, Parts
 from harness.models.tokenizers.wordpiece import WordPiece
-from harness.protocol import events
+from harness.protocol.events import Progress, emit
 from harness.recipe.data import Data
 from netprobe.support.errors import InputError
 
@@ -85,10 +85,10 @@ def _chunks(file: TextFile, items: Iterable[Item], size: Callable[[Item], int]) 
         characters += size(item)
         if len(chunk) >= CHUNK_RECORDS or characters >= CHUNK_CHARACTERS:
             yield chunk
-            events.emit("progress", label=label, done=min(file.position, file.size - 1), total=file.size, unit="B")
+            emit(Progress(label=label, done=min(file.position, file.size - 1), total=file.size, unit="B"))
             chunk, characters = [], 0
     yield chunk
-    events.emit("progress", label=label, done=file.size, total=file.size, unit="B")
+    emit(Progress(label=label, done=file.size, total=file.size, unit="B"))
 
 
 def _enough_characters(limit: int) -> int:

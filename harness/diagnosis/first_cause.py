@@ -127,17 +127,3 @@ def lost_node(ending: Ending, hostnames: list[str]) -> Failure:
         message = f"{finding.message} while using {used} of its {limit} MiB, so it was most likely killed for memory"
         return Failure("host-oom", node, None, message, HOST_MEMORY_FIX, hostname)
     return Failure("node-lost", node, None, finding.message, finding.fix, hostname)
-
-
-def cannot_succeed(failure: Failure, previous: Failure | None) -> str | None:
-    """Why a restart would be in vain."""
-    if not failure.retry:
-        return "a restart cannot cure this"
-    from_outside = failure.code in ("node-lost", "worker-hang", "store-connection-cut") or failure.echo
-    if previous and failure.step is not None and not from_outside and failure.signal not in ("SIGKILL", "SIGTERM"):
-        kinds = [
-            (each.code, each.step, each.signal, (each.exception or "").split(":")[0]) for each in (failure, previous)
-        ]
-        if kinds[0] == kinds[1]:
-            return "the same error came back at the same step"
-    return None

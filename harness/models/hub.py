@@ -13,7 +13,7 @@ import psutil
 
 from harness.models.config import read_shape
 from harness.models.folder import check_weights
-from harness.protocol import events
+from harness.protocol.events import Note, emit
 from harness.recipe.training import Model
 from harness.runfolder.turns import take_turns
 from netprobe.support.errors import InputError
@@ -94,7 +94,7 @@ def _fetch(model: Model, patterns: list[str]) -> Path:
         if folder := local_folder(model):
             return folder
         if patterns != _SMALL_FILES or hub == "paddlenlp":
-            events.emit("note", message=f"downloading {model.path} from {_HUBS[hub]} into {_cache_root(hub)}")
+            emit(Note(f"downloading {model.path} from {_HUBS[hub]} into {_cache_root(hub)}"))
         try:
             with _reporting(model.path):
                 folder = Path(_download(hub, model, patterns)).absolute()
@@ -153,7 +153,7 @@ def _reporting(name: str) -> Iterator[None]:
             with contextlib.suppress(psutil.Error, OSError):
                 processes = [psutil.Process(), *psutil.Process().children()]
                 written = sum(process.io_counters().write_chars for process in processes)
-                events.emit("note", message=f"downloading {name}: about {written / 2**30:.1f} GiB written so far")
+                emit(Note(f"downloading {name}: about {written / 2**30:.1f} GiB written so far"))
 
     finished = threading.Event()
     threading.Thread(target=report, daemon=True).start()

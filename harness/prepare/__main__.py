@@ -2,7 +2,7 @@
 
 import sys
 
-from harness.protocol import events
+from harness.protocol.events import Fatal, Prepared, emit
 from harness.protocol.job import Job
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.terminal import show
@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> int:
         else:
             from harness.prepare.node import prepare
 
-            events.emit("prepared", result=prepare(job))
+            emit(Prepared(prepare(job)))
     except InputError as error:
         return _refuse(str(error))
     except OSError as error:
@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _refuse(message: str) -> int:
-    events.emit("error", code="bad-input", message=message, fix="", retry=False)
+    emit(Fatal(code="bad-input", message=message))
     show(message, sys.stderr)
     return Exit.BAD_INPUT
 

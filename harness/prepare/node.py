@@ -11,7 +11,7 @@ from harness.planning.installation import check_installation
 from harness.prepare.data_sets import Preparation
 from harness.prepare.data_warnings import data_warnings, summary_line
 from harness.prepare.storage import storage_warnings
-from harness.protocol import events
+from harness.protocol.events import Caution, Note, emit
 from harness.protocol.job import Job
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import expects_eos
@@ -30,14 +30,15 @@ def prepare(job: Job) -> dict[str, Any]:
 
     adds_eos = job.prepared.get("adds_eos", expects_eos(RunFolder(recipe.run_dir)))
     data = Preparation(recipe, model, folder, recipe.run_dir / "cache", adds_eos=adds_eos).run()
-    events.emit("note", message=summary_line(data))
+    emit(Note(summary_line(data)))
     for warning in data_warnings(recipe, data) + storage_warnings(job, model, data.total_steps):
-        events.emit("warning", message=warning)
+        emit(Caution(warning))
     if not adds_eos and recipe.model.lora and len(data.stop_ids) > 1:
-        events.emit(
-            "warning",
-            message="This run keeps the tokens of the release that began it, which added no EOS to replies. Serve its "
-            "adapter with model/generation_config.json, or train it again in a new output_dir.",
+        emit(
+            Caution(
+                "This run keeps the tokens of the release that began it, which added no EOS to replies. Serve its "
+                "adapter with model/generation_config.json, or train it again in a new output_dir."
+            )
         )
 
     folder = hub.fetch_weights(recipe.model, model.engine)

@@ -1,42 +1,161 @@
-"""What a child process tells its agent: one JSON object a line, on an inherited pipe.
-
-| event | fields | from |
-|---|---|---|
-| `phase` | `name`: load, train, evaluate, save, export, or a stage of the smoke test | every rank, as it enters one |
-| `alive` | | every rank, after a unit of work (a micro-batch, a file), unless it has only just reported |
-| `begin` | `step` (0, or the one resumed from), `total_steps` | every rank, before the first step |
-| `step` | `step`, `loss`, `learning_rate`, `grad_norm`, `tokens`, `seconds` | every rank, all alike |
-| `evaluation` | `step`, `eval_loss`, and any other figure | every rank, all alike |
-| `checkpoint` | `step` | every rank, once it is complete and visible |
-| `progress` | `label`, `done`, `total`, `unit` | the preparation, for a progress bar |
-| `prepared` | `result` | the preparation, at its end |
-| `note`, `warning` | `message` | any one process, for the console |
-| `error` | `message`, `fix`, `code` (a failure code, or `bad-input`), `retry` | a process that is about to exit |
-"""
+"""What a child process tells its agent. Each event is one line of JSON on a pipe that the child inherits."""
 
 import contextlib
 import json
 import os
 import time
+from dataclasses import dataclass
 from typing import Any
+
+from netprobe.support.decoding import ProtocolError, decode
 
 PIPE_VARIABLE = "HARNESS_EVENTS_FD"
 ALIVE_GAP_S = 0.5
-"""Any event shows life, and each wakes the agent, which takes CPU time from the workers."""
+"""`Alive` is not sent this soon after another event. Each event wakes the agent, which takes CPU time."""
 
+
+@dataclass(frozen=True)
+class Event:
+    """Any event also shows that the process makes progress."""
+
+
+@dataclass(frozen=True)
+class Alive(Event):
+    """A unit of work is done, such as a micro-batch or a file."""
+
+
+@dataclass(frozen=True)
+class Phase(Event):
+    name: str
+    """load, card test, train, evaluate, save, export, or a part of the smoke test."""
+
+
+@dataclass(frozen=True)
+class Begin(Event):
+    """The first step comes next."""
+
+    step: int
+    """0, or the step of the checkpoint that the run resumes from."""
+    total_steps: int
+
+
+@dataclass(frozen=True)
+class StepDone(Event):
+    """All ranks send the same figures."""
+
+    step: int
+    loss: float
+    learning_rate: float
+    grad_norm: float | None
+    """None if float16's loss scaler skipped the update."""
+    tokens: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Evaluation(Event):
+    step: int
+    figures: dict[str, float]
+    """`eval_loss`, and any others."""
+
+
+@dataclass(frozen=True)
+class Checkpoint(Event):
+    """The checkpoint of this step is complete and visible."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Measure(Event):
+    """A speed that the smoke test has measured."""
+
+    name: str
+    value: float
+    unit: str
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    """For a progress bar."""
+
+    label: str
+    done: int
+    total: int
+    unit: str
+
+
+@dataclass(frozen=True)
+class Prepared(Event):
+    """The preparation's result, which becomes `Job.prepared`."""
+
+    result: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Note(Event):
+    """A line for the console."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Caution(Event):
+    """A warning for the console. It is shown once, however many ranks send it."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Fatal(Event):
+    """The process knows why it fails, and is about to exit."""
+
+    code: str
+    """One of the failure codes."""
+    message: str
+    fix: str = ""
+    retry: bool = False
+    """Whether a restart may help."""
+
+
+_KINDS: dict[str, type[Event]] = {
+    "alive": Alive,
+    "phase": Phase,
+    "begin": Begin,
+    "step": StepDone,
+    "evaluation": Evaluation,
+    "checkpoint": Checkpoint,
+    "measure": Measure,
+    "progress": Progress,
+    "prepared": Prepared,
+    "note": Note,
+    "warning": Caution,
+    "error": Fatal,
+}
+_NAMES = {kind: name for name, kind in _KINDS.items()}
 _emitted_at = -ALIVE_GAP_S
 
 
-def emit(event: str, **fields: Any) -> None:
-    """Does nothing in a process that no agent started."""
+def emit(event: Event) -> None:
+    """Send the event to the agent. In a process that no agent started, do nothing."""
     global _emitted_at
     now = time.monotonic()
-    if event == "alive" and now - _emitted_at < ALIVE_GAP_S:
+    if isinstance(event, Alive) and now - _emitted_at < ALIVE_GAP_S:
         return
     if descriptor := os.environ.get(PIPE_VARIABLE):
         _emitted_at = now
-        line = json.dumps({"event": event, **fields}).encode() + b"\n"
+        line = json.dumps({"event": _NAMES[type(event)], **vars(event)}).encode() + b"\n"
         # Without its agent this process is about to be killed anyway.
         with contextlib.suppress(BrokenPipeError):
             while line:
                 line = line[os.write(int(descriptor), line) :]
+
+
+def parse_event(line: bytes) -> Event:
+    """Read one line from the pipe. Raise ProtocolError if it is not a whole event of a known kind."""
+    try:
+        fields = json.loads(line)
+        kind = _KINDS[fields["event"]]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise ProtocolError("not a JSON object with a known `event`") from None
+    return decode(kind, fields)

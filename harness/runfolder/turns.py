@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.protocol import events
+from harness.protocol.events import Note, emit
 
 _POLL_S = 0.05
 
@@ -29,7 +29,7 @@ def _lock(descriptor: int, waiting_for: str, patience_s: float) -> bool:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
         if waited > 5 and not announced:
-            events.emit("note", message=f"waiting for another process to finish {waiting_for}")
+            emit(Note(f"waiting for another process to finish {waiting_for}"))
             announced = True
         time.sleep(_POLL_S)
     return False

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 import queue
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.runfolder.paths import RunFolder, read_lines
+from harness.runfolder.status import STATUS_EVERY_S, STATUS_VERSION
 from netprobe.support.files import write_atomically, write_json
 from netprobe.support.waiting import first_of
 
@@ -22,6 +25,7 @@ class Writer:
         self.folder, self.node_rank, self._warn = folder, node_rank, warn
         self._queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()  # a dead mount must not keep the process alive
+        self._status_at = 0.0
         self.keeps_run_files = node_rank == 0
         """The files outside node-*/ are node 0's, or every node's own where the folder is not shared."""
 
@@ -50,6 +54,15 @@ class Writer:
         if self.keeps_run_files:
             row = {"time": round(time.time(), 3), "event": event, **fields}
             self._submit(_append, self.folder.timeline, json.dumps(row) + "\n")
+
+    def status(self, state: str, **fields: Any) -> None:
+        self._status_at = time.monotonic()
+        status = {"version": STATUS_VERSION, "hostname": socket.gethostname(), "pid": os.getpid(), "state": state}
+        self.json(self.folder.status(self.node_rank), {**status, "time": time.time(), **fields})
+
+    @property
+    def status_is_due(self) -> bool:
+        return time.monotonic() - self._status_at >= STATUS_EVERY_S
 
     async def flush(self) -> None:
         flushed = asyncio.wrap_future(self._submit(lambda *_: None, self.folder.root, None))

@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 
-from harness.protocol.events import emit
+from harness.protocol.events import Fatal, Phase, emit
 from harness.protocol.job import Job
 from harness.training import card_test, stopping
 from harness.training.failure import TrainingFailure
@@ -15,25 +15,25 @@ from netprobe.support.errors import Exit, InputError
 
 def run(job: Job) -> Exit:
     try:
-        emit("phase", name="load")
+        emit(Phase("load"))
         gc.disable()  # a quarter of the imports' time; `Session` turns it on again
         with stopping.importing_paddle():
             from harness.training import cpu_shims
         if job.test_cards:
-            emit("phase", name="card test")
+            emit(Phase("card test"))
             card_test.run_on_card()
-            emit("phase", name="load")
+            emit(Phase("load"))
         cpu_shims.install()
         importlib.import_module(f"harness.training.{job.prepared['engine']}_engine").train(job)
     except stopping.Stopped:
         return Exit.TERMINATED
     except InputError as error:
         print(error, file=sys.stderr)
-        emit("error", code="bad-input", message=str(error), fix="", retry=False)
+        emit(Fatal(code="bad-input", message=str(error)))
         return Exit.BAD_INPUT
     except TrainingFailure as failure:
         print(f"{failure.code}: {failure.message}", file=sys.stderr)
-        emit("error", code=failure.code, message=failure.message, fix=failure.fix, retry=failure.retry)
+        emit(Fatal(code=failure.code, message=failure.message, fix=failure.fix, retry=failure.retry))
         return Exit.TRAINING_FAILED
     except Exception:
         if not stopping.requested():

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.protocol.events import emit
+from harness.protocol.events import Phase, emit
 from harness.training.clipping import GlobalNormClip
 from harness.training.saving import CheckpointSaver
 from harness.training.session import StepTracker
@@ -68,7 +68,7 @@ class Loop(ABC):
         trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
         if session.stopping:
             raise session.stop()
-        emit("phase", name="export")
+        emit(Phase("export"))
         self._export(checkpoint)
         session.ranks.part()
 
@@ -102,7 +102,7 @@ class Loop(ABC):
     def _evaluate_or_end(self) -> None:
         session = self._session
         if session.evaluation_is_due and not session.stopping:
-            emit("phase", name="evaluate")
+            emit(Phase("evaluate"))
             if figures := self._evaluate():
                 session.report_evaluation(**figures)
                 self._log(**figures)

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.checkpoints import folder as folders
 from harness.checkpoints.folder import Manifest, SavedFile
-from harness.protocol.events import emit
+from harness.protocol.events import Checkpoint, Phase, emit
 from harness.protocol.job import Job
 from harness.training.failure import writing
 from harness.training.ranks import Ranks
@@ -27,7 +27,7 @@ class CheckpointSaver:
         final, partial = folders.checkpoint_dir(self._run_dir, step), folders.partial_dir(self._run_dir, step)
         if step == self._saved_step:
             return final
-        emit("phase", name="save")
+        emit(Phase("save"))
         try:
             with writing(final):
                 self._commit(step, write, partial, final)
@@ -37,7 +37,7 @@ class CheckpointSaver:
                 path.unlink(missing_ok=True)
             raise
         self._saved_step = step
-        emit("checkpoint", step=step)
+        emit(Checkpoint(step))
         if self._ranks.keeps_disk:
             folders.prune(self._run_dir, step, self._job.recipe.train.keep_checkpoints, self._ranks.node)
         self._ranks.meet()

@@ -5,7 +5,7 @@ import gc
 import math
 import time
 
-from harness.protocol.events import emit
+from harness.protocol.events import Begin, Evaluation, Phase, StepDone, emit
 from harness.protocol.job import Job
 from harness.training import stopping
 from harness.training.failure import TrainingFailure
@@ -33,12 +33,12 @@ class StepTracker:
 
     def begin(self) -> None:
         self.ranks.meet()
-        emit("begin", step=self.step, total_steps=self.total_steps)
+        emit(Begin(step=self.step, total_steps=self.total_steps))
         self.resume_training()
 
     def resume_training(self) -> None:
         """After a save or an evaluation, whose time is not the next step's."""
-        emit("phase", name="train")
+        emit(Phase("train"))
         self._started = time.monotonic()
 
     def add_up(self, values: list[float]) -> list[float]:
@@ -63,13 +63,14 @@ class StepTracker:
                     "weights or model.dtype",
                 )
         emit(
-            "step",
-            step=self.step,
-            loss=loss,
-            learning_rate=learning_rate,
-            grad_norm=grad_norm,
-            tokens=tokens,
-            seconds=seconds,
+            StepDone(
+                step=self.step,
+                loss=loss,
+                learning_rate=learning_rate,
+                grad_norm=grad_norm,
+                tokens=tokens,
+                seconds=seconds,
+            )
         )
         return loss
 
@@ -80,7 +81,7 @@ class StepTracker:
                 f"the evaluation at step {self.step} gives {figures}",
                 "lower train.learning_rate or add train.warmup_steps, in a new output_dir",
             )
-        emit("evaluation", step=self.step, **figures)
+        emit(Evaluation(self.step, figures))
 
     @property
     def save_is_due(self) -> bool:

@@ -14,7 +14,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed import fleet
 
-from harness.protocol.events import emit
+from harness.protocol.events import Fatal, Measure, Phase, emit
 from harness.protocol.job import Job, dtype_of
 from harness.training import cpu_shims
 from netprobe.support.errors import Exit
@@ -57,7 +57,7 @@ class SmokeTest:
         strategy = fleet.DistributedStrategy()
         dp = world // (tp * pp * sharding)
         strategy.hybrid_configs = {"dp_degree": dp, "mp_degree": tp, "pp_degree": pp, "sharding_degree": sharding}
-        emit("phase", name="fleet.init")
+        emit(Phase("fleet.init"))
         fleet.init(is_collective=True, strategy=strategy)
         topology = fleet.get_hybrid_communicate_group()
         groups = {
@@ -83,17 +83,17 @@ class SmokeTest:
         return self._pattern + rank % 64  # whole numbers, whose sums float32 holds exactly
 
     def _multiply(self) -> None:
-        emit("phase", name="matrix product")
+        emit(Phase("matrix product"))
         side = _MATRIX_SIDE[self._device]
         matrix = np.random.default_rng(0).integers(-1, 2, (side, side)).astype("float32")
         tensor = paddle.to_tensor(matrix).astype(self._dtype)
         product, seconds = self._timed(lambda: paddle.matmul(tensor, tensor))
         if not np.allclose(product[:16].astype("float32").numpy(), matrix[:16] @ matrix, rtol=0.02, atol=0.5):
             raise WrongResult(f"a {self._dtype} matrix product is wrong")
-        emit("measure", name="matrix product", value=2 * side**3 / seconds / 1e9, unit="GFLOP/s")
+        emit(Measure(name="matrix product", value=2 * side**3 / seconds / 1e9, unit="GFLOP/s"))
 
     def _all_gather(self, name: str, group: Any) -> None:
-        emit("phase", name=f"{name} all-gather")
+        emit(Phase(f"{name} all-gather"))
         own = paddle.to_tensor(self._values(dist.get_rank()))
 
         def gather() -> list[Any]:
@@ -108,7 +108,7 @@ class SmokeTest:
         self._bandwidth(f"{name} all-gather", group.nranks - 1, seconds)
 
     def _all_reduce(self, name: str, group: Any) -> None:
-        emit("phase", name=f"{name} all-reduce")
+        emit(Phase(f"{name} all-reduce"))
         own = paddle.to_tensor(self._values(dist.get_rank()))
 
         def reduce() -> Any:
@@ -123,7 +123,7 @@ class SmokeTest:
 
     def _ring(self, name: str, ranks: list[int], group: Any) -> None:
         """There and back between neighbours: even hops, then odd ones, so that nobody waits in a circle."""
-        emit("phase", name=name)
+        emit(Phase(name))
         hops = [(ranks[index], ranks[(index + 1) % len(ranks)]) for index in range(len(ranks))]
         me = dist.get_rank()
         own, received = paddle.to_tensor(self._values(me)), paddle.zeros([len(self._pattern)])
@@ -137,10 +137,10 @@ class SmokeTest:
                 self._bandwidth(name, 2, seconds)
 
     def _bandwidth(self, name: str, buffers_moved: float, seconds: float) -> None:
-        emit("measure", name=name, value=buffers_moved * self._pattern.nbytes / seconds / 1e9, unit="GB/s")
+        emit(Measure(name=name, value=buffers_moved * self._pattern.nbytes / seconds / 1e9, unit="GB/s"))
 
     def _train(self) -> None:
-        emit("phase", name="training step")
+        emit(Phase("training step"))
         paddle.seed(0)
         model = paddle.nn.Sequential(paddle.nn.Embedding(64, 64), paddle.nn.Silu(), paddle.nn.Linear(64, 64))
         optimizer = paddle.optimizer.AdamW(0.01, parameters=model.parameters())
@@ -167,7 +167,7 @@ def main() -> int:
         SmokeTest(Job.read(sys.argv[1])).run()
     except WrongResult as wrong:
         fix = "Take this node, or the one that the data came from, out of the job, and have its card and NIC checked."
-        emit("error", code="worker-error", message=str(wrong), fix=fix, retry=False)
+        emit(Fatal(code="worker-error", message=str(wrong), fix=fix))
         return Exit.TRAINING_FAILED
     return Exit.DONE
 

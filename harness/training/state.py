@@ -16,7 +16,7 @@ import paddle
 from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX
 from harness.checkpoints.pieces import WEIGHT, PendingPiece, Piece, PieceReader, Split, write_pieces
 from harness.models.tensor_files import TAGS, Array, numpy_type
-from harness.protocol.events import emit
+from harness.protocol.events import Alive, emit
 from harness.training.ranks import Ranks
 
 MASTER = "master"
@@ -100,7 +100,7 @@ class TrainingState:
         if self._reader:
             for weight in self._weights.values():
                 assign(weight.parameter, self._reader.read(weight.piece))
-                emit("alive")
+                emit(Alive())
 
     def attach(self, optimizer: Any, scaler: Any = None) -> None:
         """Each kind of sharding hands the optimizer its own parameters at the first update, so restore them there."""
@@ -130,7 +130,7 @@ class TrainingState:
             if piece.slot == MASTER and not reader.has(piece.name, MASTER):
                 piece = replace(piece, slot=WEIGHT)
             assign_without_moving(tensor, reader.read(piece))
-        emit("alive")
+        emit(Alive())
 
     def _optimizer_state(self, name: str) -> Iterator[tuple[Piece, Any]]:
         optimizer, piece = self._optimizers[-1], self._own_range(name)
@@ -178,7 +178,7 @@ class TrainingState:
         for prefix, entries in ((WEIGHTS_PREFIX, weights), ("optimizer-", state)):
             paths.append(folder / f"{prefix}{self._ranks.rank}.safetensors")
             write_pieces(paths[-1], (_pending(piece, tensor) for piece, tensor in entries))
-            emit("alive")
+            emit(Alive())
         return paths
 
     def _is_my_turn(self, turn: int, sharded: bool) -> bool:

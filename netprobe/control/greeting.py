@@ -14,7 +14,7 @@ from netprobe.records.findings import Finding
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit
 
-PROTOCOL = 2
+PROTOCOL = 3
 GREETING_TIMEOUT_S = 10.0
 
 

@@ -1,6 +1,5 @@
 """Watching a worker is cheap, and still sees its work. Only the clock is the test's own."""
 
-import json
 import os
 import signal
 import subprocess
@@ -34,7 +33,8 @@ def wrapper():
 
 
 def watch(child, tmp_path, timeout_s):
-    worker = activity.Activity(child, tmp_path / "heartbeat", reports_events=False)
+    child.heartbeat_file = tmp_path / "heartbeat"
+    worker = activity.Activity(child, reports_events=False)
     return worker, activity.NodeActivity([worker], True, timeout_s)
 
 
@@ -77,9 +77,11 @@ def test_signs_of_life_are_thinned_out_and_other_events_never(clock, monkeypatch
     reading, writing = os.pipe()
     monkeypatch.setenv(events.PIPE_VARIABLE, str(writing))
     monkeypatch.setattr(events, "_emitted_at", 0.0)
-    for eighth, event in enumerate(["alive"] * 6 + ["step", "checkpoint"] + ["alive"] * 4):
-        clock.now = 1000 + eighth / 8
-        events.emit(event, eighth=eighth)
-    os.close(writing)
-    with os.fdopen(reading) as pipe:
-        assert [json.loads(line)["eighth"] for line in pipe] == [0, 4, 6, 7, 11]
+    os.set_blocking(reading, False)
+    alive, sent_at = events.Alive(), []
+    with open(reading, "rb", buffering=0) as pipe, open(writing, "wb"):
+        for eighth, event in enumerate([alive] * 6 + [events.Phase("save"), events.Checkpoint(1)] + [alive] * 4):
+            clock.now = 1000 + eighth / 8
+            events.emit(event)
+            sent_at += [eighth] if pipe.read() else []
+    assert sent_at == [0, 4, 6, 7, 11]

@@ -3,22 +3,23 @@
 import asyncio
 
 from harness.agent.attempt import Attempt, Outcome, Rules
-from harness.agent.context import Context
-from harness.agent.options import Options
+from harness.agent.console import Console
 from harness.agent.workers.children import Child
 from harness.diagnosis.first_cause import Vitals
-from harness.recipe.load import load_recipe
+from harness.runfolder.paths import RunFolder
+from harness.runfolder.writer import Writer
 from netprobe.control import session as session_module
 from netprobe.control.greeting import Credentials
 from netprobe.control.place import Place
 from netprobe.control.session import Session
+from netprobe.support.redact import Redactor
 from tests.rigs.commands import clean_env, free_port
 
 
 def test_a_restart_that_is_quicker_than_a_beat_does_not_inherit_the_hang(tmp_path, monkeypatch):
     command, place = ["sleep", "1.5"], Place(1, 0, "127.0.0.1", free_port())
-    context = Context(load_recipe(None, [f"output_dir={tmp_path}"], command), place, Options(), {})
-    rules = Rules(built_in=False, on_cpu=True, hang_timeout_s=1800, stop_timeout_s=1)
+    writer, console = Writer(RunFolder(tmp_path), 0, print), Console(Redactor())
+    rules = Rules(on_cpu=True, hang_timeout_s=1800, stop_timeout_s=1)
 
     async def restart(session):
         await session.join(10)
@@ -29,7 +30,7 @@ def test_a_restart_that_is_quicker_than_a_beat_does_not_inherit_the_hang(tmp_pat
         while session.hub.statuses()[0] is None:
             await asyncio.sleep(0.01)
         session.status = None
-        return await Attempt(context, session, rules).run([Child(0, command, clean_env())], lambda *_: None)
+        return await Attempt(session, rules, writer, console).run([Child(0, command, clean_env())], lambda *_: None)
 
     async def main():
         session = Session(place, Credentials("job", ""), print)
@@ -38,5 +39,4 @@ def test_a_restart_that_is_quicker_than_a_beat_does_not_inherit_the_hang(tmp_pat
         finally:
             await session.close()
 
-    with context.scratch:
-        assert asyncio.run(main()) == Outcome()
+    assert asyncio.run(main()) == Outcome()

@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from harness.agent.smoke import Measure, summarise
+from harness.agent.workloads.smoke import summarise
+from harness.protocol.events import Measure
 from tests.rigs.commands import ROOT, run_module
 from tests.rigs.pods import Pods
 

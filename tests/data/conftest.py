@@ -2,6 +2,7 @@ import pytest
 
 from harness.examples.tiny_encoder import write_tiny_encoder
 from harness.examples.tiny_model import write_tiny_model
+from harness.protocol.events import Caution
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +20,6 @@ def encoder(tmp_path_factory):
 def warnings(monkeypatch):
     said = []
     monkeypatch.setattr(
-        "harness.protocol.events.emit", lambda event, **fields: event == "warning" and said.append(fields["message"])
+        "harness.prepare.node.emit", lambda event: isinstance(event, Caution) and said.append(event.message)
     )
     return said

@@ -2,15 +2,13 @@
 
 import gzip
 import re
-from dataclasses import replace
 
 import pytest
 
 from harness.agent.health.memory import Memory
 from harness.diagnosis.classify import classify
 from harness.diagnosis.explain import explain
-from harness.diagnosis.failure import Failure
-from harness.diagnosis.first_cause import RankState, cannot_succeed, first_cause, lost_node
+from harness.diagnosis.first_cause import RankState, first_cause, lost_node
 from netprobe.control.session_errors import node_lost
 from netprobe.support.errors import InputError
 from tests.rigs.hardware import Sysroot
@@ -105,16 +103,6 @@ def test_cgroup_v2_counts_kills_and_leaves_out_the_page_cache(tmp_path):
     for name, text in {"max": 1000, "stat": "anon 900\nfile 5000\nshmem 99", "events": "oom 3\noom_kill 2"}.items():
         sysroot.write(f"sys/fs/cgroup/memory.{name}", text)
     assert (Memory(tmp_path).oom_kills(), Memory(tmp_path).use_and_limit()) == (2, (999, 1000))
-
-
-def test_what_cannot_succeed_is_not_retried():
-    error = Failure("worker-error", 0, 0, "m", "f", step=7, exception="KeyError: 'x'")
-    killed = replace(error, code="worker-signal", signal="SIGKILL", exception=None)
-    assert cannot_succeed(error, replace(error, rank=1))
-    assert cannot_succeed(replace(error, retry=False), None)
-    assert not cannot_succeed(error, None)
-    assert not cannot_succeed(error, replace(error, step=3))
-    assert not cannot_succeed(killed, killed)
 
 
 def write_logs(folder, *logs):

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from harness.agent import training
+from harness.agent.workloads import trainer
 from harness.checkpoints import survey
 from harness.data.store import MARK
 from harness.examples.tiny_model import write_tiny_model
@@ -58,8 +58,10 @@ def test_a_run_of_format_1_keeps_its_tokens_only_once_it_has_a_checkpoint(tmp_pa
 
 def test_a_node_that_knows_nothing_of_a_run_of_format_1_is_told_to_prepare_again(tmp_path, model):
     job, seen = make_job(tmp_path, model), survey(FORMAT_1 / "run")
-    stayed = training._Ready(checkpoints=seen, run_adds_eos=False, prepared_with_eos=False)
-    starts = [training._decide_start([first, stayed], job) for first in (training._Ready(checkpoints=seen), stayed)]
+    stayed = trainer._FolderSurvey(checkpoints=seen, run_adds_eos=False, prepared_with_eos=False)
+    starts = [
+        trainer._decide_start([first, stayed], job) for first in (trainer._FolderSurvey(checkpoints=seen), stayed)
+    ]
     assert [(start.adds_eos, start.prepare_again) for start in starts] == [(False, True), (False, False)]
 
 

@@ -3,12 +3,12 @@
 import contextlib
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import psutil
 
-from harness.agent.workers.children import Child, Event
+from harness.agent.workers.children import Child
 from harness.diagnosis.first_cause import Vitals
+from harness.protocol.events import Begin, Event, Fatal, Phase, StepDone
 
 MOVED_BYTES = 2**18
 """File traffic or growth in memory, between two looks, that counts as work."""
@@ -25,13 +25,12 @@ class Activity:
     """What is known of one worker beyond its process."""
 
     child: Child
-    heartbeat_file: Path
     reports_events: bool
     progress_at: float = field(default_factory=time.monotonic)
     phase: str = ""
     phase_at: float = 0.0
     step: int | None = None
-    error: Event | None = None
+    error: Fatal | None = None
     stopped_at: float | None = None
     busy: bool = False
     heartbeat: int | None = None
@@ -46,13 +45,13 @@ class Activity:
 
     def note_event(self, event: Event) -> None:
         self.progress_at = time.monotonic()
-        kind = event.get("event")
-        if kind == "phase":
-            self.phase, self.phase_at = str(event.get("name")), self.progress_at
-        elif kind in ("begin", "step"):
-            self.step = event.get("step")
-        elif kind == "error":
-            self.error = event
+        match event:
+            case Phase():
+                self.phase, self.phase_at = event.name, self.progress_at
+            case Begin() | StepDone():
+                self.step = event.step
+            case Fatal():
+                self.error = event
 
     def look(self, search_every_s: float) -> None:
         if not self._processes or time.monotonic() - self._searched_at >= search_every_s:
@@ -70,7 +69,8 @@ class Activity:
         if footprint - self._footprint >= MOVED_BYTES:
             self.progress_at = now
         with contextlib.suppress(OSError):
-            if (touched := self.heartbeat_file.stat().st_mtime_ns) != self.heartbeat:
+            file = self.child.heartbeat_file
+            if file and (touched := file.stat().st_mtime_ns) != self.heartbeat:
                 self.heartbeat, self.progress_at = touched, now
         self.busy = cpu_s - self._cpu_s >= BUSY_CPU_S and self.heartbeat is None
         self.stopped_at = (self.stopped_at or now) if stopped else None

@@ -1,25 +1,18 @@
 """The agent's side of the card test: its deadline, the `xpu-dead` failure, and running it before a user's command."""
 
 import asyncio
-import socket
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-from harness.agent.context import Context
 from harness.agent.workers.children import Child, Children, Listener
-from harness.agent.workers.environment import node_environment
-from harness.agent.workers.launch import workers_python
 from harness.diagnosis.classify import classify
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.signatures import match_signature
-from harness.protocol.job import Job
-from netprobe.control.session import EXCHANGE_TIMEOUT_S, Session
-from netprobe.exports import values_of
-from netprobe.observe.host import has_xpu_paddle
 from netprobe.observe.visibility import visibility_exports
-from netprobe.preflight import Result
-from netprobe.records.inventory import Card, Cards
+from netprobe.records.inventory import Card
+from netprobe.support.redact import Redactor
 
 PHASE = "card test"
 TIMEOUT_S = 45.0
@@ -29,11 +22,6 @@ _LOOK_S = 0.05
 _PROGRAM = Path(__file__).parents[2] / "training/card_test.py"
 _STARTED = "card test: started"
 """What that program prints once Paddle is imported."""
-
-
-@dataclass(frozen=True)
-class _Tested:
-    failure: Failure | None
 
 
 def timeout_s(hang_timeout_s: float) -> float:
@@ -61,48 +49,15 @@ def _dead(card: Card, what: str) -> Failure:
     return Failure("xpu-dead", None, None, f"{card.label} {what}", fix, retry=False)
 
 
-def cards_to_test(context: Context, result: Result, job: Job, found: Cards) -> list[Card]:
-    """List this node's cards in the order of local ranks, or none if there is to be no test."""
-    if not _wanted(job):
-        return []
-    if context.options.sysroot:
-        _say_not_checked(context, "with --sysroot they are only a description")
-        return []
-    by_index = {card.index: card for card in found.visible}
-    indexes = result.verdict.assignments[job.node_rank].cards or range(job.shape.nproc_per_node)
-    return [by_index.get(index, Card(index, "")) for index in indexes]
-
-
-async def before_command(
-    context: Context, session: Session, result: Result, job: Job, cards: list[Card]
+async def run_in_processes(
+    python: str,
+    env: dict[str, str],
+    cards: list[Card],
+    limit_s: float,
+    redactor: Redactor,
+    not_tested: Callable[[str], None],
 ) -> Failure | None:
-    """Test the cards on all nodes, and return the first node's failure."""
-    if not _wanted(job):
-        return None
-    env = node_environment(context.inherited, values_of(result.exports), "xpu", None)
-    own = _Tested(await session.unless_ended(_test_in_processes(context, cards, env)) if cards else None)
-
-    def first_failure(nodes: list[_Tested]) -> _Tested:
-        return next((node for node in nodes if node.failure), own)
-
-    longest_s = IMPORT_TIMEOUT_S + TIMEOUT_S + EXCHANGE_TIMEOUT_S
-    return (await session.agree("card test", own, _Tested, first_failure, longest_s)).failure
-
-
-def _wanted(job: Job) -> bool:
-    return job.shape.device == "xpu" and job.recipe.cluster.card_test
-
-
-def _say_not_checked(context: Context, reason: str) -> None:
-    context.console.say_once(f"info [not-checked] node {context.place.rank}: the cards were not tested: {reason}")
-
-
-async def _test_in_processes(context: Context, cards: list[Card], env: dict[str, str]) -> Failure | None:
     """Test each card in a process that sees no other, so that one dead card cannot hold up the rest."""
-    python, search_path = await workers_python(context, context.recipe.command or [])
-    if not has_xpu_paddle(search_path):
-        _say_not_checked(context, "the test needs an XPU build of Paddle, and the command's Python has none")
-        return None
     # Not `python FILE`: that would let the file's neighbours hide the modules that Paddle imports.
     command = [python, "-c", f"import runpy; runpy.run_path({str(_PROGRAM)!r}, run_name='__main__')"]
     testers = [
@@ -115,8 +70,8 @@ async def _test_in_processes(context: Context, cards: list[Card], env: dict[str,
         if _STARTED in text:
             started_at[tester.rank] = time.monotonic()
 
-    children = Children(testers, Listener(note_start, lambda *_: None, lambda _: None), context.redactor)
-    limit_s, import_deadline = timeout_s(context.recipe.recovery.hang_timeout), time.monotonic() + IMPORT_TIMEOUT_S
+    children = Children(testers, Listener(note_start, lambda *_: None, lambda _: None), redactor)
+    import_deadline = time.monotonic() + IMPORT_TIMEOUT_S
 
     def still_testing(tester: Child) -> bool:
         deadline = started_at[tester.rank] + limit_s if tester.rank in started_at else import_deadline
@@ -129,7 +84,7 @@ async def _test_in_processes(context: Context, cards: list[Card], env: dict[str,
         failures = []
         for card, tester in zip(cards, testers, strict=True):
             if tester.rank not in started_at:
-                _say_not_checked(context, f"Paddle could not be imported ({''.join(list(tester.tail)[-1:])})")
+                not_tested(f"Paddle could not be imported ({''.join(list(tester.tail)[-1:])})")
             elif tester.exit_code is None:
                 failures.append(timed_out(card, limit_s))
             elif tester.exit_code and (failure := classify(list(tester.tail), tester.exit_code)):
@@ -139,4 +94,4 @@ async def _test_in_processes(context: Context, cards: list[Card], env: dict[str,
     if not failures:
         return None
     message = "; ".join(failure.message for failure in failures)
-    return replace(failures[0], message=message, node=context.place.rank, hostname=socket.gethostname())
+    return replace(failures[0], message=message)

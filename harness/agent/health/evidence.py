@@ -4,20 +4,22 @@ import socket
 import time
 from dataclasses import replace
 
-from harness.agent.context import Context
 from harness.agent.health import card_test, stacks
 from harness.agent.health.activity import Activity
 from harness.agent.health.memory import Memory
 from harness.diagnosis.classify import classify, crash_signal, last_traceback
 from harness.diagnosis.failure import CODES, Failure
 from harness.diagnosis.first_cause import RankState
+from harness.runfolder.writer import Writer
+from netprobe.support.redact import Redactor
 
 
 class WorkerInspector:
     """Make it before the workers start: only OOM kills from then on count."""
 
-    def __init__(self, context: Context, memory: Memory) -> None:
-        self._context, self._memory = context, memory
+    def __init__(self, memory: Memory, writer: Writer, redactor: Redactor, hang_timeout_s: float) -> None:
+        self._memory, self._writer, self._redactor = memory, writer, redactor
+        self._card_limit_s = card_test.timeout_s(hang_timeout_s)
         self._oom_kills = memory.oom_kills()
 
     def failure_of(self, worker: Activity) -> Failure | None:
@@ -27,10 +29,9 @@ class WorkerInspector:
         return card_test.blame_card(card, failure) if failure else self.hanging_card(worker)
 
     def hanging_card(self, worker: Activity) -> Failure | None:
-        limit_s = card_test.timeout_s(self._context.recipe.recovery.hang_timeout)
         testing = worker.phase == card_test.PHASE and worker.child.exit_code is None and not worker.stopped_at
-        if worker.child.card and testing and time.monotonic() - worker.phase_at > limit_s:
-            return card_test.timed_out(worker.child.card, limit_s)
+        if worker.child.card and testing and time.monotonic() - worker.phase_at > self._card_limit_s:
+            return card_test.timed_out(worker.child.card, self._card_limit_s)
         return None
 
     def _own_failure(self, worker: Activity) -> Failure | None:
@@ -38,9 +39,9 @@ class WorkerInspector:
         if child.exit_code == 0:
             return None
         if error:
-            code = error["code"] if error.get("code") in CODES else "worker-error"
-            message, fix = (self._context.redactor.text(str(error.get(key) or "")) for key in ("message", "fix"))
-            retry = bool(error.get("retry")) and code != "bad-input"
+            code = error.code if error.code in CODES else "worker-error"
+            message, fix = self._redactor.text(error.message), self._redactor.text(error.fix)
+            retry = error.retry and code != "bad-input"
             return Failure(code, None, None, message, fix or "Correct it, and run the same command again.", retry=retry)
         lines = list(child.tail)
         # A live worker counts only if it is dying: it dumps core, or a traceback is its last word.
@@ -52,7 +53,7 @@ class WorkerInspector:
 
     def state_of(self, worker: Activity) -> RankState:
         return RankState(
-            self._context.place.rank,
+            self._writer.node_rank,
             worker.child.rank,
             socket.gethostname(),
             worker.child.exit_code,
@@ -68,9 +69,7 @@ class WorkerInspector:
         states = [self.state_of(worker) for worker in workers]  # first: asking wakes a stopped worker
         dumps = await stacks.dump_stacks([worker.child for worker in workers])
         for rank, dump in dumps.items():
-            self._context.writer.text(
-                self._context.folder.stack(self._context.place.rank, rank), "\n".join(dump) + "\n"
-            )
+            self._writer.text(self._writer.folder.stack(self._writer.node_rank, rank), "\n".join(dump) + "\n")
         frames = [stacks.main_thread(dumps.get(state.rank, [])) for state in states]
         return [
             replace(state, stack=stack, waiting=stacks.is_waiting(stack))

@@ -7,15 +7,16 @@ import os
 import signal
 import sys
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from harness.protocol.events import PIPE_VARIABLE
+from harness.protocol.events import PIPE_VARIABLE, Event, parse_event
 from netprobe.records.inventory import Card
+from netprobe.support.decoding import ProtocolError
 from netprobe.support.redact import Redactor
 from netprobe.support.terminal import printable
 from netprobe.support.waiting import cancel, first_of
@@ -26,14 +27,13 @@ KILL_TIMEOUT_S = 20.0
 _CHUNK_BYTES = 2**16
 _PARTIAL_LINE_S = 0.2
 
-Event = dict[str, Any]
-
 
 @dataclass
 class Child:
     rank: int
     command: list[str]
     env: dict[str, str]
+    heartbeat_file: Path | None = None
     card: Card | None = None
     """The card that it tests before its work."""
     pid: int | None = None
@@ -67,6 +67,8 @@ class Children:
         self._pumps: list[list[asyncio.Task[None]]] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._keeper: asyncio.subprocess.Process | None = None
+        self.bug: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        """An exception from the listener. A child then goes unheard, so the owner must call `kill`, which raises it."""
 
     async def start(self) -> None:
         specs, ends = [], []
@@ -76,7 +78,7 @@ class Children:
             specs.append({"command": child.command, "env": env, "output": output_end, "events": events_end})
             ends += [output_end, events_end]
             pumps = self._pump(child, output, self._take_output), self._pump(child, events, self._take_events)
-            self._pumps.append([asyncio.create_task(pump) for pump in pumps])
+            self._pumps.append([self._spawn(pump) for pump in pumps])
         try:
             self._keeper = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))),
@@ -89,7 +91,7 @@ class Children:
             for end in ends:
                 os.close(end)
         self._send(specs)
-        self._tasks.append(asyncio.create_task(self._follow_keeper(self._keeper)))
+        self._tasks.append(self._spawn(self._follow_keeper(self._keeper)))
 
     def terminate(self, whole_group: bool) -> None:
         for index in range(len(self._children)):
@@ -106,7 +108,18 @@ class Children:
         if pumps:
             await asyncio.wait(pumps + self._tasks, timeout=2)
         await cancel(*pumps, *self._tasks)
+        if self.bug.done():
+            raise self.bug.result()
         return dead
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        def note_bug(task: "asyncio.Task[None]") -> None:
+            if not task.cancelled() and (error := task.exception()) and not self.bug.done():
+                self.bug.set_result(error)
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(note_bug)
+        return task
 
     def _send(self, message: Any) -> None:
         if self._keeper and self._keeper.stdin and not self._keeper.stdin.is_closing():
@@ -121,7 +134,7 @@ class Children:
                 self._children[index].pid = number
             else:
                 running.discard(index)
-                self._tasks.append(asyncio.create_task(self._report_exit(index, number)))
+                self._tasks.append(self._spawn(self._report_exit(index, number)))
         await keeper.wait()
         for index in running:  # the keeper was killed, and the kernel took its children with it
             if pid := self._children[index].pid:
@@ -168,8 +181,8 @@ class Children:
     async def _take_events(self, child: Child, data: bytes) -> None:
         for line in data.splitlines():
             try:
-                event = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(event, dict):
+                event = parse_event(line)
+            except ProtocolError as error:
+                await self._take_output(child, f"fleet-harness skipped a bad event ({error}): ".encode() + line + b"\n")
+            else:
                 self._listener.event(child, event)

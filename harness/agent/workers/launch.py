@@ -1,4 +1,4 @@
-"""Putting workers together: their store, its relay, and each one's environment."""
+"""Describe the workers of an attempt: their store, its relay, and each one's environment."""
 
 import contextlib
 import os
@@ -6,20 +6,23 @@ import re
 import shutil
 import socket
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.agent.context import Context
+from harness.agent.console import Console
 from harness.agent.workers import environment
 from harness.agent.workers.children import Child
 from harness.agent.workers.environment import Group
 from harness.agent.workers.relay import Relay, speaks_known_protocol
 from harness.diagnosis.failure import Failure
-from harness.protocol.job import Shape
-from netprobe.exports import values_of
+from harness.protocol.job import Job
+from harness.recipe.schema import Recipe
+from harness.runfolder.writer import Writer
+from netprobe.control.membership import Membership
+from netprobe.decide.verdict import Verdict
+from netprobe.exports import Exports, values_of
 from netprobe.observe.host import paddle_version
-from netprobe.preflight import Result
 from netprobe.records.settings import with_changes
 from netprobe.support.waiting import run_program
 
@@ -33,6 +36,7 @@ class Store:
     node_rank: int
 
     def cut(self) -> Failure | None:
+        """Return the failure if the relay had to give up on a connection."""
         if not self.relay or not self.relay.gave_up:
             return None
         message = f"the store relay could not restore a worker's connection: {self.relay.gave_up}"
@@ -40,82 +44,91 @@ class Store:
         return Failure("store-connection-cut", self.node_rank, None, message, fix, socket.gethostname())
 
 
-@contextlib.asynccontextmanager
-async def open_store(context: Context, result: Result, nproc: int, command: list[str]) -> AsyncIterator[Store]:
-    """The store itself is rank 0's to start. This runs the relay to it."""
-    node_rank, ports = context.place.rank, result.verdict.ports
-    addresses = [assignment.address for assignment in result.verdict.assignments]
-    async with contextlib.AsyncExitStack() as held:
-        own = others = f"{addresses[0]}:{ports[0]}"
-        relay = None
-        if context.recipe.network.store_relay:
-            version = paddle_version([*(await workers_python(context, command))[1], *sys.path])
-            if version and not speaks_known_protocol(version):
-                context.console.warn(f"Paddle {version}'s store protocol is not known, so the relay cannot redial")
-            target = (addresses[0] if node_rank else "127.0.0.1", ports[0])
-            relay = Relay(target, speaks_known_protocol(version), _RedialLog(context))
-            held.push_async_callback(relay.close)
-            own, others = f"127.0.0.1:{ports[0]}", f"127.0.0.1:{await relay.start()}"
-        yield Store(Group(addresses, node_rank, nproc, own, others, ports[-1]), relay, node_rank)
+class Launcher:
+    def __init__(
+        self, recipe: Recipe, inherited: Mapping[str, str], scratch: Path, writer: Writer, console: Console
+    ) -> None:
+        self._recipe, self._inherited, self._writer, self._console = recipe, inherited, writer, console
+        self.scratch = scratch
+        """A local folder that lives as long as the agent."""
+        self.env = with_changes(inherited, recipe.env)
+        """For a child that is not a worker."""
+
+    @contextlib.asynccontextmanager
+    async def open_store(
+        self, verdict: Verdict, membership: Membership, nproc: int, command: list[str]
+    ) -> AsyncIterator[Store]:
+        """Run the relay to Paddle's store. The store itself is started by rank 0."""
+        node_rank, ports = self._writer.node_rank, verdict.ports
+        addresses = [verdict.assignments[rank].address for rank in membership.training]
+        position = membership.position(node_rank)
+        async with contextlib.AsyncExitStack() as held:
+            own = others = f"{addresses[0]}:{ports[0]}"
+            relay = None
+            if self._recipe.network.store_relay:
+                version = paddle_version([*(await self.find_python(command))[1], *sys.path])
+                if version and not speaks_known_protocol(version):
+                    self._console.warn(f"Paddle {version}'s store protocol is not known, so the relay cannot redial")
+                target = (addresses[0] if position else "127.0.0.1", ports[0])
+                relay = Relay(target, speaks_known_protocol(version), _RedialLog(self._writer, self._console))
+                held.push_async_callback(relay.close)
+                own, others = f"127.0.0.1:{ports[0]}", f"127.0.0.1:{await relay.start()}"
+            yield Store(Group(addresses, position, nproc, own, others, ports[-1]), relay, node_rank)
+
+    async def find_python(self, command: list[str]) -> tuple[str, list[str]]:
+        """Find the command's Python, and the folders that it imports from.
+
+        A script may run in another virtualenv than the agent. A shell script is taken to run the PATH's Python.
+        """
+        names = [command[0]] if re.fullmatch(r"python[0-9.]*", os.path.basename(command[0])) else ["python", "python3"]
+        python = next(filter(None, (shutil.which(name, path=self.env.get("PATH")) for name in names)), sys.executable)
+        folders = sys.path
+        if Path(python).absolute().parent != Path(sys.executable).parent:
+            folders = (await run_program([python, "-c", "import sys; print(*sys.path, sep='\\n')"], 10))[1].splitlines()
+        return python, [*filter(None, self.env.get("PYTHONPATH", "").split(os.pathsep)), *folders]
+
+    def node_environment(self, exports: Exports, job: Job) -> dict[str, str]:
+        """Build the variables that all of this node's workers share."""
+        engine = job.prepared.get("engine")
+        return environment.node_environment(self._inherited, values_of(exports), job.shape.device, engine)
+
+    def make_workers(
+        self, job: Job, exports: Exports, command: list[str], group: Group, restarts: int, *, share_cards: bool = False
+    ) -> list[Child]:
+        """With `share_cards`, fewer workers than cards get several cards each."""
+        shape, folder = job.shape, self._writer.folder
+        base = self.node_environment(exports, job)
+        cards = environment.visible_cards(base)
+        cards_each = environment.cards_per_process(len(cards), shape.nproc_per_node) if share_cards else 1
+        workers = []
+        for local_rank in range(shape.nproc_per_node):
+            rank = job.node_rank * shape.nproc_per_node + local_rank
+            heartbeat = self.scratch / f"heartbeat-{rank}"
+            heartbeat.unlink(missing_ok=True)
+            own = {
+                "PADDLE_LOG_DIR": str(folder.node(self._writer.node_rank)),
+                "HARNESS_OUTPUT_DIR": str(folder.root),
+                "HARNESS_HEARTBEAT_FILE": str(heartbeat),
+                "HARNESS_RESTART_COUNT": str(restarts),
+            }
+            # In the smoke test's first stage, each worker is a group of its own.
+            env = with_changes(base | group.variables(local_rank % group.nproc_per_node) | own, self._recipe.env)
+            if shape.device == "xpu" or cards:
+                # The recipe's list of cards is divided here, so only its choice among them may override this.
+                chosen = {name: value for name, value in self._recipe.env.items() if name == "FLAGS_selected_xpus"}
+                env = with_changes(env | environment.card_variables(env, local_rank, cards_each), chosen)
+            workers.append(Child(rank, command, environment.with_stack_hook(env), heartbeat_file=heartbeat))
+        return workers
 
 
 class _RedialLog:
-    def __init__(self, context: Context) -> None:
-        self._context, self._count = context, 0
+    def __init__(self, writer: Writer, console: Console) -> None:
+        self._writer, self._console, self._count = writer, console, 0
 
     def __call__(self, message: str) -> None:
         self._count += 1
-        self._context.writer.redial(message)
+        self._writer.redial(message)
         if self._count <= _REDIALS_SHOWN:
-            more = f"; further ones are in node-{self._context.place.rank}/relay.log" * (self._count == _REDIALS_SHOWN)
-            self._context.console.say(
-                f"warning [store-connection-cut] node {self._context.place.rank}: {message}{more}"
-            )
-
-
-async def workers_python(context: Context, command: list[str]) -> tuple[str, list[str]]:
-    """Find the command's Python, and the folders that it imports from.
-
-    A script may run in another virtualenv than the agent. A shell script is taken to run the PATH's Python.
-    """
-    env = with_changes(context.inherited, context.recipe.env)
-    names = [command[0]] if re.fullmatch(r"python[0-9.]*", os.path.basename(command[0])) else ["python", "python3"]
-    python = next(filter(None, (shutil.which(name, path=env.get("PATH")) for name in names)), sys.executable)
-    folders = sys.path
-    if Path(python).absolute().parent != Path(sys.executable).parent:
-        folders = (await run_program([python, "-c", "import sys; print(*sys.path, sep='\\n')"], 10))[1].splitlines()
-    return python, [*filter(None, env.get("PYTHONPATH", "").split(os.pathsep)), *folders]
-
-
-def make_workers(
-    context: Context,
-    result: Result,
-    shape: Shape,
-    command: list[str],
-    places: list[dict[str, str]],
-    engine: str | None = None,
-    restarts: int = 0,
-) -> list[Child]:
-    """`places` has each local rank's variables from its group."""
-    recipe, node_rank = context.recipe, context.place.rank
-    base = environment.node_environment(context.inherited, values_of(result.exports), shape.device, engine)
-    cards = environment.visible_cards(base)
-    group_size = environment.cards_per_process(len(cards), shape.nproc_per_node) if command == recipe.command else 1
-    workers = []
-    for local_rank, place in enumerate(places):
-        rank = node_rank * shape.nproc_per_node + local_rank
-        heartbeat = context.heartbeat_file(rank)
-        heartbeat.unlink(missing_ok=True)
-        own = {
-            "PADDLE_LOG_DIR": str(context.folder.node(node_rank)),
-            "HARNESS_OUTPUT_DIR": str(context.folder.root),
-            "HARNESS_HEARTBEAT_FILE": str(heartbeat),
-            "HARNESS_RESTART_COUNT": str(restarts),
-        }
-        env = with_changes(base | place | own, recipe.env)
-        if shape.device == "xpu" or cards:
-            # The recipe's list of visible cards is what gets divided, so only its choice among them has the last word.
-            chosen = {name: value for name, value in recipe.env.items() if name == "FLAGS_selected_xpus"}
-            env = with_changes(env | environment.card_variables(env, local_rank, group_size), chosen)
-        workers.append(Child(rank, command, environment.with_stack_hook(env)))
-    return workers
+            node = self._writer.node_rank
+            more = f"; further ones are in node-{node}/relay.log" * (self._count == _REDIALS_SHOWN)
+            self._console.say(f"warning [store-connection-cut] node {node}: {message}{more}")

@@ -1,6 +1,6 @@
 """Plain text to token ids and back, from a model's `tokenizer.json` or its sentencepiece `tokenizer.model`.
 
-No code in the model's folder is run, and neither backend adds or recognises a special token: `harness.models.tokenizers.chat` places
+No code in the model's folder is run, and neither backend adds or recognises a special token: `chat.py` places
 those, so that a record's text cannot.
 """
 

@@ -10,7 +10,7 @@ import paddle.distributed as dist
 
 from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX, ModelWriter
 from harness.checkpoints.folder import Manifest, SavedFile
-from harness.protocol.events import emit
+from harness.protocol.events import Alive, emit
 from harness.protocol.job import Job
 from harness.training.failure import writing
 from harness.training.ranks import Ranks
@@ -35,7 +35,7 @@ def write_final_model(job: Job, ranks: Ranks, checkpoint: Path) -> None:
                 ranks.meet()
             if 0 in ranks.same_disk:
                 writer = ModelWriter(checkpoint, manifest, Path(job.prepared["model_dir"]), collected)
-                writer.write(partial, ranks.rank, len(ranks.same_disk), lambda: emit("alive"))
+                writer.write(partial, ranks.rank, len(ranks.same_disk), lambda: emit(Alive()))
             ranks.meet()
             if ranks.rank == 0:
                 if final.exists():
@@ -68,4 +68,4 @@ def _send_to_rank_0(file: SavedFile, checkpoint: Path, collected: Path, ranks: R
             else:
                 data = os.pread(stream.fileno(), size, offset).ljust(4 * words, b"\0")
                 dist.send(paddle.to_tensor(np.frombuffer(data, np.int32)), 0)
-            emit("alive")
+            emit(Alive())

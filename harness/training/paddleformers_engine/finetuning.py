@@ -15,7 +15,7 @@ from harness.checkpoints.folder import checkpoint_dir
 from harness.data.batches import EvaluationBatches, TrainingBatches
 from harness.models.base_weights import SourceModel
 from harness.planning.engines import paddleformers_settings
-from harness.protocol.events import emit
+from harness.protocol.events import Caution, emit
 from harness.protocol.job import Job, dtype_of
 from harness.training import cpu_shims
 from harness.training.clipping import GlobalNormClip
@@ -50,7 +50,7 @@ class ChatFinetuning(Loop):
         source = SourceModel(job.prepared["model_dir"])
         if recipe.model.config and ranks.rank == 0:
             for message in models.unknown_settings(recipe.model.config, source.config):
-                emit("warning", message=message)
+                emit(Caution(message))
         model_settings = paddleformers_settings.model_settings(
             recipe, job.shape, {**source.config, "head_dim": source.head_dim}
         )

@@ -14,7 +14,7 @@ from paddleformers.transformers.modeling_rope_utils import dynamic_rope_update
 from harness.checkpoints.pieces import Split
 from harness.models.base_weights import EMBEDDING, HEAD, SourceModel
 from harness.planning.engines.paddleformers_limits import is_moe
-from harness.protocol.events import emit
+from harness.protocol.events import Alive, emit
 from harness.recipe.training import Lora
 from harness.training.ranks import Ranks
 from harness.training.state import Weight, assign
@@ -137,4 +137,4 @@ def load_weights(weights: list[Weight], source: SourceModel, seed: int) -> None:
                 f"model {source.folder}: {weight.name} has shape {list(whole.shape)}, and the config calls for {shape}"
             )
         assign(weight.parameter, weight.split.cut(whole))
-        emit("alive")
+        emit(Alive())

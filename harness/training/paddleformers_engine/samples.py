@@ -5,7 +5,7 @@ import numpy as np
 from harness.data.batches import Sequence
 from harness.data.store import MARK
 from harness.models.tokenizers.chat import ChatTokenizer
-from harness.protocol.events import emit
+from harness.protocol.events import Note, emit
 from harness.training.paddleformers_engine.feeding import Feeder
 from harness.training.paddleformers_engine.loss import BestToken
 from harness.training.paddleformers_engine.trainer import HarnessTrainer
@@ -34,7 +34,7 @@ def show_samples(when: str, session: StepTracker, trainer: HarnessTrainer, feede
             break
     if session.ranks.rank == 0:
         for text, reply in zip(train.sample_prompts, replies, strict=True):
-            emit("note", message=f"{when}: {text!r} -> {tokenizer.decode(reply)!r}")
+            emit(Note(f"{when}: {text!r} -> {tokenizer.decode(reply)!r}"))
 
 
 def _next_tokens(rows: list[list[int]], session: StepTracker, trainer: HarnessTrainer, feeder: Feeder) -> list[int]:

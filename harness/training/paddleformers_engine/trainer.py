@@ -7,7 +7,7 @@ import paddle
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from harness.planning.engines.arguments import refuse_unknown
-from harness.protocol.events import emit
+from harness.protocol.events import Alive, emit
 
 MicroBatch = dict[str, Any]
 
@@ -72,7 +72,7 @@ class HarnessTrainer(Trainer):
         if self.pipeline and step_control == 0:
             model._p2p_helper.clear_meta_cache()  # the stages remember shapes, and each step has its own length
         loss = super().training_step(model, inputs, step_control)
-        emit("alive")
+        emit(Alive())
         return loss
 
     def _check_loss_valid(self, loss: Any) -> None:
@@ -91,11 +91,11 @@ class HarnessTrainer(Trainer):
             if not self.pipeline:
                 for inputs in micro_batches:
                     self.compute_loss(model, inputs)
-                    emit("alive")
+                    emit(Alive())
                 return
             batches = list(micro_batches)
             accumulate_steps, model.accumulate_steps = model.accumulate_steps, len(batches)
             model._p2p_helper.clear_meta_cache()
             model.eval_batch(model._prepare_pipeline_inputs_func(batches), compute_loss=True)
             model.accumulate_steps = accumulate_steps
-            emit("alive")
+            emit(Alive())

@@ -16,7 +16,7 @@ from harness.models.config import read_config, read_shape
 from harness.models.encoder_names import is_transposed, transformers_name
 from harness.models.folder import weight_files
 from harness.models.tensor_files import Array, read_header
-from harness.protocol.events import emit
+from harness.protocol.events import Note, emit
 from harness.protocol.job import Job
 from netprobe.support.errors import InputError
 
@@ -74,7 +74,7 @@ class Pretrained:
             array = self._stored(name)
             if array is None:
                 if announce and name.endswith("weight"):
-                    emit("note", message=f"{name.removesuffix('.weight')} starts from random weights")
+                    emit(Note(f"{name.removesuffix('.weight')} starts from random weights"))
                 deviation = config.initializer_range if name.endswith("weight") else 0
                 array = np.random.RandomState([self._seed, zlib.crc32(name.encode())]).normal(
                     0, deviation, parameter.shape

@@ -8,7 +8,7 @@ from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from harness.data.batches import NO_LOSS
 from harness.planning.engines.arguments import refuse_unknown
-from harness.protocol.events import emit
+from harness.protocol.events import Alive, emit
 
 MicroBatch = dict[str, Any]
 
@@ -68,7 +68,7 @@ class ClassifierTrainer(Trainer):
         logits = model(**{name: tensor for name, tensor in inputs.items() if name != "labels"}).astype("float32")
         losses = paddle.nn.functional.cross_entropy(logits, inputs["labels"], ignore_index=NO_LOSS, reduction="none")
         self._losses.append(losses.detach().sum())
-        emit("alive")
+        emit(Alive())
         loss = losses.sum() * self.loss_scale
         return (loss, logits) if return_outputs else loss
 

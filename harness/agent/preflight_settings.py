@@ -1,0 +1,61 @@
+"""Turn a recipe into the preflight's settings, including the values that all nodes must have alike."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from harness.agent.options import Options
+from harness.recipe.schema import Recipe
+from netprobe.control.place import Place
+from netprobe.records.settings import Settings
+from netprobe.support.redact import Redactor
+
+_MAY_DIFFER_BETWEEN_NODES: dict[str, Any] = {
+    "cluster": {"nnodes", "node_rank", "master", "join_timeout"},
+    "network": {"socket_ifname", "rdma_nics", "ignore"},
+    "model": {"path"},
+    "data": {"train", "eval"},
+    **dict.fromkeys(("name", "output_dir", "env", "command"), True),
+}
+
+
+def preflight_settings(
+    recipe: Recipe, place: Place, options: Options, redactor: Redactor, identity: dict[str, str] | None = None
+) -> Settings:
+    network, nproc = recipe.network, recipe.cluster.nproc_per_node
+    alike = {"the mode": options.mode, **dict(_recipe_values(recipe)), **(identity or {})}
+    return Settings(
+        socket_ifname=None if network.socket_ifname == "auto" else network.socket_ifname,
+        rdma=network.rdma,
+        rdma_nics=[] if network.rdma_nics == "auto" else network.rdma_nics,
+        store_port=None if network.store_port == "auto" else network.store_port,
+        any_store_port=place.nnodes == 1 or bool(options.local_nodes),
+        all_pairs=network.all_pairs,
+        ignore=network.ignore,
+        device=recipe.cluster.device,
+        cards_needed=None if nproc == "auto" else nproc,
+        tensor_parallel=recipe.parallel.tp,
+        env=recipe.env,
+        output_dir=recipe.run_dir,
+        agreed={key: _brief(redactor.text(value)) for key, value in alike.items()},
+        store_relay=network.store_relay,
+        skip_probes=options.skip_preflight,
+        report_only=options.mode == "preflight-only",
+        sysroot=options.sysroot,
+    )
+
+
+def _recipe_values(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    for section, values in recipe.model_dump(mode="json", exclude=_MAY_DIFFER_BETWEEN_NODES).items():
+        for key, value in values.items() if isinstance(values, dict) else []:
+            yield f"{section}.{key}", value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+    # Nodes may keep the same program or script in different folders.
+    if words := [os.path.basename(word) if word.startswith("/") else word for word in recipe.command or []]:
+        yield "command", " ".join(words)
+
+
+def _brief(text: str) -> str:
+    digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+    return text if len(text) <= 120 else f"{text[:100]}... ({digest})"

@@ -1,0 +1,110 @@
+"""The built-in trainer as the workload. The nodes first agree on the checkpoint to resume from."""
+
+import sys
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from harness import checkpoints, planning
+from harness.agent.attempt import Outcome, Rules
+from harness.agent.workloads.preparation import run_preparation
+from harness.agent.workloads.training import TrainingWorkload
+from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError
+from harness.protocol.job import Job, Shape
+from netprobe.control.session import Session
+from netprobe.records.inventory import Cards
+from netprobe.support.errors import InputError
+from netprobe.support.files import write_atomically
+from netprobe.support.waiting import in_thread
+
+
+@dataclass(frozen=True)
+class _FolderSurvey:
+    """What one node finds in its folder."""
+
+    checkpoints: dict[str, Any] = field(default_factory=dict)
+    run_adds_eos: bool = True
+    """False if this node knows that the run so far was trained without the added EOS."""
+    prepared_with_eos: bool = True
+
+
+@dataclass(frozen=True)
+class _Start:
+    resume_step: int | None = None
+    warnings: list[str] = field(default_factory=list)
+    refusal: str | None = None
+    adds_eos: bool = True
+    prepare_again: bool = False
+    """Some node has prepared tokens that do not match `adds_eos`."""
+
+
+class TrainerWorkload(TrainingWorkload):
+    resumes = True
+
+    def identity(self) -> dict[str, str]:
+        return planning.identity(self._recipe)
+
+    def is_finished(self) -> bool:
+        # Without shared storage only node 0 has the model, and all nodes must give the same answer.
+        has_model = self._writer.folder.model.is_dir()
+        states = self._record.known_states()
+        return any(state.state == "finished" and (has_model or not state.shared_storage) for state in states)
+
+    def check(self, shape: Shape, cards: Cards) -> list[str]:
+        return planning.check(self._recipe, shape)
+
+    async def prepare(self, job: Job) -> Job:
+        prepared = await run_preparation(job, self._launcher.scratch, self._launcher.env, self._console)
+        return job.model_copy(update={"prepared": prepared})
+
+    async def run(self, current: Round) -> Outcome:
+        session, job, writer, recovery = current.session, current.job, self._writer, self._recipe.recovery
+        survey = await session.unless_ended(in_thread(self._survey, job))
+        start = await session.agree(
+            "resume", survey, _Start, lambda all_: _decide_start(all_, job), PREPARATION_TIMEOUT_S
+        )
+        if start.refusal:
+            raise SharedInputError(start.refusal)
+        for warning in start.warnings:
+            self._console.warn(warning)
+        if start.prepare_again:
+            job = await self._with_agreed_tokens(session, job, start)
+        cards = self._cards_to_test(current)
+        job = job.model_copy(update={"resume_step": start.resume_step, "test_cards": bool(cards)})
+        self._record.record_start(job, adds_eos=start.adds_eos)
+        self._announce_start(job)
+        job_file = writer.folder.job(writer.node_rank)
+        try:
+            await session.unless_ended(in_thread(write_atomically, job_file, job.as_json()))
+        except OSError as error:
+            raise InputError(f"output_dir: cannot write in {writer.folder.root}: {error.strerror}") from None
+        writer.rewind_metrics(start.resume_step or 0)
+        await writer.flush()
+        on_cpu, command = job.shape.device == "cpu", [sys.executable, "-m", "harness.training", str(job_file)]
+        rules = Rules(on_cpu, recovery.hang_timeout, recovery.stop_timeout, reports_events=True, stops_together=True)
+        return await self._supervise(replace(current, job=job), command, rules, cards, share_cards=False)
+
+    def describe_success(self) -> str:
+        where = f"{self._writer.folder.model}{' on node 0' * bool(self._writer.node_rank)}"
+        return f"{super().describe_success()}; the model is in {where}"
+
+    def _survey(self, job: Job) -> _FolderSurvey:
+        run_adds_eos = all(state.adds_eos for state in self._record.known_states())
+        return _FolderSurvey(checkpoints.survey(self._writer.folder.root), run_adds_eos, job.prepared["adds_eos"])
+
+    async def _with_agreed_tokens(self, session: Session, job: Job, start: _Start) -> Job:
+        """Prepare again if this node's folder misled it, and wait for the other nodes that must."""
+        if job.prepared["adds_eos"] != start.adds_eos:
+            agreed = job.model_copy(update={"prepared": {"adds_eos": start.adds_eos}})
+            job = await session.unless_ended(self.prepare(agreed))
+        await session.agree("prepared", True, bool, all, PREPARATION_TIMEOUT_S)
+        return job
+
+
+def _decide_start(nodes: list[_FolderSurvey], job: Job) -> _Start:
+    try:
+        resume = checkpoints.agree([node.checkpoints for node in nodes], job)
+    except InputError as error:
+        return _Start(refusal=str(error))
+    adds_eos = resume.step is None or all(node.run_adds_eos for node in nodes)
+    prepare_again = any(node.prepared_with_eos != adds_eos for node in nodes)
+    return _Start(resume.step, list(resume.warnings), adds_eos=adds_eos, prepare_again=prepare_again)

@@ -1,0 +1,103 @@
+"""The interface between the agent and what it runs."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from harness.agent.attempt import Attempt, Outcome, Rules
+from harness.agent.console import Console
+from harness.agent.run_record import RunRecord
+from harness.agent.workers.launch import Launcher
+from harness.protocol.job import Job, Shape
+from harness.recipe.schema import Recipe
+from harness.runfolder.writer import Writer
+from netprobe.control.membership import Membership
+from netprobe.control.session import Session
+from netprobe.preflight import PreflightResult
+from netprobe.records.inventory import Card, Cards
+from netprobe.render import render_report
+from netprobe.report import Report
+from netprobe.support.errors import InputError
+
+PREPARATION_TIMEOUT_S = 24 * 3600.0
+"""A model of several hundred gigabytes may have to be downloaded."""
+
+
+class SharedInputError(InputError):
+    """Bad input that all nodes have agreed on, so that none has to tell the others."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """What the nodes have agreed on since the job's start, or its last restart."""
+
+    session: Session
+    preflight: PreflightResult
+    membership: Membership
+    job: Job
+    cards: list[Card]
+    """This node's, in the order of local ranks."""
+    real_cards: bool
+    """False with --sysroot, where the cards are only a description."""
+    new_attempt: Callable[[Rules], Awaitable[Attempt]]
+    """All nodes call it together, just before they start workers."""
+
+
+class Workload:
+    """The agent calls `identity`, `is_finished`, `check` and `prepare` once, and `run` again after each restart.
+
+    The defaults are those of a test of the cluster, which leaves no result.
+    """
+
+    has_work = True
+    """Whether anything follows the preflight."""
+    resumes = False
+    """Whether it is known to go on from a checkpoint after a stop."""
+
+    def __init__(self, recipe: Recipe, launcher: Launcher, record: RunRecord, writer: Writer, console: Console) -> None:
+        self._recipe, self._launcher, self._record = recipe, launcher, record
+        self._writer, self._console = writer, console
+
+    def identity(self) -> dict[str, str] | None:
+        """Describe the run, so that it is not mixed up with another one in the same folder. This may read files."""
+        return None
+
+    def is_finished(self) -> bool:
+        """Whether the folder holds this run's result already. Raise InputError if it holds another run."""
+        return False
+
+    def check(self, shape: Shape, cards: Cards) -> list[str]:
+        """Check this node's own input. Raise InputError, or return warnings."""
+        return []
+
+    async def prepare(self, job: Job) -> Job:
+        """Do the slow work that needs no other node. It runs while the nodes join and probe."""
+        return job
+
+    async def run(self, current: Round) -> Outcome:
+        """Start the workers, and return when all nodes agree on how they ended."""
+        return Outcome()
+
+    def describe_preflight(self, report: Report) -> str:
+        """Build the console's text for a preflight that passed."""
+        return render_report(report, self._writer.node_rank, self._console.colour)
+
+    def describe_success(self) -> str:
+        """Build the console's last line for a job that exits with 0."""
+        return ""
+
+    def _cards_to_test(self, current: Round) -> list[Card]:
+        """List the cards that get the card test, in the order of local ranks."""
+        if current.job.shape.device != "xpu" or not self._recipe.cluster.card_test:
+            return []
+        if not current.real_cards:
+            self._say_cards_not_tested("with --sysroot they are only a description")
+            return []
+        # With `xpu-missing` ignored, the job runs on cards that the preflight did not find.
+        return current.cards or [Card(index, "") for index in range(current.job.shape.nproc_per_node)]
+
+    def _say_cards_not_tested(self, reason: str) -> None:
+        self._console.say_once(f"info [not-checked] node {self._writer.node_rank}: the cards were not tested: {reason}")
+
+
+class PreflightOnly(Workload):
+    has_work = False
