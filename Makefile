@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 ENVIRONMENTS := .venv/.ready .venv-paddlenlp/.ready .venv-reference/.ready
 
-.PHONY: demo environments lint test test-slow test-rdma soak bench docs
+.PHONY: demo environments lint test-quick test test-slow test-rdma soak bench docs
 
 demo: .venv/.ready
 	$(BIN)/python -m harness.examples recipes/demo.yaml
@@ -14,6 +14,10 @@ lint: .venv/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test-quick: .venv/.ready
+	$(PYTEST) -n 2 --dist loadgroup -m "not (waits or paddle or pods or slow or deploy or rdma or soak)"
 
 test: $(ENVIRONMENTS)
 	$(PYTEST) -n 2 --dist loadgroup -m "not (slow or deploy or rdma or soak)"

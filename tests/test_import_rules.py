@@ -3,6 +3,8 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +29,18 @@ def top(module):
     return module.partition(".")[0]
 
 
+def test_the_order_in_pyproject_holds():
+    linter = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    result = subprocess.run(linter, cwd=ROOT, env=clean_env(), capture_output=True, text=True, timeout=120)
+    assert (result.returncode, " 0 broken" in result.stdout) == (0, True), result.stdout
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for top in ("harness", "netprobe") for path in (ROOT / top).rglob("*.py"))
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
 def test_netprobe_needs_only_psutil():
     assert {top(module) for _, module in imports_under("netprobe")} - sys.stdlib_module_names == {"netprobe", "psutil"}
 
@@ -41,20 +55,6 @@ def test_decisions_neither_wait_nor_touch_the_system():
     }
 
 
-def test_only_the_training_code_imports_paddle():
-    importers = {path for path, module in imports_under("harness") if top(module) in PADDLE}
-    assert importers
-    assert [path for path in importers if not path.startswith("harness/training/")] == []
-
-
-def test_only_the_command_line_knows_the_agent():
-    importers = {path for path, module in imports_under("harness") if module.startswith("harness.agent")}
-    assert {path for path in importers if not path.startswith("harness/agent/")} == {
-        "harness/run.py",
-        "harness/cli/start.py",
-    }
-
-
 def test_the_keeper_and_the_hook_need_only_the_standard_library():
     alone = ("harness/agent/workers/keeper.py", "harness/agent/workers/worker_hook/sitecustomize.py")
     assert {top(module) for path, module in imports_under("harness/agent") if path in alone} <= sys.stdlib_module_names
@@ -64,7 +64,8 @@ def test_the_keeper_and_the_hook_need_only_the_standard_library():
 def test_an_agent_that_plans_a_job_loads_nothing_heavy(name, tmp_path):
     script = f"""
 import pathlib, sys
-import harness.run, harness.agent.smoke, harness.checkpoints, harness.planning as planning
+import harness.run, harness.agent.main, harness.agent.workloads.smoke, harness.agent.workloads.trainer,\\
+    harness.planning as planning
 from harness.protocol.job import Shape
 from harness.recipe.load import load_recipe
 recipe = load_recipe("{name}.yaml")

@@ -1,7 +1,6 @@
 """The recipe's data files into the cache: tokenised one by one, then mixed and packed."""
 
 import math
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,6 +21,7 @@ from harness.models.tokenizers.conversation import BadRecord
 from harness.models.tokenizers.wordpiece import WordPiece
 from harness.planning.memory import sequence_limit
 from harness.prepare.data_warnings import skipped_records
+from harness.prepare.prepared_data import DataSplit, PreparedData, Tokenised
 from harness.recipe.data import DataFile
 from harness.recipe.schema import Recipe
 from netprobe.support.digests import digest, file_digest
@@ -31,33 +31,6 @@ from netprobe.support.version import VERSION
 # How long to wait for another node that tokenises the same file, before doing it too.
 PATIENCE_S = 3600
 _SHORTEST_ENCODER_INPUT = 5  # [CLS] a [SEP] b [SEP]
-
-
-@dataclass(frozen=True)
-class Tokenised:
-    file: DataFile
-    folder: Path
-    summary: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class DataSplit:
-    """The training or the evaluation data."""
-
-    files: list[Tokenised]
-    folder: Path
-    summary: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class PreparedData:
-    train: DataSplit
-    eval: DataSplit | None
-    limit: int
-    steps_per_epoch: int
-    total_steps: int
-    labels: list[str]
-    stop_ids: list[int]
 
 
 class Preparation:

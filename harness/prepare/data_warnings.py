@@ -1,14 +1,10 @@
 """What the operator should know about the data: nothing is cut or left out in silence."""
 
-from __future__ import annotations
-
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from harness.prepare.prepared_data import PreparedData
 from harness.recipe.schema import Recipe
-
-if TYPE_CHECKING:
-    from harness.prepare.data_sets import PreparedData
 
 _NOTES = {
     "truncated": "too long, and truncated to {limit} tokens (data.max_length); the longest has at least {longest}",

@@ -8,8 +8,9 @@ import numpy as np
 from harness.data.store import MARK, TokenFolder
 from harness.models.config import ModelShape
 from harness.models.tokenizers.chat import ChatTokenizer
-from harness.prepare.data_sets import Preparation, PreparedData, Tokenised
+from harness.prepare.data_sets import Preparation
 from harness.prepare.data_warnings import class_counts, counted, data_warnings
+from harness.prepare.prepared_data import PreparedData, Tokenised
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import expects_eos

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Event:
+class TimelineEntry:
     """A line of timeline.jsonl."""
 
     time: float
@@ -48,7 +48,7 @@ class Run:
     """That of the node that speaks for the job, as do `preflight` and `failure`."""
     preflight: Report | None
     failure: Failure | None
-    events: list[Event]
+    events: list[TimelineEntry]
     steps: list[Figures]
     evaluations: list[Figures]
     unreadable: list[str]
@@ -102,8 +102,8 @@ def read_run(folder: RunFolder) -> Run:
     )
 
 
-def _event(row: dict[str, Any]) -> Event | None:
+def _event(row: dict[str, Any]) -> TimelineEntry | None:
     try:
-        return decode(Event, row)
+        return decode(TimelineEntry, row)
     except ProtocolError:
         return None

@@ -4,7 +4,7 @@ import itertools
 import time
 from dataclasses import dataclass
 
-from harness.report.sources import Event, Run
+from harness.report.sources import Run, TimelineEntry
 
 MAX_ROWS = 200
 PHASES = {
@@ -32,7 +32,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class History:
+class RunHistory:
     spans: list[Span]
     rows: list[Row]
     rows_left_out: int
@@ -52,10 +52,10 @@ class History:
         return sum(span.seconds for span in self.spans if span.phase == "training") / (self.seconds or 1)
 
 
-def history_of(run: Run) -> History:
+def history_of(run: Run) -> RunHistory:
     events = run.events
     if events and run.status and run.status.state == "running" and run.status.time > events[-1].time:
-        events = [*events, Event(run.status.time, "latest")]
+        events = [*events, TimelineEntry(run.status.time, "latest")]
     spans: list[Span] = []
     offsets = [0.0]
     phase: str | None = None
@@ -73,10 +73,10 @@ def history_of(run: Run) -> History:
     rows = [Row(e.time, at, e.event, text) for e, at in zip(events, offsets, strict=False) if (text := _describe(e))]
     # Failures are what the reader looks for, so checkpoints are the first to go.
     kept = rows if len(rows) <= MAX_ROWS else [row for row in rows if row.kind != "checkpoint"][-MAX_ROWS:]
-    return History(spans, kept, len(rows) - len(kept))
+    return RunHistory(spans, kept, len(rows) - len(kept))
 
 
-def _phase_after(event: Event, phase: str | None, own_script: bool) -> str | None:
+def _phase_after(event: TimelineEntry, phase: str | None, own_script: bool) -> str | None:
     if event.event == "end":
         return None
     if event.event == "failure" or (event.event == "preflight" and phase == "training"):
@@ -86,7 +86,7 @@ def _phase_after(event: Event, phase: str | None, own_script: bool) -> str | Non
     return phase or "starting"
 
 
-def _describe(event: Event) -> str | None:
+def _describe(event: TimelineEntry) -> str | None:
     return {
         "preflight": f"Preflight {'passed' if event.ok else 'failed'}"
         + f": {', '.join(dict.fromkeys(event.codes))}" * bool(event.codes),

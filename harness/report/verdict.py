@@ -3,15 +3,15 @@
 import statistics
 from dataclasses import dataclass, field
 
-from harness.report.sources import Event, Run
-from harness.report.timeline import History, clock, duration
+from harness.report.sources import Run, TimelineEntry
+from harness.report.timeline import RunHistory, clock, duration
 from harness.runfolder.status import Status
 from netprobe.records.findings import Finding, name_nodes
 from netprobe.support.errors import Exit
 
 
 @dataclass(frozen=True)
-class Note:
+class Remark:
     severity: str
     code: str
     where: str
@@ -26,8 +26,8 @@ class Headline:
     """ok, warning or error."""
     title: str
     detail: str
-    causes: list[Note] = field(default_factory=list)
-    remarks: list[Note] = field(default_factory=list)
+    causes: list[Remark] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
     """What was healed, survived or not checked."""
 
 
@@ -42,7 +42,7 @@ def verdict_of(run: Run) -> Headline:
         # failure.json outlives a recovery, so it is the cause only if no attempt came after it.
         kinds = [event.event for event in latest if event.event in ("failure", "attempt")]
         fatal = failed and (kinds[-1:] == ["failure"] or (not causes and code == Exit.TRAINING_FAILED))
-        note = Note(
+        note = Remark(
             "error" if fatal else "earlier", failure.code, failure.where, failure.message, failure.fix, failure.log
         )
         (causes if fatal else remarks).insert(0, note)
@@ -66,7 +66,7 @@ def verdict_of(run: Run) -> Headline:
     return _success(run, latest[-1].mode if latest else "train", remarks)
 
 
-def headline_figures(run: Run, history: History) -> list[tuple[str, str]]:
+def headline_figures(run: Run, history: RunHistory) -> list[tuple[str, str]]:
     figures = []
     if state := run.state:
         figures.append((f"nodes × workers, on {state.device.upper()}", f"{state.nnodes} × {state.nproc_per_node}"))
@@ -83,12 +83,12 @@ def headline_figures(run: Run, history: History) -> list[tuple[str, str]]:
     return figures
 
 
-def _from_finding(finding: Finding) -> Note:
+def _from_finding(finding: Finding) -> Remark:
     where = name_nodes(finding.nodes) if finding.nodes else ""
-    return Note(finding.severity, finding.code, where, finding.message, finding.fix)
+    return Remark(finding.severity, finding.code, where, finding.message, finding.fix)
 
 
-def _latest_start(events: list[Event]) -> list[Event]:
+def _latest_start(events: list[TimelineEntry]) -> list[TimelineEntry]:
     """The events since the command was last started."""
     earlier_ends = [index for index, event in enumerate(events[:-1]) if event.event == "end"]
     return events[earlier_ends[-1] + 1 :] if earlier_ends else events
@@ -104,7 +104,7 @@ def _what_a_new_start_does(run: Run) -> str:
     return f"The same command resumes from checkpoint-{saved[-1]}." if saved else "The same command starts it again."
 
 
-def _unfinished(run: Run, status: Status, remarks: list[Note]) -> Headline:
+def _unfinished(run: Run, status: Status, remarks: list[Remark]) -> Headline:
     if not status.silent:
         return Headline(
             "warning", status.state.capitalize() + _progress(run), f"As of {clock(status.time)}.", [], remarks
@@ -113,7 +113,7 @@ def _unfinished(run: Run, status: Status, remarks: list[Note]) -> Headline:
     return Headline("error", "No sign of life" + _progress(run), f"{detail} {_what_a_new_start_does(run)}", [], remarks)
 
 
-def _success(run: Run, mode: str, remarks: list[Note]) -> Headline:
+def _success(run: Run, mode: str, remarks: list[Remark]) -> Headline:
     tested = run.preflight is not None and run.preflight.coverage != "nothing tested"
     warnings = sum(note.severity == "warning" for note in remarks)
     detail = "The network was not tested."
