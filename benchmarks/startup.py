@@ -17,7 +17,8 @@ from benchmarks.launchers import FLEET_JOB, collective_times, harness, stock
 from benchmarks.targets import at_most
 from harness import examples
 from tests.rigs.commands import wait_until
-from tests.rigs.pods import Pods, Running
+from tests.rigs.nodes import Running
+from tests.rigs.pods import Pods
 
 ROUNDS = 7
 

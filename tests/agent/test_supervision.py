@@ -1,4 +1,4 @@
-"""In pods: every surviving node names the same first cause, and no process is left."""
+"""Every surviving node names the same first cause, and no process is left. Only network faults need pods, and root."""
 
 import json
 import os
@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from tests.rigs.commands import REFERENCE_PYTHON, ROOT, clean_env, wait_until
+from tests.rigs.nodes import LoopbackNodes
 from tests.rigs.pods import Pods
 
-pytestmark = pytest.mark.pods
+pytestmark = pytest.mark.waits
 LOCKSTEP = ROOT / "tests/scripts/lockstep_job.py"
 FOREVER = 3000
 
@@ -45,15 +46,15 @@ def failure_on(folder, nodes):
     ],
 )
 def test_the_rank_that_failed_first_is_named_on_every_node(rank, action, code, shows, tmp_path):
-    with Pods(2, tmp_path) as pods:
+    with LoopbackNodes(2, tmp_path) as nodes:
         command = harness("cluster.nproc_per_node=2", "recovery.hang_timeout=5", job=[FOREVER, rank, action])
-        results = pods.run_all(command, timeout=90)
-        assert_no_process_left(pods)
+        results = nodes.run_all(command, timeout=90)
+        assert_no_process_left(nodes)
     failure = failure_on(tmp_path, (0, 1))
     assert (failure["version"], failure["code"], failure["node"], failure["rank"]) == (1, code, rank // 2, rank)
     for result in results:
         assert result.returncode == 4
-        assert f"error [{code}] node {rank // 2} (pod-{rank // 2}), rank {rank}" in result.output
+        assert f"error [{code}] node {rank // 2} ({nodes.hostnames[rank // 2]}), rank {rank}" in result.output
         assert shows in result.output
     if action == "segv":
         assert "BrokenPipeError" in (tmp_path / "run/node-0/worker-0.log").read_text()
@@ -63,31 +64,32 @@ def test_the_rank_that_failed_first_is_named_on_every_node(rank, action, code, s
 
 @pytest.mark.parametrize("job", [[70], [5, "all", "compute"], [5, 1, "save"]], ids=["printing", "computing", "saving"])
 def test_a_healthy_job_with_a_short_hang_timeout_is_left_alone(job, tmp_path):
-    with Pods(2, tmp_path) as pods:
-        results = pods.run_all(harness("recovery.hang_timeout=4", job=job))
-        assert_no_process_left(pods)
+    with LoopbackNodes(2, tmp_path) as nodes:
+        results = nodes.run_all(harness("recovery.hang_timeout=4", job=job))
+        assert_no_process_left(nodes)
     assert [result.returncode for result in results] == [0, 0], results[0].output
 
 
 def test_a_heartbeat_file_shows_a_hang_that_looks_like_work(tmp_path):
-    with Pods(2, tmp_path) as pods:
-        results = pods.run_all(harness("recovery.hang_timeout=3", "env.TOUCH_HEARTBEAT=1", job=[9, "all", "spin"]))
+    with LoopbackNodes(2, tmp_path) as nodes:
+        results = nodes.run_all(harness("recovery.hang_timeout=3", "env.TOUCH_HEARTBEAT=1", job=[9, "all", "spin"]))
     assert all(result.returncode == 4 and "[worker-hang]" in result.output for result in results)
 
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_killed_agent_leaves_no_process_and_is_named(victim, tmp_path):
     survivors = [node for node in range(3) if node != victim]
-    with Pods(3, tmp_path) as pods:
-        agents = pods.start_all(harness(job=[FOREVER]))
+    with LoopbackNodes(3, tmp_path) as nodes:
+        agents = nodes.start_all(harness(job=[FOREVER]))
         agents[victim].wait_for("step 3")
         agents[victim].process.kill()
         assert [agents[node].wait(60).returncode for node in survivors] == [75, 75]
-        assert_no_process_left(pods)
+        assert_no_process_left(nodes)
     failure = failure_on(tmp_path, survivors)
     assert (failure["code"], failure["node"]) == ("node-lost", victim)
 
 
+@pytest.mark.pods
 def test_a_partition_ends_the_job_on_both_sides(tmp_path):
     with Pods(3, tmp_path) as pods:
         agents = pods.start_all(harness(job=[FOREVER]))
@@ -99,6 +101,7 @@ def test_a_partition_ends_the_job_on_both_sides(tmp_path):
     assert (failure_on(tmp_path, (0, 1))["node"], failure_on(tmp_path, [2])["node"]) == (2, 0)
 
 
+@pytest.mark.pods
 def test_the_control_channel_survives_being_cut(tmp_path):
     with Pods(2, tmp_path) as pods:
         agents = pods.start_all(harness(job=[90]))
@@ -109,6 +112,7 @@ def test_the_control_channel_survives_being_cut(tmp_path):
         assert [agent.wait().returncode for agent in agents] == [0, 0], agents[0].output
 
 
+@pytest.mark.pods
 def test_a_restart_probes_again_and_is_counted(tmp_path):
     with Pods(2, tmp_path) as pods:
         agents = pods.start_all(harness("recovery.max_restarts=1", job=[FOREVER]))
@@ -128,11 +132,11 @@ def test_a_restart_probes_again_and_is_counted(tmp_path):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_replaced_pod_rejoins(victim, tmp_path):
     command = harness("recovery.max_restarts=1", job=[40])
-    with Pods(2, tmp_path) as pods:
-        agents = pods.start_all(command)
+    with LoopbackNodes(2, tmp_path) as nodes:
+        agents = nodes.start_all(command)
         agents[victim].wait_for("step 3")
         agents[victim].process.kill()
-        agents[victim] = pods.start(victim, command)
+        agents[victim] = nodes.start(victim, command)
         assert [agent.wait(90).returncode for agent in agents] == [0, 0], [agent.output for agent in agents]
     assert all("attempt 1 step 40" in agent.output for agent in agents)
     failure = failure_on(tmp_path, [1 - victim])
@@ -142,25 +146,26 @@ def test_a_replaced_pod_rejoins(victim, tmp_path):
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGHUP, 143), (signal.SIGINT, 130)])
 def test_a_signal_to_one_node_lets_all_save_and_stop(number, code, tmp_path):
-    with Pods(2, tmp_path) as pods:
-        agents = pods.start_all(["env", "--default-signal", *harness("recovery.max_restarts=3", job=[FOREVER])])
+    with LoopbackNodes(2, tmp_path) as nodes:
+        agents = nodes.start_all(["env", "--default-signal", *harness("recovery.max_restarts=3", job=[FOREVER])])
         agents[1].wait_for("step 3")
         agents[1].process.send_signal(number)
         assert [agent.wait().returncode for agent in agents] == [code, code]
-        assert_no_process_left(pods)
+        assert_no_process_left(nodes)
     assert sorted(path.name for path in tmp_path.glob("saved-*")) == ["saved-0", "saved-1"]
     assert not list(tmp_path.glob("run/*/failure.json"))
 
 
 def test_under_nohup_a_closed_terminal_stops_nothing(tmp_path):
-    with Pods(2, tmp_path) as pods:
-        agents = pods.start_all(["nohup", *harness(job=[40])])
+    with LoopbackNodes(2, tmp_path) as nodes:
+        agents = nodes.start_all(["nohup", *harness(job=[40])])
         agents[1].wait_for("step 3")
         agents[1].process.send_signal(signal.SIGHUP)
         assert [agent.wait().returncode for agent in agents] == [0, 0]
     assert all("step 40" in agent.output for agent in agents)
 
 
+@pytest.mark.pods
 def test_a_second_job_can_neither_join_nor_write_the_folder(tmp_path):
     with Pods(2, tmp_path) as pods:
         agents = pods.start_all(harness(job=[FOREVER]))
@@ -179,8 +184,8 @@ def test_a_second_job_can_neither_join_nor_write_the_folder(tmp_path):
 def test_bad_input_is_2_on_its_node_and_3_elsewhere(faulty, text, tmp_path):
     (tmp_path / "good.yaml").write_text("name: job\ncommand: ['true']")
     (tmp_path / "bad.yaml").write_text(text)
-    with Pods(2, tmp_path) as pods:
-        results = pods.run_all(
+    with LoopbackNodes(2, tmp_path) as nodes:
+        results = nodes.run_all(
             lambda pod: [sys.executable, "-m", "harness.run", f"{'bad' if pod == faulty else 'good'}.yaml"]
         )
     assert (results[faulty].returncode, results[1 - faulty].returncode) == (2, 3)
@@ -188,14 +193,15 @@ def test_bad_input_is_2_on_its_node_and_3_elsewhere(faulty, text, tmp_path):
 
 
 def test_different_recipes_are_named_by_their_key(tmp_path):
-    with Pods(3, tmp_path) as pods:
-        results = pods.run_all(lambda pod: harness(f"cluster.nproc_per_node={2 if pod == 0 else 1}", job=[1]))
+    with LoopbackNodes(3, tmp_path) as nodes:
+        results = nodes.run_all(lambda pod: harness(f"cluster.nproc_per_node={2 if pod == 0 else 1}", job=[1]))
     for result in results:
         assert result.returncode == 3
         assert "[job-mismatch] node 0:" in result.output
         assert "cluster.nproc_per_node is 1 on nodes 1-2; 2 on node 0" in result.output
 
 
+@pytest.mark.pods
 def test_skipping_the_preflight_only_joins(tmp_path):
     with Pods(2, tmp_path) as pods:
         pods.firewall(1, "tcp flags syn / syn,ack reject")
@@ -206,6 +212,7 @@ def test_skipping_the_preflight_only_joins(tmp_path):
     assert "preflight skipped" in results[1].output
 
 
+@pytest.mark.pods
 def test_a_torch_distributed_script_runs_on_two_pods(tmp_path):
     script = (
         "import torch, torch.distributed as d; d.init_process_group('gloo'); t = torch.tensor([d.get_rank() + 1.]);"
@@ -235,6 +242,7 @@ def small_cgroup():
     group.rmdir()
 
 
+@pytest.mark.pods
 def test_an_oom_kill_is_told_from_another_sigkill(small_cgroup, tmp_path):
     enter = ["sh", "-c", f'echo $$ > {small_cgroup}/cgroup.procs && exec "$@"', "sh"]
     result = subprocess.run(

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tests.deploy.programs import check, program
 from tests.rigs.commands import wait_until
-from tests.rigs.pods import Running, address
+from tests.rigs.nodes import Running
+from tests.rigs.pods import address
 
 _CAPACITY = {"cpu": "128", "memory": "2Ti", "pods": "110", "kunlunxin.com/xpu": "8", "rdma/hca": "100"}
 

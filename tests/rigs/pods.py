@@ -6,19 +6,16 @@
 Pod `i` is called `pod-i`, and has 198.18.<network>.<i + 1> on each of its NICs.
 """
 
-import contextlib
 import os
 import shutil
 import subprocess
 import sys
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import pytest
 
-from tests.rigs.commands import clean_env, wait_until
+from tests.rigs.commands import wait_until
+from tests.rigs.nodes import Nodes
 
 NICS = ("eth0", "xgbe2", "xgbe3", "xgbe4", "xgbe5")
 MASTER_PORT = 8090
@@ -32,39 +29,14 @@ def address(pod, network=0):
     return f"198.18.{network}.{pod + 1}"
 
 
-@dataclass
-class Running:
-    process: subprocess.Popen
-    log: Path
-
-    @property
-    def output(self):
-        """Both streams so far."""
-        return self.log.read_text(errors="replace")
-
-    @property
-    def returncode(self):
-        return self.process.poll()
-
-    def wait(self, timeout=300):
-        try:
-            self.process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            raise AssertionError(f"still running after {timeout} s:\n{self.output}") from None
-        return self
-
-    def wait_for(self, text, timeout=120):
-        wait_until(lambda: self.returncode is not None or text in self.output, repr(text), timeout)
-        assert text in self.output, self.output
-
-
-class Pods:
+class Pods(Nodes):
     def __init__(self, count, folder, nics=NICS):
-        self.count, self.folder, self.nics = count, Path(folder), nics
+        super().__init__(count, folder)
+        self.nics = nics
         self._prefix = f"fh{os.urandom(3).hex()}"
         self.switch = f"{self._prefix}-switch"
         self.hostnames = [f"pod-{pod}" for pod in range(count)]
-        self._started, self._hosts = [], []
+        self._hosts = []
 
     def __enter__(self):
         if os.geteuid() or not shutil.which("ip") or not shutil.which("nft"):
@@ -77,13 +49,7 @@ class Pods:
         return self
 
     def __exit__(self, *_):
-        for pod in range(self.count):
-            for pid in self.pids(pod):  # all that is in our namespaces was started by us
-                with contextlib.suppress(psutil.Error):
-                    psutil.Process(pid).kill()
-        for running in self._started:
-            running.process.kill()
-            running.process.wait()
+        super().__exit__()
         names = [self.switch, *self._hosts, *map(self.namespace, range(self.count))]
         subprocess.run(["ip", "-force", "-batch", "-"], input="".join(f"netns del {n}\n" for n in names), text=True)
 
@@ -159,34 +125,9 @@ class Pods:
     def place(self, pod):
         return {"NNODES": self.count, "NODE_RANK": pod, "MASTER_ADDR": "pod-0", "MASTER_PORT": MASTER_PORT}
 
-    def start(self, pod, command, env=None, cwd=None):
-        """With the pod's place in the environment; None in `env` removes a variable."""
-        variables = {name: value for name, value in (self.place(pod) | (env or {})).items() if value is not None}
-        log = self.folder / f".output-{pod}-{len(self._started)}"
-        files = (self.folder / f".hosts-{pod}", self.folder / ".resolv.conf")
+    def _enter(self, pod):
         enter = ["ip", "netns", "exec", self.namespace(pod), "unshare", "--uts", "sh", "-c", _ENTER, "sh"]
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                [*enter, self.hostnames[pod], *map(str, [*files, *command])],
-                env=clean_env(**variables),
-                cwd=cwd or self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
-        self._started.append(Running(process, log))
-        return self._started[-1]
-
-    def start_all(self, command, env=None, cwd=None):
-        """Each argument may be a function of the pod's number."""
-        return [
-            self.start(pod, *(each(pod) if callable(each) else each for each in (command, env, cwd)))
-            for pod in range(self.count)
-        ]
-
-    def run_all(self, command, env=None, cwd=None, timeout=300):
-        deadline = time.monotonic() + timeout
-        return [running.wait(max(deadline - time.monotonic(), 1)) for running in self.start_all(command, env, cwd)]
+        return [*enter, self.hostnames[pod], self.folder / f".hosts-{pod}", self.folder / ".resolv.conf"]
 
     def _batch(self, namespace, commands):
         scope = ["-n", namespace] if namespace else []
