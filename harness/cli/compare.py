@@ -23,7 +23,7 @@ from harness.recipe.schema import Recipe
 from harness.runfolder.metrics import Figures, read_metrics
 from harness.runfolder.paths import RunFolder
 from netprobe.support.errors import Exit, InputError
-from netprobe.support.terminal import show
+from netprobe.support.terminal import show, table
 
 DIFFERENT = 1
 """The exit code if the runs disagree, as for `diff`."""
@@ -263,5 +263,4 @@ def _table(runs: dict[str, list[Figures]]) -> str:
 
     rows = [["step", *runs]]
     rows += [[f"{steps[0]['step']:.0f}", *map(cell, steps)] for steps in zip(*runs.values(), strict=False)]
-    lines = (f"{row[0]:<6}{''.join(f'{text:<24}' for text in row[1:])}".rstrip() for row in rows)
-    return "\n".join(["== loss (gradient norm)", *lines])
+    return f"== loss (gradient norm)\n{table(rows)}"

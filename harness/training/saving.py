@@ -12,6 +12,7 @@ from harness.protocol.events import Checkpoint, Phase, emit
 from harness.protocol.job import Job
 from harness.training.failure import writing
 from harness.training.ranks import Ranks
+from netprobe.support.files import publish
 
 
 class CheckpointSaver:
@@ -63,21 +64,10 @@ class CheckpointSaver:
             Manifest(step, save_id, layout, per_node, files, self._job.prepared["engine"], self._details).write(partial)
         ranks.meet()
         if ranks.keeps_disk:
-            publish(partial, final)
+            try:
+                publish(partial, final)
+            except FileNotFoundError:
+                # Some nodes can share a disk although not all do, and another was first.
+                if not final.is_dir():
+                    raise
         ranks.meet()
-
-
-def publish(partial: Path, final: Path) -> None:
-    """Give a finished folder its name, durably."""
-    try:
-        partial.rename(final)
-    except FileNotFoundError:
-        # Some nodes can share a disk although not all do, and another was first.
-        if not final.is_dir():
-            raise
-    for folder in (final, final.parent):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -1,22 +1,49 @@
-"""Files that other processes poll."""
+"""Write a file or folder under another name, then rename it. Readers see all of it or nothing, also after a crash."""
 
+import contextlib
+import errno
 import json
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 
+@contextlib.contextmanager
+def staged(final: Path, *, replace_folder: bool = False) -> Iterator[Path]:
+    """Yield a path at which to make a file or folder. It becomes `final` if the block ends without an error.
+
+    A file or an empty folder at `final` is replaced. A folder with content is an OSError, unless `replace_folder`.
+    """
+    with tempfile.TemporaryDirectory(
+        ".partial", f".{final.name}.", final.parent, ignore_cleanup_errors=True
+    ) as scratch:
+        draft = Path(scratch, "new")
+        yield draft
+        if replace_folder and final.exists():
+            final.rename(Path(scratch, "old"))
+        publish(draft, final)
+
+
+def publish(draft: Path, final: Path) -> None:
+    """Give a finished file or folder its name. A folder's new name is flushed to the disk too."""
+    draft.replace(final)
+    for folder in (final, final.parent) if final.is_dir() else ():
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # some network file systems cannot flush a folder
+                raise
+        finally:
+            os.close(descriptor)
+
+
 def write_atomically(path: Path, text: str) -> None:
-    """Readers see the old content or the new, also after a crash or on a full disk."""
-    # Containers that share a disk often share process ids too.
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with staged(path) as draft, draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_json(path: Path, value: object) -> None:

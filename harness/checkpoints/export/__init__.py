@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness.checkpoints.folder import Manifest, checkpoint_dir, saved_steps
 from netprobe.support.errors import DamagedError, InputError
+from netprobe.support.files import staged
 
 
 def export(run_dir: Path, out_dir: Path, step: int | None = None, base: Path | None = None) -> int:
@@ -22,24 +23,23 @@ def export(run_dir: Path, out_dir: Path, step: int | None = None, base: Path | N
         raise InputError(
             f"exporting this run needs the {manifest.engine} extra: in the checkout, pip install '.[{manifest.engine}]'"
         )
-    partial = out_dir.with_name(f".{out_dir.name}.{os.urandom(4).hex()}.partial")
     try:
-        partial.mkdir(parents=True)
-        if manifest.engine == "paddlenlp":
-            from harness.checkpoints.export.classifier import export_checkpoint
+        out_dir.parent.mkdir(parents=True, exist_ok=True)
+        with staged(out_dir) as draft:
+            draft.mkdir()
+            # Imported here, because NumPy comes with the engine's extra.
+            if manifest.engine == "paddlenlp":
+                from harness.checkpoints.export.classifier import export_checkpoint
 
-            export_checkpoint(checkpoint, partial)
-        else:
-            from harness.checkpoints.export.model_folder import ModelWriter  # NumPy comes with the extra
+                export_checkpoint(checkpoint, draft)
+            else:
+                from harness.checkpoints.export.model_folder import ModelWriter
 
-            ModelWriter(checkpoint, manifest, base).write(partial)
-        partial.rename(out_dir)
+                ModelWriter(checkpoint, manifest, base).write(draft)
     except OSError as error:
         raise InputError(f"cannot export to {out_dir}: {error}") from None
     except DamagedError as error:
         raise InputError(f"{checkpoint} is damaged: {error}; export another step") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     return manifest.step
 
 

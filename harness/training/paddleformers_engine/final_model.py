@@ -14,7 +14,7 @@ from harness.protocol.events import Alive, emit
 from harness.protocol.job import Job
 from harness.training.failure import writing
 from harness.training.ranks import Ranks
-from harness.training.saving import publish
+from netprobe.support.files import publish
 
 CHUNK_BYTES = 64 << 20
 

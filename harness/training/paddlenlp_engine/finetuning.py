@@ -23,9 +23,10 @@ from harness.training.loop import Loop, Step
 from harness.training.paddlenlp_engine import scores
 from harness.training.paddlenlp_engine.model import Pretrained
 from harness.training.paddlenlp_engine.trainer import ClassifierTrainer, MicroBatch, make_arguments
-from harness.training.saving import CheckpointSaver, publish
+from harness.training.saving import CheckpointSaver
 from harness.training.session import StepTracker
 from harness.training.state import TrainingState, Weight
+from netprobe.support.files import staged
 
 
 class ClassifierFinetuning(Loop):
@@ -109,14 +110,8 @@ class ClassifierFinetuning(Loop):
         if self._session.ranks.rank:
             return
         final = self._job.recipe.run_dir / "model"
-        scratch = final.with_name(".model.partial")
-        shutil.rmtree(scratch, ignore_errors=True)
-        try:
-            with writing(final):
-                (scratch / "new").mkdir(parents=True)
-                write_model(scratch / "new", self._description, weights)
-                if final.exists():
-                    final.rename(scratch / "replaced")
-                publish(scratch / "new", final)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+        for abandoned in final.parent.glob(".model*.partial"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        with writing(final), staged(final, replace_folder=True) as draft:
+            draft.mkdir()
+            write_model(draft, self._description, weights)
