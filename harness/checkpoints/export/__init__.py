@@ -1,8 +1,6 @@
 """Turn a checkpoint into a model folder, without Paddle."""
 
 import importlib.util
-import os
-import shutil
 from pathlib import Path
 
 from harness.checkpoints.folder import Manifest, checkpoint_dir, saved_steps
