@@ -13,6 +13,7 @@ from typing import BinaryIO, TypeVar
 from harness.agent import restart_policy, shutdown
 from harness.agent.attempt import Attempt, Rules
 from harness.agent.console import Console
+from harness.agent.health.stalls import read_inputs
 from harness.agent.options import Options
 from harness.agent.preflight_settings import preflight_settings
 from harness.agent.restart_policy import Decision, History
@@ -161,7 +162,7 @@ class Agent:
             return AgentState.DISCONNECTED
 
     async def _check(self) -> AgentState:
-        self._record.identity = await in_thread(self._workload.identity)
+        self._record.identity = await read_inputs(self._recipe, self._workload.identity)
         if self._workload.is_finished():
             self.console.say(f"this run is finished; its model is in {self._writer.folder.model}")
             return AgentState.DONE
@@ -174,7 +175,7 @@ class Agent:
     async def _join(self) -> AgentState:
         await self._read_node()
         if not self._preparing and self._workload.has_work and self._cards_look_right():
-            self._start_preparing()
+            await self._start_preparing()
         await self._while_preparing(self._session.join(self._recipe.cluster.join_timeout))
         await self._session.unless_ended(in_thread(self._take_lock, self._place.nnodes > 1))
         return AgentState.PREFLIGHT
@@ -187,7 +188,8 @@ class Agent:
         return AgentState.PREPARING if report.ok and self._workload.has_work else self._done(exit_code(report.findings))
 
     async def _finish_preparing(self) -> AgentState:
-        self._job = await self._session.unless_ended(self._preparing or self._start_preparing())
+        preparing = self._preparing or await self._start_preparing()
+        self._job = await self._session.unless_ended(preparing)
         return AgentState.WORKING
 
     async def _work(self) -> AgentState:
@@ -286,9 +288,9 @@ class Agent:
         fits = shape.world_size % (parallel.tp * parallel.pp * parallel.sharding) == 0 or shape.nnodes == 1
         return shape.device == "cpu" or (len(cards.visible) == cards.usable >= shape.nproc_per_node and fits)
 
-    def _start_preparing(self) -> "asyncio.Future[Job]":
+    async def _start_preparing(self) -> "asyncio.Future[Job]":
         shape = resolve_shape(self._recipe, self._place.nnodes, self._node.cards)
-        for warning in self._workload.check(shape, self._node.cards):
+        for warning in await read_inputs(self._recipe, lambda: self._workload.check(shape, self._node.cards)):
             self.console.warn(warning)
         job = Job(recipe=self._recipe, shape=shape, node_rank=self._place.rank)
         self._preparing = asyncio.ensure_future(self._workload.prepare(job))

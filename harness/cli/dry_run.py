@@ -3,12 +3,12 @@
 import asyncio
 import os
 import shlex
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from harness import planning
+from harness.agent.health.stalls import read_inputs
+from harness.agent.workloads.preparation import describe_plan
 from harness.protocol.job import Job, resolve_shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
@@ -30,13 +30,18 @@ def dry_run(recipe: Recipe, nnodes: int, sysroot: Path | None) -> int:
         show(f"{recipe.name}: {shape.nnodes} x {shape.nproc_per_node} workers on {shape.device.upper()}, each running")
         show(f"  {Redactor(env).text(shlex.join(recipe.command))}\noutput: {recipe.run_dir}")
         return Exit.DONE
-    for warning in planning.check(recipe, shape, installed=False):
-        show(f"warning: {warning}")
-    folder = RunFolder(recipe.run_dir)
-    if folder.holds_results():
-        refuse_another_run(folder, read_state(folder), planning.identity(recipe))
-    with tempfile.NamedTemporaryFile("w", suffix=".json", encoding="utf-8") as file:
-        file.write(Job(recipe=recipe, shape=shape).as_json())
-        file.flush()
-        prepared = subprocess.run([sys.executable, "-m", "harness.prepare", file.name, "--dry-run"], env=env)
-    return Exit.BAD_INPUT if prepared.returncode else Exit.DONE
+    asyncio.run(_plan_training(Job(recipe=recipe, shape=shape), env))
+    return Exit.DONE
+
+
+async def _plan_training(job: Job, env: dict[str, str]) -> None:
+    def check() -> None:
+        for warning in planning.check(job.recipe, job.shape, installed=False):
+            show(f"warning: {warning}")
+        folder = RunFolder(job.recipe.run_dir)
+        if folder.holds_results():
+            refuse_another_run(folder, read_state(folder), planning.identity(job.recipe))
+
+    await read_inputs(job.recipe, check)
+    with tempfile.TemporaryDirectory(prefix="fleet-harness-") as scratch:
+        show(await describe_plan(job, Path(scratch), env), end="")

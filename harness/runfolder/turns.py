@@ -1,25 +1,36 @@
 """Let nodes that share a disk take turns at work that only one of them needs to do."""
 
 import contextlib
+import fcntl
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.protocol.events import Note, emit
+from harness.protocol.events import Alive, Note, emit
 
-_QUIET_WAIT_S = 5.0
+_POLL_S = 0.05
 
 
 @contextlib.contextmanager
-def take_turns(path: Path, waiting_for: str, patience_s: float) -> Iterator[None]:
-    """Hold a lock on `path`. It only saves work, so the block also runs where locks fail, or after `patience_s`."""
-    from filelock import FileLock, Timeout  # the agent imports this module, and never locks
+def take_turns(lock: Path, waiting_for: str, patience_s: float) -> Iterator[bool]:
+    """Says whether the lock is held. It only saves work, so the body also runs without locks, or when patience ends."""
+    with contextlib.ExitStack() as stack:
+        held = False
+        with contextlib.suppress(OSError):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            held = _lock(stack.enter_context(lock.open("a")).fileno(), waiting_for, patience_s)
+        yield held
 
-    lock = FileLock(path)
-    with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError, NotImplementedError):  # Timeout is an OSError too
-            try:
-                held.enter_context(lock.acquire(min(_QUIET_WAIT_S, patience_s)))
-            except Timeout:
-                emit(Note(f"waiting for another process to finish {waiting_for}"))
-                held.enter_context(lock.acquire(max(patience_s - _QUIET_WAIT_S, 0)))
-        yield
+
+def _lock(descriptor: int, waiting_for: str, patience_s: float) -> bool:
+    start, announced = time.monotonic(), False
+    while (waited := time.monotonic() - start) < patience_s:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if waited > 5 and not announced:
+            emit(Note(f"waiting for another process to finish {waiting_for}"))
+            announced = True
+        emit(Alive())  # the holder's own agent notices if that process stalls
+        time.sleep(_POLL_S)
+    return False
