@@ -1,7 +1,6 @@
 """A job's nodes as plain processes on loopback. These need no root; pods.py gives each node a network of its own."""
 
 import contextlib
-import os
 import socket
 import subprocess
 import time
@@ -92,16 +91,16 @@ class LoopbackNodes(Nodes):
     def __init__(self, count, folder):
         super().__init__(count, folder)
         self.hostnames = [socket.gethostname()] * count
-        self._port, self._job = free_port(), os.urandom(6).hex()
+        self._port = free_port()
 
     def place(self, pod):
-        """The mark is inherited by all that a node starts, which is how `pids` finds it."""
         place = {"NNODES": self.count, "NODE_RANK": pod, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self._port}
-        return place | {_MARK: f"{self._job}-{pod}"}
+        return place | {_MARK: pod}
 
     def pids(self, pod):
-        environments = {process.pid: process.info["environ"] or {} for process in psutil.process_iter(["environ"])}
-        return [pid for pid, env in environments.items() if env.get(_MARK) == f"{self._job}-{pod}"]
+        """All that a node starts works in the test's folder. A daemon that has lost its mark counts for every node."""
+        here = (each for each in psutil.process_iter(["cwd", "environ"]) if each.info["cwd"] == str(self.folder))
+        return [each.pid for each in here if (each.info["environ"] or {}).get(_MARK, str(pod)) == str(pod)]
 
     def _enter(self, pod):
         return []
