@@ -1,4 +1,4 @@
-"""Tests the network between a job's nodes: it observes, decides, then reports.
+"""Test the network between a job's nodes: observe each node, decide what to use, then report.
 
-Its interface is the command line and the JSON report: no module here is public.
+The public interface is the command line and the JSON report. No module here is public.
 """

@@ -1,4 +1,4 @@
-"""`python -m netprobe`: the preflight alone."""
+"""The command line of `python -m netprobe`, which runs the preflight without the rest of the harness."""
 
 import argparse
 import asyncio
@@ -37,8 +37,8 @@ def build_parser() -> Parser:
         "python -m netprobe",
         "Tests the NICs and ports between a job's nodes, and chooses the BKCL environment. Run it on every node.",
         usage="%(prog)s [options] [-- COMMAND ...]",
-        epilog="A node's place comes from NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT, or from the platform.\n"
-        "With `-- COMMAND`, a passed preflight runs COMMAND with the chosen environment.",
+        epilog="Set NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT on each node, unless the platform provides them.\n"
+        "With `-- COMMAND`, COMMAND runs with the chosen environment if the preflight passes.",
     )
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -59,6 +59,7 @@ def build_parser() -> Parser:
 
 
 def main(arguments: list[str]) -> int:
+    """Run the preflight and print its report. If it passes and a command follows `--`, execute that command."""
     own, command = split_command(arguments)
     options = build_parser().parse_args(own)
     settings = _settings(options, report_only=not command)

@@ -1,4 +1,7 @@
-"""The variables that a verdict amounts to on this node, each with its reason. docs/variables.md has the sources."""
+"""Build this node's environment variables from the preflight's result.
+
+Each variable comes with the reason for its value. docs/variables.md lists the sources.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +18,8 @@ _RDMA_SWITCHES = ("BKCL_USE_RDMA", "BKCL_ENABLE_XDR")
 
 @dataclass(frozen=True)
 class Export:
+    """The value of one environment variable, and the reason for it."""
+
     value: str | None
     """None unsets the variable."""
     reason: str
@@ -24,6 +29,7 @@ Exports = dict[str, Export]
 
 
 def exports_for(node: Node, verdict: Verdict, settings: Settings, inherited: Mapping[str, str]) -> Exports:
+    """Build this node's variables for sockets, cards, rails and proxies. The recipe's `env` overrides them."""
     if node.rank >= len(verdict.assignments) or not verdict.ports:
         raise ProtocolError("the verdict has no part for this node, or no store port")
     own = verdict.assignments[node.rank]
@@ -45,6 +51,7 @@ def values_of(exports: Exports) -> dict[str, str | None]:
 
 
 def _check_selection(node: Node, own: Assignment) -> None:
+    """Raise ProtocolError if node 0 assigned NICs or cards that this node does not have."""
     nics = {None, node.wishes.pinned_nic, *(nic.name for nic in node.nics)}
     if not nics.issuperset([own.socket_nic, *own.rails]):
         raise ProtocolError("the verdict names a NIC that this node does not have")

@@ -1,4 +1,4 @@
-"""Making an existing `paddle.distributed.launch` line use what the preflight has tested."""
+"""Make an existing `paddle.distributed.launch` command use the address and ports that the preflight tested."""
 
 import re
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ _LAUNCHERS = ("paddle.distributed.launch", "fleetrun")
 
 
 def launcher_exports(verdict: Verdict, rank: int, inherited: Mapping[str, str]) -> Exports:
+    """Build the variables that make Paddle's launcher use the tested address and store port."""
     store_port = verdict.ports[0]
     exports = {
         "POD_IP": Export(verdict.assignments[rank].address, "replaces the launcher's look-up of the hostname"),
@@ -25,7 +26,7 @@ def launcher_exports(verdict: Verdict, rank: int, inherited: Mapping[str, str]) 
 
 
 def place_hints(command: list[str]) -> Hints:
-    """The line may be all that says where this node stands."""
+    """Read the node count, rank and master from the launcher's options, which may be their only source."""
     found = {name: _find_option(command, name) for name in ("nnodes", "rank", "master")}
     return {
         name: Given(option[1], f"the launcher's --{name}")
@@ -35,7 +36,10 @@ def place_hints(command: list[str]) -> Hints:
 
 
 def redirect(command: list[str], verdict: Verdict) -> list[str]:
-    """No node serves `--master` unless it is spelled exactly as node 0's POD_IP."""
+    """Return the command with its `--master` changed to node 0's tested address and spare port.
+
+    Paddle's launcher serves `--master` only on a node whose POD_IP is spelled exactly the same.
+    """
     option = _find_option(command, "master")
     if not option or "://" in option[1]:
         return command
@@ -48,7 +52,7 @@ def _meeting_point(verdict: Verdict) -> str:
 
 
 def _find_option(command: list[str], name: str) -> tuple[int, str] | None:
-    """Among the launcher's own options: which word holds the value, and the value."""
+    """Find one of the launcher's own options. Return the index of the word that holds its value, and the value."""
     start = next((index for index, word in enumerate(command) if word.endswith(_LAUNCHERS)), len(command))
     index = start + 1
     while index < len(command) and command[index].startswith("--"):

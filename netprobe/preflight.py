@@ -1,4 +1,4 @@
-"""The steps of a preflight, which all nodes of a session take together."""
+"""Run the steps of the preflight. All nodes of a session go through them together."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ from netprobe.support.redact import Redactor
 from netprobe.support.waiting import in_thread
 
 STAGGER_S = 0.01
-"""In a large job the nodes start dialling one after the other, since all of them dial node 0."""
+"""In a large job, each node starts its probes this long after the previous one, because all probe node 0."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,12 @@ class _RdmaResults:
 async def run_preflight(
     session: Session, node: Node, settings: Settings, inherited: Mapping[str, str], reservations: Reservations
 ) -> PreflightResult:
-    """Raises SessionEnded if a node leaves meanwhile. Any other fault is in the report.
+    """Exchange inventories, probe the network, and return the report and this node's variables.
 
-    On node 0 the verdict's ports stay in `reservations`, for the caller to close when its job is over.
+    Raise SessionEnded if a node leaves meanwhile. Any other fault is a finding in the report. On node 0, the chosen
+    ports stay in `reservations`, which the caller must close when its job is over.
     """
-    chair = _Chair(settings)
+    coordinator = _Coordinator(settings)
     with contextlib.ExitStack() as held:
         listeners = Listeners(node_tag(session.job_id, node.rank), reservations)
         held.callback(listeners.close)
@@ -65,7 +66,7 @@ async def run_preflight(
             await listeners.open_any_store()
         elif node.rank == 0:
             await listeners.open_store(session.place.master_port, settings.store_port)
-        await listeners.open_ephemeral()  # second, or one of them could be the store's
+        await listeners.open_ephemeral()  # after the store's ports, so as not to take one of them
         node = replace(
             node,
             control_address=session.local_address,
@@ -78,12 +79,12 @@ async def run_preflight(
             storage_mark=held.enter_context(storage.marked(settings.output_dir if node.rank == 0 else None)),
         )
         pauses = held.enter_context(contextlib.closing(Pauses()))
-        plan = await session.exchange("inventory", node, _Plan, chair.plan)
+        plan = await session.exchange("inventory", node, _Plan, coordinator.plan)
         evidence = await _gather_evidence(session, node, settings, plan, pauses)
         evidence = replace(evidence, spare_ports=[reservations.take() for _ in node.rdma])
-        rdma_plan = await session.exchange("probes", evidence, RdmaPlan, chair.plan_rdma)
+        rdma_plan = await session.exchange("probes", evidence, RdmaPlan, coordinator.plan_rdma)
     tests = await session.unless_ended(run_rdma_tests(node, rdma_plan))
-    verdict = await session.agree("rdma", _RdmaResults(tests), Verdict, chair.decide)
+    verdict = await session.agree("rdma", _RdmaResults(tests), Verdict, coordinator.decide)
     reservations.keep_only(verdict.ports if node.rank == 0 else [])
     for spare in verdict.ports[1:]:
         reservations.unbind(spare)
@@ -97,12 +98,13 @@ async def run_preflight(
         raise SessionEnded(ending) from None
     entry = own_entry(node, exports, Redactor(inherited, settings.env), session.place.nnodes)
     report = await session.agree(
-        "report", entry, Report, lambda all_: build_report(chair.judge, verdict, all_, settings)
+        "report", entry, Report, lambda all_: build_report(coordinator.judge, verdict, all_, settings)
     )
     return PreflightResult(report, verdict, exports)
 
 
 async def _gather_evidence(session: Session, node: Node, settings: Settings, plan: _Plan, pauses: Pauses) -> Evidence:
+    """Run this node's TCP probes and storage check. Repeat timed-out probes if any node was paused meanwhile."""
     looking = None
     if node.rank and settings.output_dir and plan.storage_mark:
         looking = in_thread(storage.sees_mark, settings.output_dir, plan.storage_mark)
@@ -125,8 +127,8 @@ async def _dial(session: Session, node: Node, targets: list[Target]) -> list[Pat
     return await dial_all(session.job_id, node.rank, targets, addresses)
 
 
-class _Chair:
-    """Node 0's part in each step."""
+class _Coordinator:
+    """Makes node 0's decision in each step of the preflight."""
 
     judge: Judge
 

@@ -1,4 +1,4 @@
-"""A report as text for people, and exports as text for a shell."""
+"""Format a report as text for people, and the chosen variables as commands for a shell."""
 
 import shlex
 from collections.abc import Iterable
@@ -21,6 +21,7 @@ def render_findings(findings: Iterable[Finding], colour: bool = False) -> str:
 
 
 def render_verdict(report: Report, colour: bool = False) -> str:
+    """Format the last line of a report, which says whether the preflight passed."""
     if not report.ok:
         return paint("preflight failed", "error", colour)
     if report.coverage == "nothing tested":
@@ -31,6 +32,7 @@ def render_verdict(report: Report, colour: bool = False) -> str:
 
 
 def render_report(report: Report, rank: int, colour: bool = False) -> str:
+    """Format the whole report: all nodes' NICs, the details of the node `rank`, and the findings."""
     own = next((node for node in report.nodes if node.rank == rank), None)
     parts = [_nic_table(report), *([_rdma_table(own), _card_table(own), _environment(own)] if own else [])]
     parts += [render_findings(report.findings, colour), render_verdict(report, colour)]

@@ -1,4 +1,4 @@
-"""The report that `preflight.json` and `--json` hold. All nodes get the same one."""
+"""Build the report that `preflight.json` holds and `--json` prints. All nodes get the same report."""
 
 import json
 from collections import defaultdict
@@ -17,7 +17,7 @@ from netprobe.support.redact import Redactor
 
 REPORT_VERSION = 1
 DETAIL_UP_TO_NODES = 128
-"""Beyond, a report holds only each node's choice and environment, to stay within one control message."""
+"""In a larger job, the report holds only each node's name and variables, to fit in one control message."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class NicEntry:
     role: str
     """socket, rail, socket+rail, or empty."""
     status: str
-    """ok, intercepted, a way of failing, a defect, or `not probed`."""
+    """`ok`, `intercepted`, a failed probe's outcome, a defect such as `is down`, or `not probed`."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class NodeEntry:
     hostname: str
     env: dict[str, str] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
-    """For each variable that is set, or unset."""
+    """Why each variable is set or unset."""
     address: str | None = None
     nics: list[NicEntry] = field(default_factory=list)
     rdma: list[RdmaPort] = field(default_factory=list)
@@ -49,7 +49,7 @@ class NodeEntry:
 
 @dataclass(frozen=True)
 class PathEntry:
-    """The worst outcome over the ports, from one node to another's NIC."""
+    """The worst result among the probed ports, from one node to one NIC of another."""
 
     source: int
     node: int
@@ -72,6 +72,7 @@ class Report:
 
 
 def own_entry(node: Node, exports: Exports, redactor: Redactor, nnodes: int) -> NodeEntry:
+    """Build this node's entry for the report, with secrets masked and long values shortened."""
     detailed = nnodes <= DETAIL_UP_TO_NODES
     env = {name: redactor.variable(name, each.value) for name, each in exports.items() if each.value is not None}
     longest = 4096 if detailed else 200
@@ -84,10 +85,12 @@ def own_entry(node: Node, exports: Exports, redactor: Redactor, nnodes: int) -> 
 
 
 def unjoined_report(rank: int, hostname: str, findings: list[Finding]) -> Report:
+    """Build the report for a session that ended before the preflight had a result."""
     return Report(REPORT_VERSION, False, findings, [NodeEntry(rank, hostname)])
 
 
 def build_report(judge: Judge, verdict: Verdict, entries: list[NodeEntry], settings: Settings) -> Report:
+    """Build the full report on node 0, from the verdict and every node's entry."""
     ok = not any(finding.severity == "error" for finding in verdict.findings)
     if not verdict.assignments:
         return Report(REPORT_VERSION, ok, verdict.findings, entries)

@@ -1,4 +1,7 @@
-"""What the operator sees. Writing happens in a thread, so that a stalled terminal cannot stop the heartbeats."""
+"""Print the agent's messages, progress bars and the workers' output.
+
+A separate thread does the writing, so that a stalled terminal cannot stop the heartbeats.
+"""
 
 import asyncio
 import shutil
@@ -13,12 +16,14 @@ from netprobe.support.terminal import discard, paint, printable, wants_colour
 _REDRAW_S = 0.1
 _PIPE_LINE_S = 30.0
 _PIPE_LINES = 20
-"""Through a pipe a bar is a line at each twentieth of the way, and at least every 30 s."""
+"""When the output is not a terminal, a progress bar prints a line every 5% of the steps, and at least every 30 s."""
 
 
 class Console:
+    """The agent's standard output and standard error. Secrets in its messages are masked."""
+
     def __init__(self, redactor: Redactor, quiet: bool = False) -> None:
-        """A quiet console, as the later nodes of `--local-nodes` have, shows only workers' output."""
+        """With `quiet`, show only the workers' output. `--local-nodes` uses this for every node but the first."""
         self.redactor, self._quiet = redactor, quiet
         self._thread = ThreadPoolExecutor(1)
         self._bar_shown = False
@@ -28,11 +33,12 @@ class Console:
         self.colour = wants_colour(sys.stdout)
 
     def say(self, text: str, stream: TextIO | None = None) -> None:
+        """Print a message, unless the console is quiet."""
         if text and not self._quiet:
             self._write(self.redactor.text(text) + "\n", stream)
 
     def warn(self, text: str) -> None:
-        """Once, however many ranks or attempts raise it."""
+        """Print a warning. The same text is printed only once, even if many ranks or attempts report it."""
         self.say_once(f"{paint('warning', 'warning', self.colour)}: {printable(text)}")
 
     def say_once(self, text: str) -> None:
@@ -41,12 +47,15 @@ class Console:
             self.say(text)
 
     def fail(self, text: str) -> None:
+        """Print a message to standard error."""
         self.say(text, sys.stderr)
 
     async def show_output(self, text: str) -> None:
+        """Print a worker's output, and wait until it is written."""
         await asyncio.wrap_future(self._write(text))
 
     def progress(self, label: str, done: int, total: int, unit: str, postfix: str = "") -> None:
+        """Update the progress bar. Calls that come too soon after the last redraw are skipped."""
         if self._quiet:
             return
         now, terminal = time.monotonic(), sys.stdout.isatty()
@@ -56,7 +65,7 @@ class Console:
         due = now - self._drawn_at >= (_REDRAW_S if terminal else _PIPE_LINE_S)
         if not (due or (part != self._drawn_part and (finished or unit == "step"))):
             return
-        from tqdm import tqdm  # a job with its own script never pays for the import
+        from tqdm import tqdm  # imported late: a job with its own script does not need it
 
         self._drawn_at, self._drawn_part = now, part
         line = tqdm.format_meter(
@@ -88,5 +97,5 @@ def _emit(text: str, stream: TextIO, erase_bar: bool) -> None:
         if erase_bar:
             print("\r\x1b[K", end="", flush=True)
         print(text, end="", file=stream, flush=True)
-    except OSError:  # whoever was reading has gone; the job goes on, and the logs have it all
+    except OSError:  # the reader closed the stream; the job continues, and the log files keep the output
         discard(stream)

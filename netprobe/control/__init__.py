@@ -1,1 +1,4 @@
-"""The control channel: a star around node 0 that carries framed JSON and outlives a cut connection."""
+"""The control channel, over which the nodes exchange JSON messages.
+
+Every node connects to the hub on node 0. A connection that is cut is restored without losing messages.
+"""

@@ -1,4 +1,4 @@
-"""One attempt to reach the hub, with the reason if it fails."""
+"""Make one attempt to connect to the hub on node 0, and give the reason if it fails."""
 
 import asyncio
 import ipaddress
@@ -18,11 +18,13 @@ CONNECT_TIMEOUT_S = 2.0
 
 
 class NotReached(Exception):
+    """The hub could not be reached. The text gives the reason, for the operator."""
+
     def __init__(self, reason: str, *, unresolved: bool = False, foreign: bool = False) -> None:
         super().__init__(reason)
         self.unresolved = unresolved
         self.foreign = foreign
-        """Something accepted the connection that is not a hub."""
+        """True if a program other than a hub accepted the connection."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Connection:
 
 
 async def resolve(place: Place) -> list[tuple[int, Any]]:
+    """Look up node 0's name, and return each address with its family."""
     try:
         lookup = in_thread(socket.getaddrinfo, place.master_host, place.master_port, 0, socket.SOCK_STREAM)
         found = await asyncio.wait_for(lookup, RESOLVE_TIMEOUT_S)
@@ -42,6 +45,7 @@ async def resolve(place: Place) -> list[tuple[int, Any]]:
 
 
 async def reach(addresses: list[tuple[int, Any]], hello: Hello, credentials: Credentials) -> Connection:
+    """Connect to the hub at the first address that works. If none does, raise the first NotReached."""
     failures = []
     for family, address in addresses:
         try:
@@ -69,6 +73,7 @@ async def _connect(family: int, address: Any) -> socket.socket:
 
 
 async def shake_hands(sock: socket.socket, hello: Hello, credentials: Credentials) -> Connection:
+    """Exchange greetings on a connected socket. Raise NotReached if the other end is not a hub."""
     reader, writer = await asyncio.open_connection(sock=sock)
     greeted = None
     try:

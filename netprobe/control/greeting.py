@@ -1,4 +1,4 @@
-"""How a node and the hub recognise each other: by the job's id, and by an HMAC if the job has a token."""
+"""The handshake between a node and the hub. They check the job's id and, by an HMAC, its token if it has one."""
 
 import asyncio
 import hmac
@@ -24,6 +24,8 @@ def new_nonce() -> str:
 
 @dataclass(frozen=True)
 class Credentials:
+    """The job's id and optional token, which all its nodes share."""
+
     job_id: str
     token: str = field(default="", repr=False)
 
@@ -32,6 +34,7 @@ class Credentials:
         return cls((env.get("HARNESS_JOB_ID") or default_job_id)[:200], env.get("HARNESS_TOKEN", "").strip())
 
     def proof(self, role: str, *parts: object) -> str:
+        """Sign `parts` with the token. `role` keeps a node's signature from being reused as the hub's."""
         text = ascii((role, self.job_id, *parts))
         return hmac.new(os.fsencode(self.token), text.encode(), "sha256").hexdigest()
 
@@ -41,35 +44,38 @@ class Credentials:
 
 @dataclass(frozen=True)
 class Hello:
+    """The first message that a node sends to the hub."""
+
     netprobe: int
-    """The protocol's version. The greeting keeps its shape in all versions, so that they can name each other."""
+    """The protocol version. The greeting has the same form in all versions, so a mismatch can be reported."""
     job_id: str
     rank: int
     nnodes: int
     hostname: str
     instance: str
-    """Tells a reconnect from another process that claims the rank."""
+    """A random id, which distinguishes a reconnection from another process that claims the same rank."""
     nonce: str = ""
     received: int = 0
     joined: bool = False
-    """It only wants its session back. A hub that has replaced its old one must not count it as arrived."""
+    """True if the node is reconnecting to a session that it had joined. A new hub must not count it as joined."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.nnodes <= MAX_NODES:
             raise ValueError("the rank or the node count is out of range")
 
     def signed(self, challenge: str) -> tuple[object, ...]:
+        """Return the values that both sides' proofs cover."""
         return self.rank, self.nnodes, self.instance, self.nonce, challenge
 
 
 @dataclass(frozen=True)
 class Ending:
-    """Why a session is over."""
+    """The reason why a session ended, and the exit code for it."""
 
     findings: list[Finding]
     exit_code: int
     last_status: Any = None
-    """What the latest beat of a lost node carried."""
+    """The status in the last heartbeat of a lost node."""
 
     def __post_init__(self) -> None:
         if self.exit_code not in set(Exit) - {Exit.DONE}:
@@ -78,6 +84,12 @@ class Ending:
 
 @dataclass(frozen=True)
 class Answer:
+    """The hub's answer to a `Hello`.
+
+    `welcome` admits a new node, and `resumed` accepts a reconnection. `stranger` means a wrong job id or token.
+    `refused` comes with an `ending`. `later` means try again. `self` tells node 0 that it has called its own hub.
+    """
+
     kind: Literal["welcome", "resumed", "stranger", "refused", "later", "self"]
     proof: str = ""
     received: int = 0
@@ -89,13 +101,16 @@ class Answer:
 class Greeted:
     answer: Answer
     clock_skew_s: float
-    """How far our clock is ahead of the hub's at least."""
+    """How far our clock is ahead of the hub's, at least. Negative if it is behind."""
 
 
 async def greet(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, hello: Hello, credentials: Credentials
 ) -> Greeted:
-    """The node speaks first, since a proxy that sniffs the protocol waits for that."""
+    """Do the node's side of the handshake, and return the hub's answer.
+
+    The node sends first, because a proxy that detects the protocol waits for the client's first bytes.
+    """
     writer.write(frame(vars(hello)))
     challenge = decode(str, (await read_frame(reader, MAX_GREETING_BYTES)).get("challenge"))
     asked = time.time()
@@ -109,7 +124,10 @@ async def greet(
 async def challenge(
     reader: asyncio.StreamReader, writer: asyncio.StreamWriter, credentials: Credentials
 ) -> tuple[Hello, str | None]:
-    """The caller's hello, and our proof for it, or None if it is a stranger."""
+    """Do the hub's side of the handshake. Return the caller's `Hello` and the hub's proof for the answer.
+
+    The proof is None if the caller has another job id or token.
+    """
     hello, nonce = decode(Hello, await read_frame(reader, MAX_GREETING_BYTES)), new_nonce()
     writer.write(frame({"challenge": nonce}))
     proof = decode(str, (await read_frame(reader, MAX_GREETING_BYTES)).get("proof"))

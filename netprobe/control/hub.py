@@ -1,4 +1,7 @@
-"""Node 0's end of the control channel. It admits nodes, collects their values, and declares the lost ones."""
+"""The hub, which is node 0's end of the control channel.
+
+It admits nodes, collects their values and detects lost nodes.
+"""
 
 import asyncio
 import socket
@@ -18,9 +21,11 @@ from netprobe.support.errors import Exit
 from netprobe.support.waiting import NETWORK_ERRORS, cancel
 
 LINGER_S = 8.0
-"""How long a failed join waits for one more node, to tell it why."""
+"""After a failed join, how long the hub waits for the next late node, to tell it the reason."""
 FAREWELL_S = 3.0
+"""How long to wait for the other side to confirm the end of a session."""
 SPARE_GREETINGS = 256
+"""How many unfinished handshakes are allowed beyond one for each node. After that, the oldest is dropped."""
 
 
 @dataclass
@@ -36,7 +41,7 @@ class _Round:
 
 
 def listen(port: int) -> socket.socket:
-    """On IPv6 too, so that nodes without IPv4 can at least be told that Paddle needs it."""
+    """Open the master port. It accepts IPv6 too, so that a node without IPv4 can be told that Paddle needs IPv4."""
     dual = socket.has_dualstack_ipv6()
     sock = small_segment_socket(socket.AF_INET6 if dual else socket.AF_INET)
     try:
@@ -52,6 +57,8 @@ def listen(port: int) -> socket.socket:
 
 
 class Hub:
+    """The server that all nodes of one session connect to, including node 0 itself."""
+
     def __init__(self, place: Place, credentials: Credentials) -> None:
         self._place, self._credentials = place, credentials
         self._members: dict[int, _Member] = {}
@@ -65,7 +72,7 @@ class Hub:
         self._expected_arrivals = place.nnodes
         self._last_arrival = time.monotonic()
         self._turned_away = ""
-        self._spawn(self._beat())
+        self._spawn(self._send_heartbeats())
 
     async def listen(self, listener: socket.socket) -> None:
         self._server = await asyncio.start_server(self.accept, sock=listener, backlog=socket.SOMAXCONN)
@@ -74,14 +81,17 @@ class Hub:
         self._spawn(self._serve(reader, writer))
 
     def statuses(self) -> dict[int, Any]:
+        """Return the status from each node's latest heartbeat, by rank."""
         return {rank: member.link.peer_status for rank, member in self._members.items()}
 
     def round(self, name: str) -> _Round:
+        """Return the values collected so far for the exchange with this name."""
         if name not in self._rounds:
             self._rounds[name] = _Round()
         return self._rounds[name]
 
     def reply(self, name: str, replies: list[Any]) -> None:
+        """Finish an exchange by sending each node its reply."""
         del self._rounds[name]
         frames: dict[int, bytes] = {}  # a value that goes to many nodes is encoded once
         for rank, value in enumerate(replies):
@@ -90,6 +100,7 @@ class Hub:
             self._members[rank].link.send(frames[id(value)])
 
     def end(self, ending: Ending, linger: bool = True) -> None:
+        """End the session on all nodes. Without `linger`, `close` will not wait for nodes that have yet to arrive."""
         if not linger:
             self._expected_arrivals = 0
         if not self._ending:
@@ -125,7 +136,7 @@ class Hub:
         for member in self._members.values():
             member.link.send(data)
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(BEAT_S)
             statuses = self.statuses()
@@ -173,6 +184,7 @@ class Hub:
             self._greeting.pop(writer, None)
 
     async def _admit(self, hello: Hello, answer: Callable[..., None]) -> Link | None:
+        """Answer a node's `Hello`. Return its link, or None if it is not admitted."""
         member = self._members.get(hello.rank)
         if member and member.hello.instance == hello.instance:
             if hello.rank == 0:
@@ -209,7 +221,10 @@ class Hub:
         return None
 
     async def _is_alive(self, member: _Member) -> bool:
-        """Tells a second claimant from the replacement of a node that died without a word."""
+        """Return whether a member still sends messages.
+
+        If it does, a new node with the same rank is a conflict. If not, the new node replaces one that died silently.
+        """
         heard, deadline = member.link.frames_heard, time.monotonic() + 3 * BEAT_S
         while member.link.connected and not self._ending and time.monotonic() < deadline:
             await asyncio.sleep(0.05)

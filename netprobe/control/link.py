@@ -1,4 +1,4 @@
-"""Messages between two agents that arrive once and in order, however often the connection is replaced."""
+"""Deliver messages between two agents exactly once and in order, even when the connection is replaced."""
 
 import asyncio
 import contextlib
@@ -12,12 +12,13 @@ from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.waiting import NETWORK_ERRORS
 
 BEAT_S = 1.0
-# Silence is counted in our own beats, so that a node that was itself paused does not blame its peers.
+"""The time between heartbeats."""
+# Silence is counted in our own heartbeats, so that a node that was itself paused does not blame its peers.
 LOST_AFTER_SILENT_BEATS = 15
 LOST_AFTER_CLOSED_BEATS = 5
-"""A live peer redials at once when its connection is closed."""
+"""This limit is shorter, because a live peer reconnects at once when its connection is closed."""
 SEGMENT_BYTES = 536
-"""Small enough for any IPv4 path, so the channel can report an MTU black hole from inside it."""
+"""This TCP segment size fits any IPv4 path, so the channel still works on a path with an MTU black hole."""
 _PIECE_BYTES = 2**15
 
 
@@ -30,6 +31,8 @@ def small_segment_socket(family: int) -> socket.socket:
 
 
 class Link:
+    """One end of a reliable message stream. Messages are kept until the peer's heartbeat confirms them."""
+
     def __init__(self, deliver: Callable[[Message], None]) -> None:
         self._deliver = deliver
         self._unconfirmed: deque[bytes] = deque()
@@ -42,7 +45,7 @@ class Link:
         self.frames_heard = 0
         self.silent_beats = 0
         self.peer_status: Any = None
-        """What the peer's latest beat carried."""
+        """The status in the peer's latest heartbeat."""
 
     @property
     def connected(self) -> bool:
@@ -58,6 +61,7 @@ class Link:
         self._write(data)
 
     def beat(self, status: Any) -> None:
+        """Send a heartbeat, with our status and the count of messages received."""
         self.silent_beats += 1
         self._closed_beats += self._closed_by_peer
         self._write(frame({"type": "beat", "received": self.received, "status": status}))
@@ -105,7 +109,10 @@ class Link:
 
 
 async def _send_in_pieces(outgoing: "asyncio.Queue[bytes]", writer: asyncio.StreamWriter) -> None:
-    """A transport copies what it cannot send at once, and node 0 sends one large report to thousands of nodes."""
+    """Write the queued data in small pieces, to limit memory use.
+
+    An asyncio transport copies what it cannot send at once, and node 0 may send a large report to thousands of nodes.
+    """
     with contextlib.suppress(OSError):  # the reading side notices too
         while data := await outgoing.get():
             for start in range(0, len(data), _PIECE_BYTES):

@@ -1,11 +1,11 @@
-"""Which nodes train in an attempt, and in which order."""
+"""Record which nodes train in an attempt, and in which order."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Membership:
-    """Node 0 decides it before each attempt.
+    """The nodes of one attempt. Node 0 decides this before each attempt.
 
     A node's *rank* is its name, and never changes: it names the node in messages and in the run's folder. Its
     *position* among the training nodes decides its workers' ranks, and so which part of the model they hold.
@@ -20,6 +20,7 @@ class Membership:
 
     @classmethod
     def of_all(cls, nnodes: int, generation: int = 0) -> "Membership":
+        """Build a membership in which all nodes train, in the order of their ranks."""
         return cls(generation, list(range(nnodes)))
 
     def position(self, rank: int) -> int:

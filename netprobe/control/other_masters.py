@@ -1,4 +1,4 @@
-"""What node 0 does about another that would be node 0: on its own port, or at the master's address."""
+"""Detect a second node that acts as node 0, either on this node's master port or at the master address."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from netprobe.support.waiting import in_thread
 
 
 async def explain_busy_port(place: Place, hello: Hello, credentials: Credentials, error: OSError) -> Ending:
-    """The holder may be a hub, of this job or of another."""
+    """Explain why node 0 cannot listen on the master port. Another hub, of this job or another, may hold it."""
     if error.errno != errno.EADDRINUSE:
         return session_errors.master_port_busy(place, f"the system ({error.strerror})")
     busy = session_errors.master_port_busy(place, await in_thread(port_holder, place.master_port))
@@ -33,7 +33,10 @@ async def explain_busy_port(place: Place, hello: Hello, credentials: Credentials
 
 
 async def call_master(place: Place, hello: Hello, credentials: Credentials) -> Answer | None:
-    """The answer of whichever hub is at the master's address. A true node 0 hears `self`."""
+    """Greet the hub at the master address, and return its answer, or None if there is none.
+
+    The real node 0 reaches its own hub, and gets the answer `self`.
+    """
     with contextlib.suppress(NotReached):
         connection = await dialer.reach(await dialer.resolve(place), hello, credentials)
         connection.writer.close()

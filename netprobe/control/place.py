@@ -1,4 +1,7 @@
-"""A node's place in its job, from the command line, the environment, a platform's variables or the recipe."""
+"""Find the node count, this node's rank and node 0's address.
+
+They come from the command line, the environment, a platform's variables or the recipe.
+"""
 
 import re
 import socket
@@ -13,6 +16,8 @@ MAX_NODES = 4096
 
 @dataclass(frozen=True)
 class Place:
+    """A node's place in its job: the node count, its own rank, and node 0's address."""
+
     nnodes: int = 1
     rank: int = 0
     master_host: str = "127.0.0.1"
@@ -32,11 +37,11 @@ class Given:
 
 
 Hints = dict[str, Given]
-"""What one source says of `nnodes`, `rank`, `master` (a host, perhaps with a port) and `port`."""
+"""The values that one source gives for `nnodes`, `rank`, `master` (a host, perhaps with a port) and `port`."""
 
 
 def split_endpoint(text: str) -> tuple[str, int | None]:
-    """`host`, `host:port`, `[v6]:port` or a bare IPv6 address."""
+    """Split `host`, `host:port`, `[v6]:port` or a bare IPv6 address into the host and the port, if any."""
     text = re.sub(r"^(tcp|http)://", "", text.strip())
     if text.count(":") > 1 and re.fullmatch(r"[0-9a-fA-F:.]+", text):
         return text, None
@@ -47,7 +52,7 @@ def split_endpoint(text: str) -> tuple[str, int | None]:
 
 
 def first_slurm_host(nodelist: str) -> str:
-    """`n[10,20-22],m1` starts with n10."""
+    """Return the first host of a Slurm node list, such as `n10` for `n[10,20-22],m1`."""
     return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", nodelist).split(",")[0]
 
 
@@ -120,7 +125,10 @@ def _number(given: Given, low: int, high: int) -> int:
 
 
 def find_place(env: Mapping[str, str], command_line: Hints | None = None, recipe: Hints | None = None) -> Place:
-    """Precedence: command line, our own variables, the platform's, the recipe."""
+    """Work out this node's place in the job. Raise InputError if values are missing or disagree.
+
+    The command line has the highest priority, then our own variables, then the platform's, then the recipe.
+    """
     command_line, recipe = command_line or {}, recipe or {}
     own = _read(env, nnodes="NNODES", rank="NODE_RANK", master="MASTER_ADDR", port="MASTER_PORT")
     platform = next(filter(None, (read(env) for read in _PLATFORMS)), {})

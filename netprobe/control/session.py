@@ -1,6 +1,7 @@
-"""A node's end of the control channel, from joining until a node leaves or is lost.
+"""A node's end of the control channel. A session lasts from joining until a node leaves or is lost.
 
-Node 0 is a member like the others, over a socket pair to its own hub. After a loss, the nodes open a new session.
+Node 0 joins like every other node, through a socket pair to its own hub. After a node is lost, the nodes open a new
+session.
 """
 
 import asyncio
@@ -30,10 +31,12 @@ T = TypeVar("T")
 EXCHANGE_TIMEOUT_S = 120.0
 REDIAL_AFTER_SILENT_BEATS = 4
 FOREIGN_FOR_S = 5.0
-"""How long another program must answer on the master port before we believe that it is there to stay."""
+"""How long another program must keep answering on the master port before we report the port as busy."""
 
 
 class Session:
+    """One node's connection to the job, through which it exchanges values with all other nodes."""
+
     def __init__(self, place: Place, credentials: Credentials, say: Callable[[str], None]) -> None:
         self.place, self._credentials, self._say = place, credentials, say
         self.job_id = credentials.job_id
@@ -41,7 +44,7 @@ class Session:
         loop = asyncio.get_running_loop()
         self._joined: asyncio.Future[None] = loop.create_future()
         self._hub_knows: asyncio.Future[None] = loop.create_future()
-        """That the session is over."""
+        """Done when the hub has confirmed that the session is over."""
         self._replies: dict[str, asyncio.Future[Any]] = {}
         self._link = Link(self._handle)
         self._tasks: list[asyncio.Task[None]] = []
@@ -50,14 +53,15 @@ class Session:
         self.hub: Hub | None = None
         self.ended: asyncio.Future[Ending] = loop.create_future()
         self.on_notice: Callable[[int, Any], None] = lambda node, value: None
-        """Called with every node's notices, our own too, in one order on all nodes."""
+        """Called for each notice from any node, including this one. All nodes get them in the same order."""
         self.status: Any = None
-        """Sent to node 0 with every beat."""
+        """Sent to node 0 with every heartbeat."""
         self.local_address = self.master_address = ""
         self.clock_skew_s = 0.0
         self.name_was_late = False
 
     async def join(self, timeout_s: float) -> None:
+        """Wait until all nodes have joined. Raise SessionEnded on a timeout or a conflict."""
         await self._open()
         started = time.monotonic()
         pause_s = 1.5
@@ -80,7 +84,10 @@ class Session:
         decide: Callable[[list[Offer]], list[Reply]],
         timeout_s: float = EXCHANGE_TIMEOUT_S,
     ) -> Reply:
-        """Every node makes an offer; on node 0, `decide` turns them into a reply for each node."""
+        """Send `offer` to node 0, and return this node's reply.
+
+        Every node must call this with the same `name`. On node 0, `decide` turns the offers into one reply per node.
+        """
         reply = self._replies[name] = asyncio.get_running_loop().create_future()
         try:
             self._link.send({"type": "offer", "name": name, "value": offer})
@@ -110,13 +117,15 @@ class Session:
         decide: Callable[[list[Offer]], Reply],
         timeout_s: float = EXCHANGE_TIMEOUT_S,
     ) -> Reply:
-        """An exchange with one reply for all."""
+        """Run an `exchange` in which all nodes get the same reply."""
         return await self.exchange(name, offer, reply_type, lambda offers: [decide(offers)] * len(offers), timeout_s)
 
     def announce(self, value: Any) -> None:
+        """Send a notice to the `on_notice` callback of every node."""
         self._link.send({"type": "notice", "value": value})
 
     async def unless_ended(self, work: Awaitable[T]) -> T:
+        """Wait for `work` and return its result. Raise SessionEnded if the session ends first."""
         task = asyncio.ensure_future(work)
         try:
             await first_of(task, self.ended)
@@ -139,7 +148,10 @@ class Session:
         self._end(ending)
 
     async def close(self) -> None:
-        """A node with a fault of its own waits a little for its peers, so that they need not wait for it."""
+        """Leave the session and close its connections.
+
+        A node that failed its own checks first waits briefly to tell its peers, so that they do not wait for it.
+        """
         try:
             faulty = self._leaving is not None and self._leaving.exit_code == Exit.PREFLIGHT_FAILED
             self.leave(session_errors.node_lost([self.place.rank], "left the job"))
@@ -161,13 +173,13 @@ class Session:
             hub.end(session_errors.node_lost(late, f"did not finish the step {name!r} in {timeout_s:g} s"))
         await self.unless_ended(pending.complete)
         values = [pending.values[rank] for rank in range(self.place.nnodes)]
-        # In a thread, so that the beats go on while a large job is decided.
+        # In a thread, so that heartbeats continue during a slow decision for a large job.
         hub.reply(name, await in_thread(lambda: decide([decode(offer_type, value) for value in values])))
 
     async def _open(self) -> None:
         if self._tasks:
             return
-        self._tasks.append(asyncio.create_task(self._beat()))
+        self._tasks.append(asyncio.create_task(self._send_heartbeats()))
         if self.place.rank:
             self._tasks.append(asyncio.create_task(self._stay_connected()))
             return
@@ -189,7 +201,10 @@ class Session:
         self._end(await other_masters.explain_busy_port(self.place, self._hello, self._credentials, error))
 
     async def _look_for_other_master(self) -> None:
-        """A node that wrongly believes itself rank 0 would otherwise wait alone."""
+        """Check whether another node 0 answers at the master address.
+
+        Without this, a node that was wrongly given rank 0 would wait alone until the timeout.
+        """
         while not await first_of(self._joined, self.ended, timeout_s=BEAT_S):
             answer = await other_masters.call_master(self.place, self._hello, self._credentials)
             if answer and answer.kind == "self":
@@ -221,7 +236,7 @@ class Session:
         answer, writer = connection.greeted.answer, connection.writer
         try:
             if self._joined.done() and answer.kind != "resumed":
-                self._end(session_errors.node_lost([0], "was restarted", self._news("master")))
+                self._end(session_errors.node_lost([0], "was restarted", self._hub_status("master")))
             elif answer.kind == "stranger":
                 self._end(session_errors.other_job(self.place, self.job_id))
             elif answer.ending:
@@ -241,7 +256,7 @@ class Session:
         finally:
             writer.close()
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(BEAT_S)
             self._link.beat(self.status)
@@ -249,18 +264,20 @@ class Session:
                 self._link.disconnect()
             if self._link.lost and self._joined.done():
                 self._end(
-                    session_errors.node_lost([0], "stopped answering on the control channel", self._news("master"))
+                    session_errors.node_lost(
+                        [0], "stopped answering on the control channel", self._hub_status("master")
+                    )
                 )
 
     def _whom_we_wait_for(self) -> str:
         if not self._link.connected:
             return f"waiting for node 0 at {self.place.master}: {self._last_failure}"
-        missing = self._news("missing")
+        missing = self._hub_status("missing")
         known = isinstance(missing, list) and missing and all(isinstance(rank, int) for rank in missing)
         return f"waiting for {name_nodes(missing) if known else 'the other nodes'} to join {self.place.master}"
 
-    def _news(self, key: str) -> Any:
-        """From the hub's latest beat."""
+    def _hub_status(self, key: str) -> Any:
+        """Return one field of the hub's latest heartbeat."""
         return self._link.peer_status.get(key) if isinstance(self._link.peer_status, dict) else None
 
     def _end(self, ending: Ending) -> None:

@@ -1,4 +1,4 @@
-"""The ways in which joining and staying joined go wrong, in the operator's words."""
+"""Build the error messages for nodes that cannot join a session, or that drop out of it."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,12 +10,15 @@ from netprobe.records.findings import Finding, exit_code, name_nodes
 
 
 class SessionEnded(Exception):
+    """Raised in a waiting call when the session ends. `ending` gives the reason."""
+
     def __init__(self, ending: Ending) -> None:
         super().__init__("; ".join(finding.message for finding in ending.findings))
         self.ending = ending
 
 
 def error(code: str, nodes: Iterable[int], message: str, fix: str) -> Ending:
+    """Build an `Ending` with one error finding and the matching exit code."""
     findings = [Finding(code, "error", sorted(set(nodes)), message, fix)]
     return Ending(findings, int(exit_code(findings)))
 
@@ -30,7 +33,7 @@ def node_lost(ranks: Iterable[int], how: str, last_status: Any = None) -> Ending
 
 
 def internal_error(rank: int, bug: Exception) -> Ending:
-    """Tell the other nodes of an exception in our own code. Its text may hold secrets, so only its type is sent."""
+    """Build the ending for an exception in our own code. Only its type is sent, as its text may hold secrets."""
     return error(
         "internal-error",
         [rank],
@@ -70,6 +73,7 @@ def master_port_busy(place: Place, holder: str) -> Ending:
 
 
 def other_job(place: Place, job_id: str) -> Ending:
+    """Build the ending for a master address at which another job's hub answers."""
     return error(
         "job-mismatch",
         [0, place.rank],
@@ -90,6 +94,7 @@ def rank_conflict(first: Hello, second: Hello, unclaimed: list[int]) -> Ending:
 
 
 def disagreement(place: Place, hello: Hello) -> Ending | None:
+    """Return an ending if a joining node has another protocol version or node count than node 0."""
     if hello.netprobe != PROTOCOL:
         message = f"node {hello.rank} speaks protocol {hello.netprobe}, node 0 speaks {PROTOCOL}"
         return error("version-drift", [0, hello.rank], message, "Use one image on all nodes.")

@@ -14,6 +14,7 @@ Message = dict[str, Any]
 
 
 def frame(message: Message) -> bytes:
+    """Encode a message as a 4-byte length followed by JSON."""
     body = json.dumps(message, separators=(",", ":"), default=vars).encode()
     if len(body) > MAX_MESSAGE_BYTES:
         raise ProtocolError(f"a control message of {len(body)} bytes is over the limit of 16 MiB")

@@ -1,1 +1,1 @@
-"""Pure functions from records to choices and findings."""
+"""Turn the nodes' records into choices and findings. All functions here are pure."""

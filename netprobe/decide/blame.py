@@ -1,4 +1,4 @@
-"""The smallest explanation of a set of failed paths: one bad node is one suspect, not one for each pair."""
+"""Find the few nodes that explain a set of failed paths, so that one bad node gives one finding and not many."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -8,18 +8,21 @@ from netprobe.records.findings import name_nodes
 MAX_SUSPECTS = 3
 
 Pair = tuple[int, int]
-"""The node that dialled, and the node that it dialled."""
+"""The node that opened the connection, and the node that it connected to."""
 
 
 @dataclass(frozen=True)
 class Suspect:
+    """The nodes that are probably at fault, with the failed pairs that they explain."""
+
     nodes: list[int]
     pairs: set[Pair]
     where: str
-    """Such as `from nodes 0-1 to node 2`."""
+    """The paths in words, such as `from nodes 0-1 to node 2`."""
 
 
 def blame(failed: set[Pair], tested: set[Pair]) -> list[Suspect]:
+    """Group the failed pairs by suspect, taking first the node with the most failures."""
     everyone = sorted({rank for pair in failed for rank in pair})
     if failed >= tested and len(everyone) > 2:
         return [Suspect(everyone, failed, "between all nodes")]

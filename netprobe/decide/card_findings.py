@@ -1,4 +1,4 @@
-"""Findings about the cards: how many there are, their health, and the XPULinks between them."""
+"""Check the cards: how many there are, their health, and the XPULinks between them."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,7 @@ _LARGEST_RING = 16
 
 
 def card_findings(nodes: list[Node], settings: Settings) -> Iterator[Finding]:
+    """Yield the findings about every node's cards. A job on the CPU has none."""
     if settings.device == "cpu" or not (settings.device == "xpu" or any(node.cards.expected for node in nodes)):
         return
     needed = settings.cards_needed or max(1, *(node.cards.usable for node in nodes))

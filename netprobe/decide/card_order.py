@@ -15,7 +15,10 @@ _MOST_HALVES = 4
 
 
 def assign_cards(cluster: Inventories, rails: list[Rail]) -> list[tuple[list[int], list[str]]]:
-    """For each node, return its cards in the order of local ranks, and their rails. Without cards, each rail once."""
+    """For each node, return its cards in the order of local ranks, and the rail of each card.
+
+    A node without cards gets each rail once.
+    """
 
     def distance(rank: int, card: Card, rail: int) -> int:
         return card.distances.get(cluster.rails[rank][rails[rail].nics[rank] or ""].device, _UNKNOWN_DISTANCE)
@@ -34,7 +37,7 @@ def assign_cards(cluster: Inventories, rails: list[Rail]) -> list[tuple[list[int
         if not rails or not own:
             return own, list(range(len(rails)))
         if len(pinned := _slots_from_list(node.wishes.pinned_rails, node.rank, rails)) == len(own):
-            return own, pinned  # a pin for each card is taken as it is
+            return own, pinned  # the user pinned a rail for each card
         own_slots = slots[: len(own)]
         ordered = cards if node is leader else _follow(own, cards, own_slots, partial(distance, node.rank))
         if node.wishes.pinned_card_order:  # each card takes its rail with it
@@ -53,7 +56,7 @@ def _slots_from_list(names: list[str], rank: int, rails: list[Rail]) -> list[int
 
 
 def _nearest(distances: list[list[int]]) -> list[int]:
-    """Choose each card's nearest rail. Cards that are equally near to several share them out in blocks."""
+    """Choose each card's nearest rail. Cards that are equally near to several rails are split evenly among them."""
     tied: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for card, row in enumerate(distances):
         tied[tuple(rail for rail, value in enumerate(row) if value == min(row))].append(card)
@@ -65,7 +68,7 @@ def _nearest(distances: list[list[int]]) -> list[int]:
 
 
 def _half_positions(cards: list[Card]) -> list[list[int]]:
-    """For each XPULink half, list where its cards stand. Cards without XPULink count as one half."""
+    """List the positions of the cards in each XPULink half. Cards without XPULink count as one half."""
     positions: dict[int | None, list[int]] = defaultdict(list)
     for position, card in enumerate(cards):
         positions[card.half].append(position)
@@ -77,7 +80,10 @@ def _by_half(cards: list[Card]) -> list[Card]:
 
 
 def _follow(own: list[Card], leaders: list[Card], slots: list[int], distance: Callable[[Card, int], int]) -> list[Card]:
-    """Order a node's cards to be near the rails in `slots`. Halves move as a whole, so their rings stay."""
+    """Order a node's cards so that each is near its rail in `slots`.
+
+    Each XPULink half moves as a whole, so that its ring is kept.
+    """
     halves = [[own[position] for position in half] for half in _half_positions(own)]
     leaders_places = _half_positions(leaders)
     orders = []
@@ -94,7 +100,7 @@ def _follow(own: list[Card], leaders: list[Card], slots: list[int], distance: Ca
 
 
 def _cheapest_order(costs: list[list[int]]) -> list[int]:
-    """Choose a card for each slot, nearest pairs first. A card keeps its place unless moving it gains something."""
+    """Choose a card for each slot, nearest pairs first. When distances are equal, a card keeps its position."""
     size = range(len(costs))
     order: dict[int, int] = {}
     for _, _, slot, card in sorted((costs[slot][card], slot != card, slot, card) for slot in size for card in size):

@@ -1,4 +1,4 @@
-"""What the nodes' inventories say together: which NICs can carry sockets, and which are rails."""
+"""Combine the nodes' inventories, to find which NICs can carry TCP sockets and which are RDMA rails."""
 
 from collections import Counter, defaultdict
 from functools import cached_property
@@ -6,18 +6,20 @@ from functools import cached_property
 from netprobe.records.inventory import Nic, Node, RdmaPort
 
 NEAR = 1
-"""PIX or PXB: behind the card's own PCIe switch."""
+"""The largest PCI distance (PIX or PXB) at which a NIC is on the card's own PCIe switch."""
 
 
 class Inventories:
+    """The inventories of all nodes, and the facts that follow from comparing them."""
+
     def __init__(self, nodes: list[Node], reachable_alone: bool = False) -> None:
-        """With `reachable_alone`, a single node names the NIC that it would offer to peers, not loopback."""
+        """With `reachable_alone`, a job of one node chooses a NIC that peers could reach, and not loopback."""
         self.nodes = nodes
         self.local = len({node.network_id for node in nodes}) == 1 and bool(nodes[0].network_id)
-        """All agents share one network stack."""
+        """True if all agents share one network stack."""
         self.has_cards = any(node.cards.visible for node in nodes)
         self.allows_loopback = self.local and not self.has_cards
-        """XCCL refuses the loopback interface, even on one node."""
+        """False with cards, because XCCL refuses the loopback interface even on one node."""
         self.prefers_loopback = self.allows_loopback and (len(nodes) > 1 or not reachable_alone)
         owners: dict[str, set[str]] = defaultdict(set)
         for node in nodes:
@@ -29,7 +31,7 @@ class Inventories:
         self._master_address = next((address for address, _ in dialled.most_common(1)), "")
 
     def defect(self, nic: Nic) -> str | None:
-        """Why peers cannot use it, as far as is known without probing."""
+        """Return why peers cannot use this NIC, or None if no reason is known before probing."""
         if nic.loopback:
             for_cards = ", which XCCL cannot use" * self.has_cards
             return None if self.allows_loopback else f"is the loopback interface{for_cards}"
@@ -38,24 +40,29 @@ class Inventories:
         return nic.defect
 
     def carries_control(self, node: Node, nic: Nic) -> bool:
+        """Return whether the node's control channel runs over this NIC."""
         return (node.control_address if node.rank else self._master_address) in nic.addresses
 
     @cached_property
     def behind_nat(self) -> bool:
-        """The others reach node 0 at an address that it does not have, as through a published Docker port."""
+        """Whether the others reach node 0 at an address that is not its own, such as a published Docker port."""
         own = [address for nic in self.nodes[0].nics for address in nic.addresses]
         return not self.local and "." in self._master_address and self._master_address not in own
 
     @cached_property
     def rails(self) -> list[dict[str, RdmaPort]]:
-        """Each node's rails by interface, working or not."""
+        """Each node's RDMA ports that are rails, by interface name. Rails that do not work are included."""
         roce = [self._rails_of(node, ethernet=True) for node in self.nodes]
-        # Beside RoCE rails, InfiniBand serves something else, such as storage.
+        # Where there are RoCE rails, InfiniBand is taken to serve something else, such as storage.
         return roce if any(roce) else [self._rails_of(node, ethernet=False) for node in self.nodes]
 
     @cached_property
     def leaves_rails_to_bkcl(self) -> bool:
-        """All nodes have working InfiniBand, but no interface names it. BKCL's list of rails takes only such names."""
+        """Whether BKCL must choose the RDMA ports itself.
+
+        This is so when all nodes have working InfiniBand ports without network interfaces, because BKCL's list of rails
+        takes only interface names.
+        """
         return not any(self.rails) and all(
             any(not port.ethernet and port.state == "ACTIVE" and port.device_node for port in node.rdma)
             for node in self.nodes
@@ -69,7 +76,7 @@ class Inventories:
     def _candidates_of(self, node: Node) -> list[Nic]:
         wished = node.wishes.pinned_nic or node.wishes.preferred_nic
         usable = [nic for nic in node.nics if not self.defect(nic)]
-        # Where nothing leaves the machine, other NICs are used only on request.
+        # When all nodes are on one machine, use other NICs only if the user asks for them.
         if self.allows_loopback and len(self.nodes) > 1:
             usable = [nic for nic in usable if nic.loopback or nic.name == wished or self.carries_control(node, nic)]
         return sorted(
@@ -85,7 +92,7 @@ class Inventories:
         )
 
     def _rails_of(self, node: Node, ethernet: bool) -> dict[str, RdmaPort]:
-        # A bond has a port for each of its links: the best one stands for it.
+        # A bond has a port for each of its links: use the best one.
         best_first = sorted(node.rdma, key=lambda port: (port.state != "ACTIVE", port.gid_index is None))
         best = {port.netdev: port for port in reversed(best_first) if port.ethernet == ethernet}
         capable = {nic.name: best[nic.name] for nic in node.nics if nic.name in best}
@@ -97,7 +104,7 @@ class Inventories:
             for name, port in capable.items()
             if any(card.distances.get(port.device, NEAR + 1) <= NEAR for card in cards)
         }
-        # Where most cards have a NIC on their own switch, a NIC that no card has there serves something else.
+        # If most cards have a NIC on their own PCIe switch, only those NICs are rails.
         served = sum(any(card.distances.get(port.device, NEAR + 1) <= NEAR for port in near.values()) for card in cards)
         if served * 2 > node.cards.on_bus == len(cards):
             return near

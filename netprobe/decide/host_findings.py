@@ -1,4 +1,4 @@
-"""Findings about each node's limits, and about what must be alike on all nodes."""
+"""Check each node's resource limits, and the settings and versions that must be the same on all nodes."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from netprobe.records.inventory import Node
 
 GIB = 2**30
 MIN_MEMLOCK_BYTES = 16 * GIB
-"""RDMA pins its buffers. What BKCL needs is not published, so this only catches limits that nobody raised."""
+"""RDMA pins its buffers. BKCL's real need is not published, so this only catches limits left at a default."""
 MIN_SHM_BYTES = GIB
 MIN_FREE_BYTES = GIB
 MIN_OPEN_FILES = 4096
@@ -17,12 +17,13 @@ MEMLOCK_FIX = "Docker: `--ulimit memlock=-1`. Kubernetes: `securityContext.capab
 
 
 def size(count: int) -> str:
+    """Format a number of bytes as KiB, MiB or GiB."""
     unit, scale = ("GiB", GIB) if count >= GIB else ("MiB", 2**20) if count >= 2**20 else ("KiB", 2**10)
     return f"{count / scale:.0f} {unit}"
 
 
 def mismatches(nodes: list[Node]) -> Iterator[Finding]:
-    """Reasons not even to probe."""
+    """Yield an error if the nodes do not run the same job. The probes are then skipped."""
     keys = dict.fromkeys(key for node in nodes for key in node.agreed)
     differing = {key: found for key in keys if (found := spread({n.rank: n.agreed.get(key, "unset") for n in nodes}))}
     if differing:
@@ -33,6 +34,7 @@ def mismatches(nodes: list[Node]) -> Iterator[Finding]:
 
 
 def version_drift(nodes: list[Node]) -> Iterator[Finding]:
+    """Yield a finding for each piece of software whose version differs between nodes."""
     versions = [{**node.versions, "the XPU driver": node.cards.driver} for node in nodes]
     for name in versions[0]:
         known = {rank: value for rank, own in enumerate(versions) if (value := own.get(name))}
@@ -43,6 +45,7 @@ def version_drift(nodes: list[Node]) -> Iterator[Finding]:
 
 
 def host_findings(node: Node, uses_rdma: bool, required: bool) -> Iterator[Finding]:
+    """Yield the findings about one node's limits, free space and clock."""
     host, here = node.host, [node.rank]
     if uses_rdma and host.memlock_bytes is not None and host.memlock_bytes < MIN_MEMLOCK_BYTES:
         message = f"RDMA must pin memory, but the limit is {size(host.memlock_bytes)} and IPC_LOCK is not granted"
@@ -63,6 +66,7 @@ def host_findings(node: Node, uses_rdma: bool, required: bool) -> Iterator[Findi
 
 
 def storage_findings(sees_mark: list[bool]) -> Iterator[Finding]:
+    """Warn about the nodes that do not see node 0's marker file in the output folder."""
     if apart := [rank for rank, sees in enumerate(sees_mark) if not sees]:
         message = "output_dir is not the folder that node 0 has, so each node keeps its own part of a checkpoint"
         fix = "Mount one shared volume there on all nodes; otherwise a replaced node cannot resume."

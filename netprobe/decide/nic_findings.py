@@ -1,4 +1,4 @@
-"""Findings about interfaces, names and variables, given the choice of socket NICs."""
+"""Check the interfaces, hostnames and network variables, once the socket NICs have been chosen."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from netprobe.records.inventory import Nic, Node
 
 
 def nic_findings(cluster: Inventories, choice: SocketChoice, store_pinned: bool) -> Iterator[Finding]:
+    """Yield the findings about every node's NICs, hostname and proxy settings, and about the store's port."""
     yield from _busy_store_port(cluster.nodes[0], store_pinned)
     addresses = [option.nic.address or "" for option in choice.chosen if option]
     for node, options, chosen in zip(cluster.nodes, choice.options, choice.chosen, strict=True):
@@ -36,7 +37,11 @@ def nic_findings(cluster: Inventories, choice: SocketChoice, store_pinned: bool)
 
 
 def spread(values: dict[int, str]) -> tuple[list[int], str] | None:
-    """If the nodes differ: those outside the largest group, and who has what."""
+    """Compare one value across the nodes, and return None if all agree.
+
+    Otherwise return the ranks outside the largest group (all ranks on a tie), and a text that says which nodes have
+    which value.
+    """
     groups: dict[str, list[int]] = defaultdict(list)
     for rank, value in values.items():
         groups[value].append(rank)

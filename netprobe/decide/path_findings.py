@@ -1,4 +1,4 @@
-"""Findings from the TCP probes: what stops the job, and what the choice of NIC and port has healed."""
+"""Turn failed TCP probes into findings, both for faults that stop the job and for those that it can avoid."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -26,8 +26,9 @@ _CODES = {"stalled": "mtu-black-hole", "intercepted": "tcp-intercepted", "strang
 
 
 def path_findings(cluster: Inventories, choice: SocketChoice, store_relay: bool) -> list[Finding]:
+    """Return the errors that stop the job. If there are none, return the faults that the job can run with."""
     explainer = _Explainer(cluster, choice, store_relay)
-    return list(explainer.errors()) or list(explainer.healed())
+    return list(explainer.errors()) or list(explainer.survivable())
 
 
 class _Explainer:
@@ -54,7 +55,8 @@ class _Explainer:
                 fix = f"{working_name} works: set network.socket_ifname={working_name}, or auto."
                 yield Finding("nic-unusable", "error", suspect.nodes, message, fix)
 
-    def healed(self) -> Iterator[Finding]:
+    def survivable(self) -> Iterator[Finding]:
+        """Yield the faults that do not stop the job, each with what the job does about it."""
         by_level: dict[Severity, list[Path]] = {"warning": [], "info": []}
         for own, chosen in zip(self._choice.options, self._choice.chosen, strict=True):
             for option in own:
@@ -69,7 +71,7 @@ class _Explainer:
                 yield Finding(code, severity, suspect.nodes, message, self._fix(code, paths))
 
     def _on_same_subnet(self, source: int, option: Option) -> bool:
-        """Elsewhere, a NIC that nobody can reach may well be meant so."""
+        """Return whether `source` has a NIC on this NIC's subnet. If not, being unreachable may be intended."""
         return any(not nic.defect and nic.subnet == option.nic.subnet for nic in self._cluster.nodes[source].nics)
 
     def _suspects(self, paths: list[Path]) -> Iterator[tuple[str, Suspect, list[Path]]]:
@@ -133,5 +135,6 @@ class _Explainer:
 
 
 def best_working(options: list[Option]) -> Option | None:
+    """Return the best option that passed the probes, or None."""
     working = [option for option in options if option.quality != Quality.FAILED]
     return min(working, key=lambda option: option.quality, default=None)

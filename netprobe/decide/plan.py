@@ -1,4 +1,4 @@
-"""Who dials whom. The plan is data: nothing here sends anything."""
+"""Plan which node probes which. The plan is only data: nothing here sends anything."""
 
 from netprobe.decide.cluster import Inventories
 from netprobe.decide.rail_matching import Rail
@@ -6,11 +6,15 @@ from netprobe.records.probes import RDMA_PROGRAMS, RdmaPlan, RdmaTask, Target
 
 ALL_PAIRS_UP_TO = 16
 MAX_CANDIDATES = 16
-"""NICs that are probed on one node, best first."""
+"""At most this many NICs are probed on one node, best first."""
 
 
 def peers_of(rank: int, nnodes: int, all_pairs: bool = False) -> list[int]:
-    """Beyond 16 nodes: node 0, both neighbours, and the nodes an eighth, a third and half of the way round."""
+    """Return the nodes that `rank` probes: all others, or a sample in a job of more than 16 nodes.
+
+    With the ranks arranged in a ring, the sample is node 0, both neighbours, and the nodes that are an eighth, a third
+    and half of the ring ahead.
+    """
     if all_pairs or nnodes <= ALL_PAIRS_UP_TO:
         return [peer for peer in range(nnodes) if peer != rank]
     offsets = (1, -1, nnodes // 8, nnodes // 3, nnodes // 2)
@@ -26,6 +30,7 @@ def describe_coverage(nnodes: int, all_pairs: bool) -> str:
 
 
 def plan_dials(cluster: Inventories, rails: list[Rail], all_pairs: bool) -> list[list[Target]]:
+    """List each node's TCP probes: to its peers' possible socket NICs, and along each rail."""
     nodes = cluster.nodes
     targets = [
         [
@@ -47,6 +52,7 @@ def plan_dials(cluster: Inventories, rails: list[Rail], all_pairs: bool) -> list
 
 
 def common_rdma_program(cluster: Inventories) -> int | None:
+    """Return the index in RDMA_PROGRAMS of the first program that all nodes have, or None."""
     everywhere = (all(name in node.host.rdma_programs for node in cluster.nodes) for name in RDMA_PROGRAMS)
     return next((index for index, present in enumerate(everywhere) if present), None)
 
@@ -54,7 +60,7 @@ def common_rdma_program(cluster: Inventories) -> int | None:
 def plan_rdma_tests(
     cluster: Inventories, rails: list[Rail], addresses: list[str], ports: list[list[int]]
 ) -> list[RdmaPlan]:
-    """A ring on each rail: every port sends and receives once."""
+    """Plan the RDMA tests as a ring on each rail, so that every port sends once and receives once."""
     program = common_rdma_program(cluster) or 0
     tasks: list[list[RdmaTask]] = [[] for _ in cluster.nodes]
     for index, rail in enumerate(rails):

@@ -1,4 +1,4 @@
-"""Which NICs of different nodes are the same rail."""
+"""Work out which NICs on different nodes belong to the same rail."""
 
 from dataclasses import dataclass
 
@@ -11,8 +11,10 @@ _Nics = dict[int, Nic]
 
 @dataclass(frozen=True)
 class Rail:
+    """One RDMA network, to which each node connects with one NIC."""
+
     nics: list[str | None]
-    """Its interface on each node."""
+    """The rail's interface name on each node, or None where the node has none."""
 
     @property
     def name(self) -> str:
@@ -20,6 +22,7 @@ class Rail:
 
 
 def match_rails(cluster: Inventories) -> list[Rail]:
+    """Group the nodes' RDMA NICs into rails: by subnet, then by address prefix, then by name, then by order."""
     own = [[nic for name in cluster.rails[node.rank] if (nic := node.nic(name))] for node in cluster.nodes]
     # Each rail is known by its NIC on the first node that has it.
     known = max(own, key=len).copy()
@@ -47,7 +50,7 @@ def _match(nics: list[Nic], known: list[Nic]) -> dict[int, int]:
 
 
 def _by_subnet(ours: _Nics, theirs: _Nics) -> dict[int, int]:
-    """Only a subnet that has one NIC on each side says which NICs belong together."""
+    """Match NICs in the same subnet, if that subnet has exactly one NIC on each side."""
     matches = {}
     for position, nic in ours.items():
         same = [index for index, other in theirs.items() if other.subnet == nic.subnet]

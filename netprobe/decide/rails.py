@@ -1,4 +1,4 @@
-"""Which rails the job uses. A rail that is dead on one node is left out on all."""
+"""Choose the RDMA rails that the job uses. A rail that fails on one node is left out on all nodes."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _Trouble = tuple[str, list[int], str, str]
 
 
 def wanted_rails(cluster: Inventories, rails: list[Rail]) -> list[Rail]:
-    """An inherited list narrows the rails, as long as all that it names are sound."""
+    """Return the rails to test: all of them, or those in an inherited list if none of these has a known fault."""
     sound = [rail for rail in rails if not any(local_troubles(cluster, rail))]
     for node in cluster.nodes:
         preferred = set(node.wishes.preferred_rails)
@@ -32,7 +32,7 @@ def wanted_rails(cluster: Inventories, rails: list[Rail]) -> list[Rail]:
 
 
 def local_troubles(cluster: Inventories, rail: Rail) -> Iterator[_Trouble]:
-    """What the inventories alone hold against a rail."""
+    """Yield a rail's faults that show in the inventories, before any probe."""
     for node, name in zip(cluster.nodes, rail.nics, strict=True):
         nic, here = node.nic(name), [node.rank]
         if not nic:
@@ -53,6 +53,7 @@ def local_troubles(cluster: Inventories, rail: Rail) -> Iterator[_Trouble]:
 def choose_rails(
     cluster: Inventories, rails: list[Rail], paths: list[Path], tests: list[RdmaTest], required: bool
 ) -> tuple[list[Rail], list[Finding]]:
+    """Return the rails that work on all nodes, and all findings about RDMA."""
     pinned = any(node.wishes.pinned_rails for node in cluster.nodes)
     severity: Severity = "error" if required or pinned else "warning"
     # InfiniBand does not run on IP, so TCP says nothing about it.
@@ -79,7 +80,10 @@ def choose_rails(
 
 
 def _out_of_locked_memory(cluster: Inventories, tests: list[RdmaTest], required: bool) -> Iterator[Finding]:
-    """The collectives pin far more than the test does, so a job on cards would fail too."""
+    """Report the nodes whose RDMA test could not pin memory.
+
+    This is an error for a job on cards, because the collectives pin far more than the test does.
+    """
     severity: Severity = "error" if required or cluster.has_cards else "warning"
     for rank, detail in {test.source: test.detail for test in tests if test.out_of_locked_memory}.items():
         message = f"the RDMA test could not pin memory, because the memlock limit is too low ({detail})"
@@ -87,7 +91,10 @@ def _out_of_locked_memory(cluster: Inventories, tests: list[RdmaTest], required:
 
 
 def _path_troubles(rail: Rail, bound: list[Path], tests: list[RdmaTest]) -> Iterator[_Trouble]:
-    """RDMA's own result counts where there is one; TCP between the rail's addresses is only evidence."""
+    """Yield a rail's faults that the probes found.
+
+    The RDMA tests decide if they have a result. Otherwise, TCP between the rail's addresses is used instead.
+    """
     own_tests = [test for test in tests if test.rail == rail.nics[test.source] and test.passed is not None]
     if len(own_tests) == len(rail.nics) or not all(test.passed for test in own_tests):
         tested = {(test.source, test.node) for test in own_tests}
@@ -111,6 +118,7 @@ def _path_troubles(rail: Rail, bound: list[Path], tests: list[RdmaTest]) -> Iter
 
 
 def _lists(cluster: Inventories, node: Node, live: list[Rail]) -> Iterator[Finding]:
+    """Report the NICs in the user's lists of rails that are not working rails."""
     working = list(dict.fromkeys(rail.nics[node.rank] or "" for rail in live))
     if absent := [name for name in dict.fromkeys(node.wishes.pinned_rails) if name not in cluster.rails[node.rank]]:
         capable = sorted({port.netdev for port in node.rdma if port.netdev and port.addressable})
@@ -151,6 +159,7 @@ def _no_rails(cluster: Inventories, node: Node, required: bool) -> Iterator[Find
 
 
 def _unproven(live: list[Rail], tests: list[RdmaTest]) -> Iterator[Finding]:
+    """Report the rails that are used without a passed RDMA test."""
     passed = {(test.source, test.rail) for test in tests if test.passed}
     if unproven := [rail for rail in live if not passed.issuperset(enumerate(rail.nics))]:
         reason = next((test.detail for test in tests if test.passed is None), "no RDMA test program ran")
@@ -160,6 +169,7 @@ def _unproven(live: list[Rail], tests: list[RdmaTest]) -> Iterator[Finding]:
 
 
 def _unevenness(cluster: Inventories, live: list[Rail]) -> Iterator[Finding]:
+    """Warn where the rails differ in MTU, speed, name or GID index, or have unsafe ARP settings."""
     ports = [[cluster.rails[rank][name or ""] for rank, name in enumerate(rail.nics)] for rail in live]
     fastest = max((port.rate_gbps for row in ports for port in row), default=0)
     for rail, row in zip(live, ports, strict=True):

@@ -1,6 +1,7 @@
-"""The choice of a socket NIC for each node, and of the store's port.
+"""Choose each node's socket NIC, and the store's port.
 
-Dials are unbound, so whether one passes depends on the dialled NIC alone, and each node can be decided by itself.
+These probes do not bind to a source address. So a probe's result depends only on the NIC that it connects to, and each
+node's NIC can be chosen separately.
 """
 
 from collections import defaultdict
@@ -21,6 +22,7 @@ class Quality(IntEnum):
 
 
 def quality_of(paths: Iterable[Path]) -> Quality:
+    """Return the worst quality among the probes."""
     outcomes = {path.outcome for path in paths}
     if outcomes - {"ok", "intercepted"}:
         return Quality.FAILED
@@ -29,12 +31,12 @@ def quality_of(paths: Iterable[Path]) -> Quality:
 
 @dataclass(frozen=True)
 class Option:
-    """One NIC of one node, with the evidence."""
+    """One possible socket NIC of one node, with the results of its probes."""
 
     nic: Nic
     quality: Quality
     needed: list[Path]
-    """The dials that must pass if it is chosen."""
+    """The probes that must pass if this NIC is chosen."""
     probed: list[Path]
     ports: list[int]
     """On node 0, the store's port, then the other ports, best first."""
@@ -45,10 +47,14 @@ class SocketChoice:
     options: list[list[Option]]
     """For each node, in order of preference."""
     chosen: list[Option | None]
-    """A failed option where nothing works, for an operator who overrules us. None without any usable NIC."""
+    """Each node's chosen option, or None if it has no usable NIC.
+
+    If no option works, this is a failed one, in case the operator ignores the error.
+    """
 
 
 def choose_sockets(cluster: Inventories, paths: list[Path], store_pinned: bool) -> SocketChoice:
+    """Choose the best socket NIC of each node from the probes' results."""
     arriving: dict[tuple[int, str], list[Path]] = defaultdict(list)
     for path in paths:
         if path.rail is None:
@@ -82,13 +88,16 @@ def _best_options(node: Node, options: list[Option]) -> list[Option]:
         return [option for option in options if option.nic.name == node.wishes.pinned_nic]
     best = min((option.quality for option in options), default=Quality.FAILED)
     equals = [option for option in options if option.quality == best]
-    if best == Quality.FAILED:  # the nearest to working makes the smallest explanation
+    if best == Quality.FAILED:  # take the NIC that the fewest nodes failed to reach, for the shortest report
         return sorted(equals, key=lambda option: len({path.source for path in option.needed if not path.passed}))[:1]
     return equals[:1] if equals[0].nic.name == node.wishes.preferred_nic else equals
 
 
 def _on_one_network(equals: list[list[Option]]) -> list[Option | None] | None:
-    """When some nodes have to move, move all: that BKCL copes with a mixture is not known."""
+    """Choose NICs with the same subnet or name on all nodes, or return None if there are none.
+
+    If some nodes must change their NIC, all do, because it is not known whether BKCL works across mixed networks.
+    """
     for first in equals[0]:
         by_subnet = [next((option for option in own if option.nic.subnet == first.nic.subnet), None) for own in equals]
         by_name = [next((option for option in own if option.nic.name == first.nic.name), None) for own in equals]

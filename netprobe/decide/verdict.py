@@ -1,4 +1,4 @@
-"""All the evidence in, one verdict out."""
+"""Combine all nodes' inventories and probe results into the preflight's result, the `Verdict`."""
 
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ from netprobe.records.probes import Path, RdmaTest
 from netprobe.records.settings import Settings
 
 _NEVER_SKIPPED = ("job-mismatch", "xpu-not-granted")
-"""Going on after these would train the wrong thing, or take another job's cards."""
+"""Reported even with --skip-preflight: the job would train the wrong thing, or take another job's cards."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,10 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Assignment:
-    """What one node is to use. It selects among the node's own NICs and cards, and supplies nothing else."""
+    """The NIC, address, cards and rails that one node must use.
+
+    It only selects among the node's own NICs and cards. The node builds its variables from it.
+    """
 
     socket_nic: str | None
     address: str
@@ -45,10 +48,12 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The preflight's result: the findings, each node's assignment, and the ports."""
+
     findings: list[Finding]
     assignments: list[Assignment] = field(default_factory=list)
     ports: list[int] = field(default_factory=list)
-    """On node 0: the store's, then a spare one for a script's own rendezvous."""
+    """Ports on node 0: first the store's, then a spare one for a script's own rendezvous."""
     shared_storage: bool = True
     intercepted: list[int] = field(default_factory=list)
     """Nodes that the job can reach only through a proxy or NAT."""
@@ -60,7 +65,7 @@ class Verdict:
 
 
 class Judge:
-    """Node 0's view, which grows with each step of the preflight."""
+    """Collects the results of each preflight step on node 0, and decides the verdict."""
 
     def __init__(self, nodes: list[Node], settings: Settings) -> None:
         self.cluster, self._settings = Inventories(nodes, settings.for_launcher), settings
@@ -71,11 +76,12 @@ class Judge:
         self.sockets = SocketChoice([], [])
 
     def weigh(self, evidence: list[Evidence]) -> None:
+        """Store the results of the TCP probes, and choose the socket NICs from them."""
         self.evidence, self.paths = evidence, [path for own in evidence for path in own.paths]
         self.sockets = choose_sockets(self.cluster, self.paths, self._settings.store_port is not None)
 
     def addresses(self) -> list[str]:
-        """Where no NIC was chosen and the operator goes on regardless, the best guess."""
+        """Return each node's address for the job. For a node without a chosen NIC, return the best guess."""
         guesses = [self.cluster.nodes[-1].master_address, *(node.control_address for node in self.cluster.nodes[1:])]
         return [
             (option and option.nic.address) or (guess if "." in guess else "127.0.0.1")
@@ -83,6 +89,7 @@ class Judge:
         ]
 
     def verdict(self, tests: list[RdmaTest]) -> Verdict:
+        """Run all remaining checks, assign cards and rails, and return the result."""
         cluster, settings, master = self.cluster, self._settings, self.cluster.nodes[0]
         required = settings.rdma == "required"
         live, findings = choose_rails(cluster, self.rails, self.paths, tests, required)

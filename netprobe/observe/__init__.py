@@ -1,1 +1,1 @@
-"""Reads this node into plain records. Nothing here judges them."""
+"""Read this node's hardware and settings into plain records. `netprobe.decide` judges them."""

@@ -21,6 +21,7 @@ _PCI = "sys/bus/pci/devices"
 
 
 def read_cards(root: Path, env: Mapping[str, str], smi_output: SmiOutput | None = None) -> Cards:
+    """Describe the cards that this container can see, from sysfs, /dev and xpu-smi's output."""
     smi_output = smi_output or SmiOutput()
     smi, devices = parse_smi(smi_output), _vendors_devices(root)
     # A sysroot that a user wrote may give the vendor alone.
@@ -62,7 +63,7 @@ def _vendors_devices(root: Path) -> dict[str, tuple[str, str]]:
 
 
 def _signs_of_cards(root: Path, smi_output: SmiOutput) -> Iterator[str]:
-    """Yield all that suggests a host with cards, so that an unknown PCI id does not end in a run on the CPU."""
+    """Yield each sign that this host has cards. These keep a job with an unknown card from running on the CPU."""
     if device_nodes(root) or (root / "dev/xpuctrl").exists():
         yield "/dev/xpu* exists"
     if (root / "proc/kunlun").exists() or (root / "sys/module/kunlun").exists():
@@ -102,7 +103,10 @@ def _describe(root: Path, index: int, bus_id: str, smi: Smi, halves: dict[str, i
 
 
 def _halves(modules: list[str], smi: Smi) -> dict[str, int]:
-    """Number the groups of OAM modules that XPULink joins fully. Without the whole topology, go by the bus order."""
+    """Map each OAM module to its half: a group of cards that all have XPULinks to each other.
+
+    If xpu-smi did not give the whole topology, group the cards by their order on the bus.
+    """
     links = {bus_id: set(card.linked or []) for bus_id in modules if (card := smi.cards.get(bus_id))}
     if len(links) < len(modules) or not all(links.values()):
         return {bus_id: position // CARDS_IN_A_HALF for position, bus_id in enumerate(modules)}

@@ -1,4 +1,4 @@
-"""Limits, space, names and versions."""
+"""Read the host's resource limits, free space, hostname and software versions."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ _ENOUGH_OPEN_FILES = 65536
 
 
 def raise_soft_limits() -> None:
-    """For the probes, and for the workers that inherit them."""
+    """Raise the soft limits on open files and locked memory, for the probes and for the workers."""
     with contextlib.suppress(ValueError, OSError):
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH_OPEN_FILES)), hard))
@@ -33,6 +33,7 @@ def raise_soft_limits() -> None:
 
 
 async def resolve_hostname() -> str | None:
+    """Return the IPv4 address of this host's name, or None if the lookup fails or is too slow."""
     try:
         return await asyncio.wait_for(in_thread(socket.gethostbyname, socket.gethostname()), HOSTNAME_TIMEOUT_S)
     except (*NETWORK_ERRORS, UnicodeError):
@@ -65,7 +66,7 @@ def _free_bytes(folder: Path) -> int | None:
 
 
 def paddle_version(search_path: Iterable[str]) -> str | None:
-    """Read it from the name of Paddle's metadata folder, because importing Paddle takes seconds."""
+    """Return the installed Paddle's version, from its metadata folder's name. Importing Paddle takes seconds."""
     return next((version for _, version in _installed_paddles(search_path)), None)
 
 
@@ -74,7 +75,7 @@ def has_xpu_paddle(search_path: Iterable[str]) -> bool:
 
 
 def _installed_paddles(search_path: Iterable[str]) -> Iterator[tuple[str | None, str]]:
-    """Yield the build (None for the CPU's) and the version of each."""
+    """Yield the build (None for the CPU build) and the version of each installed Paddle."""
     for folder in search_path:
         with contextlib.suppress(OSError):
             for name in os.listdir(folder or "."):

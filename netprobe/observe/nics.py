@@ -1,4 +1,4 @@
-"""The network interfaces of this container."""
+"""List the network interfaces of this container."""
 
 import os
 import socket
@@ -41,6 +41,7 @@ def read_nics(root: Path) -> list[Nic]:
 
 
 def network_id() -> str:
+    """Return an id that is the same for all processes in one network namespace of one machine."""
     try:
         return f"{read(Path('/proc/sys/kernel/random/boot_id'))}/{os.stat('/proc/self/ns/net').st_ino}"
     except OSError:
@@ -54,6 +55,6 @@ def _default_route_nic(root: Path) -> str | None:
 
 
 def _effective(root: Path, nic: str, setting: str) -> int | None:
-    """The kernel applies the larger of `all` and the interface's own value."""
+    """Return the value of an IPv4 sysctl for a NIC. The kernel applies the larger of `all` and the NIC's own."""
     values = [read_int(captured_or_live(root, f"proc/sys/net/ipv4/conf/{scope}/{setting}")) for scope in ("all", nic)]
     return max((value for value in values if value is not None), default=None)

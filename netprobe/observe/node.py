@@ -1,4 +1,4 @@
-"""The inventory: everything that a node can find out alone."""
+"""Collect a node's inventory: everything that it can find out without contacting other nodes."""
 
 import asyncio
 import socket
@@ -31,7 +31,7 @@ _RECORDED_VARIABLES = (
 
 
 class Inventory:
-    """Reads this node. Keep one for a whole job: a second reading then skips the slowest query."""
+    """Reads this node's inventory. Reuse one object for the whole job, so that the slowest query runs only once."""
 
     def __init__(self, place: Place, settings: Settings, inherited: Mapping[str, str]) -> None:
         self._place, self._settings = place, settings

@@ -19,7 +19,7 @@ ORDER_VARIABLE = "CUDA_DEVICE_ORDER"
 @dataclass(frozen=True)
 class Numbering:
     bus_ids: list[str]
-    """In the runtime's order. An empty text stands for a card that could be any."""
+    """The cards' bus ids, in the runtime's order. An empty string means that the card is not identified."""
     doubt: str | None = None
     """Why the list is not certain."""
 
@@ -30,6 +30,7 @@ def device_nodes(root: Path) -> list[int]:
 
 
 def number_cards(root: Path, on_bus: list[str], smi: dict[str, SmiCard], env: Mapping[str, str]) -> Numbering:
+    """List this container's cards in the order in which the runtime numbers them."""
     minors = device_nodes(root)
     own = _own_cards(root, on_bus, smi, minors)
     if not all(own.bus_ids):
@@ -50,7 +51,7 @@ def _own_cards(root: Path, on_bus: list[str], smi: dict[str, SmiCard], minors: l
     """Find this container's cards, in any order. Sysfs always shows all of the host's."""
     if len(minors) >= len(on_bus):
         return Numbering(on_bus)
-    if len(smi) == len(minors):  # it shows only ours; its minor numbers may then be renumbered too
+    if len(smi) == len(minors):  # xpu-smi shows only our cards; its minor numbers may then be renumbered too
         return Numbering(list(smi))
     by_minor = {card.minor: bus_id for bus_id, card in smi.items()}
     if by_minor.keys() >= set(minors):

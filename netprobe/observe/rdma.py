@@ -1,4 +1,4 @@
-"""RDMA ports, and the interface in this container that each one serves."""
+"""Read the RDMA ports, and find the network interface in this container that belongs to each."""
 
 import ipaddress
 import re
@@ -9,7 +9,7 @@ from netprobe.records.inventory import Nic, RdmaPort
 
 
 def read_rdma_ports(root: Path, nics: list[Nic]) -> list[RdmaPort]:
-    """A port that serves several interfaces (VLANs, macvlans) is listed once for each."""
+    """List the RDMA ports. A port with several interfaces (VLANs, macvlans) is listed once for each."""
     ports = []
     for device in children(root / "sys/class/infiniband"):
         bus_id = (device / "device").resolve().name
@@ -18,10 +18,10 @@ def read_rdma_ports(root: Path, nics: list[Nic]) -> list[RdmaPort]:
                 continue
             rate = re.match(r"[0-9]+(\.[0-9]+)?", read(port / "rate"))
             ethernet = read(port / "link_layer") != "InfiniBand"
-            # On InfiniBand an interface only lends the rail its name, so it needs no address.
+            # On InfiniBand an interface only gives the rail a name, so it needs no address.
             named = [nic.name for nic in nics if nic.address or not ethernet]
             served: dict[str | None, int | None] = {
-                name: None for name in named if _stands_on(root, name, device, int(port.name))
+                name: None for name in named if _belongs_to_port(root, name, device, int(port.name))
             }
             served.update(_slots_by_nic(port, nics))
             ports += [
@@ -42,7 +42,10 @@ def read_rdma_ports(root: Path, nics: list[Nic]) -> list[RdmaPort]:
 
 
 def _slots_by_nic(port: Path, nics: list[Nic]) -> dict[str, int | None]:
-    """By address: the table is sparse, and shows other pods' slots under the same interface name as ours."""
+    """Map each NIC that has an address in the port's GID table to its RoCE v2 GID index, if any.
+
+    Entries are matched by address: the table has gaps, and other pods' entries can have our interface's name.
+    """
     owners = {address: nic for nic in nics if not nic.loopback for address in nic.addresses}
     slots: dict[str, int | None] = {}
     for slot in children(port / "gids"):
@@ -58,15 +61,18 @@ def _slots_by_nic(port: Path, nics: list[Nic]) -> dict[str, int | None]:
     return slots
 
 
-def _stands_on(root: Path, netdev: str, device: Path, port: int, depth: int = 0) -> bool:
-    """For a port without a GID, such as one that is down. A VLAN, bond or macvlan links to what is below it."""
+def _belongs_to_port(root: Path, netdev: str, device: Path, port: int, depth: int = 0) -> bool:
+    """Return whether an interface belongs to this RDMA port, directly or through a VLAN, bond or macvlan.
+
+    This also works for a port without a GID, such as one that is down.
+    """
     folder = root / "sys/class/net" / netdev
     if (folder / "device/infiniband" / device.name).exists() or (device / "device/net" / netdev).exists():
         return len(children(device / "ports")) == 1 or read_int(folder / "dev_port") in (None, port - 1)
     if read(device / "parent") == netdev:  # soft-RoCE
         return True
     lower = [path.name.removeprefix("lower_") for path in children(folder) if path.name.startswith("lower_")]
-    return depth < 4 and any(_stands_on(root, name, device, port, depth + 1) for name in lower)
+    return depth < 4 and any(_belongs_to_port(root, name, device, port, depth + 1) for name in lower)
 
 
 def _has_device_node(root: Path, device: Path) -> bool:

@@ -1,4 +1,4 @@
-"""`--record DIR` saves what the inventory reads, and `--sysroot DIR` reads it back."""
+"""Save the files that the inventory reads (`--record DIR`), and read them back (`--sysroot DIR`)."""
 
 import json
 import os
@@ -50,6 +50,7 @@ class Recording:
 
 
 def save_recording(folder: Path, root: Path, nics: list[Nic], smi: SmiOutput, env: Mapping[str, str]) -> None:
+    """Copy the inventory's inputs into an empty folder, without serial numbers and process names."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
@@ -64,7 +65,7 @@ def save_recording(folder: Path, root: Path, nics: list[Nic], smi: SmiOutput, en
 
 
 def load_recording(folder: Path) -> Recording | None:
-    """Return None for a sysroot that is only a tree of files."""
+    """Read a recording's index file. Return None if the folder has none and is only a tree of files."""
     path = folder / _INDEX
     if not path.exists():
         return None
@@ -99,7 +100,7 @@ def _copy(root: Path, relative: Path, folder: Path) -> None:
 
 
 def _without_serial_numbers(smi: SmiOutput) -> SmiOutput:
-    """Remove serial numbers and process names. UUIDs join two of the answers, so each gets a number instead."""
+    """Remove serial numbers and process names. Replace UUIDs with numbers, so that two outputs still match."""
     numbers: dict[str, int] = {}
 
     def numbered(uuid: re.Match[str]) -> str:

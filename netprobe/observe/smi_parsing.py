@@ -1,4 +1,4 @@
-"""Turn xpu-smi's texts into one record for each card. The bus id joins them: it is the only name that all share."""
+"""Parse xpu-smi's outputs into one record for each card. Cards are identified by their bus id."""
 
 import re
 import shlex
@@ -13,7 +13,7 @@ _CARD_LABEL = re.compile(r"(?:XPU|OAM)([0-9]{1,4})")
 
 @dataclass
 class SmiCard:
-    """None means that xpu-smi did not say."""
+    """What xpu-smi reports about one card. A field is None if xpu-smi did not report it."""
 
     index: int
     name: str
@@ -40,11 +40,12 @@ class Smi:
 @dataclass(frozen=True)
 class TopologyRow:
     distances: dict[str, int]
-    """To each RDMA device."""
+    """The card's PCI distance to each RDMA device."""
     linked: list[int]
 
 
 def parse_smi(output: SmiOutput) -> Smi:
+    """Combine the outputs of all xpu-smi queries."""
     texts = {query: printable(output.texts.get(query, "")) for query in (CARD_LIST, DETAILS, TOPOLOGY, LINKS)}
     cards = parse_card_list(texts[CARD_LIST])
     for bus_id, values in parse_details(texts[DETAILS]).items():
@@ -93,7 +94,7 @@ def parse_card_list(text: str) -> dict[str, SmiCard]:
 
 
 def parse_details(text: str) -> dict[str, dict[str, str]]:
-    """Read `xpu-smi -q`, by bus id. Keys repeat, so each gets its sections in front: `Memory Usage/Total`."""
+    """Parse `xpu-smi -q` into values by bus id. Keys repeat, so each includes its sections: `Memory Usage/Total`."""
     cards: dict[str, dict[str, str]] = {}
     values: dict[str, str] = {}
     sections: list[tuple[int, str]] = []

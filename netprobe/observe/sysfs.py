@@ -1,4 +1,4 @@
-"""Reading /sys and /proc, where any file may be absent or refuse to be read."""
+"""Read files in /sys and /proc, where any file may be missing or unreadable."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,7 @@ BUS_ID = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 
 def read(path: Path) -> str:
+    """Return the file's text without surrounding whitespace, or an empty string if it cannot be read."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:  # an empty GID slot gives EINVAL
@@ -19,7 +20,7 @@ def read_int(path: Path) -> int | None:
 
 
 def children(folder: Path) -> list[Path]:
-    """In natural order: mlx5_2 before mlx5_10."""
+    """List a folder in natural order (mlx5_2 before mlx5_10). An unreadable folder gives an empty list."""
     try:
         return sorted(folder.iterdir(), key=lambda path: (len(path.name), path.name))
     except OSError:
@@ -27,12 +28,15 @@ def children(folder: Path) -> list[Path]:
 
 
 def captured_or_live(root: Path, relative: str) -> Path:
-    """A sysroot need not hold what describes this very process and its network."""
+    """Return the path under `root` if it exists there, and otherwise the path on the live system.
+
+    A sysroot does not have to hold the files that describe this process and its network.
+    """
     return root / relative if (root / relative).exists() else Path("/", relative)
 
 
 def pci_distance(first: Path, second: Path) -> int:
-    """0 PIX, 1 PXB, 2 PHB, 3 NODE, 4 SYS, as `xpu-smi topo -m` names them."""
+    """Return the distance between two PCI devices: 0 PIX, 1 PXB, 2 PHB, 3 NODE, 4 SYS, as in `xpu-smi topo -m`."""
     chains = [
         [part for part in device.resolve().parts if re.match(r"pci[0-9a-f]+:", part) or BUS_ID.fullmatch(part)]
         for device in (first, second)

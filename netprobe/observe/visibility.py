@@ -1,4 +1,4 @@
-"""The variables that say which of a container's cards a process may use."""
+"""Read and build the variables that say which of a container's cards a process may use."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,10 @@ TOOLKIT_VARIABLE = "CXPU_VISIBLE_DEVICES"
 
 
 def visibility_exports(env: Mapping[str, str], cards: Iterable[object]) -> dict[str, str]:
-    """Build the variables that show just these cards. XPULINK_... is changed only where it is set, as it would win."""
+    """Build the variables that make only these cards visible.
+
+    XPULINK_VISIBLE_DEVICES is included only if it is already set, because it would override the others.
+    """
     names = (name for name in VISIBILITY_VARIABLES if name in env or name != "XPULINK_VISIBLE_DEVICES")
     return dict.fromkeys(names, ",".join(map(str, cards)))
 
@@ -26,7 +29,7 @@ def list_variable(env: Mapping[str, str]) -> str | None:
 
 
 def visible_indexes(env: Mapping[str, str], count: int) -> tuple[list[int], str | None]:
-    """Select among `count` cards. If the variable is wrong, return no card and the reason."""
+    """Return the indexes of the visible cards out of `count`. If the variable is wrong, return none and the reason."""
     if not (name := list_variable(env)):
         return list(range(count)), None
     if not env[name].strip():

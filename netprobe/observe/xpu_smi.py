@@ -28,7 +28,7 @@ class SmiOutput:
 
 
 async def run_xpu_smi(earlier: SmiOutput | None = None) -> SmiOutput:
-    """Run all queries at once. The slow topology is taken from `earlier` if it is there: cables do not move."""
+    """Run all queries in parallel. The topology is slow to query and does not change, so `earlier`'s is reused."""
     program = shutil.which("xpu-smi") or shutil.which("xpu_smi")
     if not program:
         return SmiOutput.not_run("xpu-smi is not installed")

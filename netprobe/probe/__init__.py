@@ -1,1 +1,1 @@
-"""Tests of the paths between the job's own nodes."""
+"""Test the TCP and RDMA paths between the job's own nodes."""

@@ -1,4 +1,4 @@
-"""The ports on which this node answers probes."""
+"""Open the ports on which this node answers probes."""
 
 import asyncio
 import errno
@@ -15,7 +15,7 @@ from netprobe.support.ports import port_holder
 STORE_CANDIDATES = 2
 _SEARCH_WIDTH = 100
 _PRIVATE_PORTS = range(61000, 65536)
-"""No service is registered there, and by default the kernel gives none of them to an outgoing connection."""
+"""No service is registered for these ports, and by default the kernel does not use them for outgoing connections."""
 
 
 class Listeners:
@@ -28,7 +28,10 @@ class Listeners:
         self.busy_ports: dict[str, str] = {}
 
     async def open_ephemeral(self) -> None:
-        """Near both ends and the middle of the range that gloo's listeners come from: a firewall may cover a part."""
+        """Listen on three ports of the ephemeral range, which gloo's listeners use.
+
+        They are near the start, the middle and the end, because a firewall may block only a part of the range.
+        """
         bounds = read(Path("/proc/sys/net/ipv4/ip_local_port_range")).split() or ["32768", "60999"]
         low, high = map(int, bounds)
         width = min(_SEARCH_WIDTH * 4, high - low + 1)
@@ -36,12 +39,14 @@ class Listeners:
             self.ephemeral_ports += await self._open_first(random.sample(range(start, start + width), width), 1)
 
     async def open_store(self, master_port: int, pinned: int | None) -> None:
+        """Listen on the candidates for the store's port: the pinned one, or free ones above the master port."""
         wanted = range(pinned, pinned + 1) if pinned else range(master_port + 1, 65536)[:_SEARCH_WIDTH]
         self.store_ports = await self._open_first(wanted, STORE_CANDIDATES)
         if wanted and wanted[0] not in self.store_ports:
             self.busy_ports.setdefault(str(wanted[0]), port_holder(wanted[0]))
 
     async def open_any_store(self) -> None:
+        """Listen on random candidates for the store's port."""
         self.store_ports = await self._open_first(random.sample(_PRIVATE_PORTS, _SEARCH_WIDTH), STORE_CANDIDATES)
 
     def close(self) -> None:

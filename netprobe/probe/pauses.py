@@ -1,4 +1,7 @@
-"""How long this process was kept from running, as by a CPU quota or a stalled host. To a probe that is packet loss."""
+"""Measure how long this process was kept from running, for example by a CPU quota or a stalled host.
+
+Such a pause makes probes time out, just as packet loss does.
+"""
 
 import asyncio
 import time
@@ -7,6 +10,8 @@ _TICK_S = 0.1
 
 
 class Pauses:
+    """Adds up how late a repeating timer fires."""
+
     def __init__(self) -> None:
         self._total_s = 0.0
         self._wait_for_tick()

@@ -1,4 +1,4 @@
-"""Proof that a rail carries RDMA, from rdma-core's or perftest's own programs."""
+"""Test that each rail carries RDMA traffic, with a program from rdma-core or perftest."""
 
 import asyncio
 import re
@@ -10,9 +10,9 @@ from netprobe.support.waiting import cancel, run_program
 
 TIMEOUT_S = 8.0
 _FAIR_CHANCE_S = 3.0
-"""A call is not made with less time left: running out of it would prove nothing."""
+"""The client is not started again with less time left than this, because a timeout would then prove nothing."""
 _MESSAGE_BYTES = 16384
-"""Several packets of the largest path MTU."""
+"""Large enough to need several packets at the largest path MTU."""
 _SERVER_NOT_UP = re.compile(r"Couldn't connect to")
 _DEVICE_UNUSABLE = re.compile(
     r"Failed to get IB devices|No IB devices found|IB device \S+ not found|Did not detect devices|"
@@ -20,10 +20,11 @@ _DEVICE_UNUSABLE = re.compile(
 )
 _NO_MEMORY_REGION = re.compile(r"Couldn't (register|allocate) MR|[Ff]ailed to create (mr|MR)")
 _NO_QUEUE = re.compile(r"(Couldn't|Unable to|Failed to) create (CQ|QP)")
-"""Queues are pinned too, but they can also fail for other reasons."""
+"""These errors can mean a low memlock limit, as queues are pinned too. They can also have other causes."""
 
 
 async def run_rdma_tests(node: Node, plan: RdmaPlan) -> list[RdmaTest]:
+    """Test all planned rails in parallel. On each, serve the previous node and connect to the next one."""
     program = RDMA_PROGRAMS[plan.program % len(RDMA_PROGRAMS)]
     ports = {port.netdev: port for port in node.rdma if port.addressable and port.state == "ACTIVE"}
     tasks = [task for task in plan.tasks or [] if task.rail in ports]
@@ -31,7 +32,7 @@ async def run_rdma_tests(node: Node, plan: RdmaPlan) -> list[RdmaTest]:
 
 
 async def _test(node: Node, program: str, port: RdmaPort, task: RdmaTask) -> RdmaTest:
-    own_flag, gid_flag = ("-e", "-g") if program == "ibv_rc_pingpong" else ("-F", "-x")  # -e sleeps where it would spin
+    own_flag, gid_flag = ("-e", "-g") if program == "ibv_rc_pingpong" else ("-F", "-x")  # -e avoids busy polling
     command = [program, "-d", port.device, "-i", str(port.port), own_flag]
     command += [gid_flag, str(port.gid_index)] if port.ethernet else []
     command += ["-m", str(task.path_mtu), "-s", str(_MESSAGE_BYTES), "-n", "8"]

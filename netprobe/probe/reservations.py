@@ -1,4 +1,4 @@
-"""Ports that are chosen, and on which their server does not listen yet: Paddle takes seconds to import."""
+"""Reserve chosen ports until their servers listen on them. That takes seconds, because Paddle is slow to import."""
 
 import contextlib
 import errno
@@ -11,9 +11,13 @@ _KERNEL_CHOICES = 8
 
 
 class Reservations:
-    """Each port is held twice. A bound socket keeps the kernel from handing it out, but must let our own server in, and
-    so lets in any with SO_REUSEADDR. A name keeps other jobs away: like a port, it belongs to the network namespace and
-    ends with its process.
+    """The TCP ports that this job has reserved. Each port is held in two ways.
+
+    A bound socket keeps the kernel from giving the port to others. It must let our own server bind, so it also lets in
+    any program that sets SO_REUSEADDR.
+
+    An abstract Unix socket, named after the port, keeps other fleet-harness jobs away. Like a port, it belongs to the
+    network namespace and disappears when its process ends.
     """
 
     def __init__(self) -> None:
@@ -21,18 +25,19 @@ class Reservations:
         self._names: dict[int, socket.socket] = {}
 
     def take(self, port: int = 0) -> int:
-        """0 leaves the choice to the kernel. Raises OSError as `bind` does."""
-        for _ in range(0 if port else _KERNEL_CHOICES):  # it does not know the names
+        """Reserve a port and return it. With 0, the kernel chooses. Raise OSError as `bind` does."""
+        for _ in range(0 if port else _KERNEL_CHOICES):  # the kernel may choose another job's reserved port
             with contextlib.suppress(OSError):
                 return self._take(0)
         return self._take(port)
 
     def unbind(self, port: int) -> None:
-        """For a server that may not set SO_REUSEADDR. Other jobs still keep away."""
+        """Release the bound socket, for a server that may not set SO_REUSEADDR. Other jobs still avoid the port."""
         if port in self._bound:
             self._bound.pop(port).close()
 
     def keep_only(self, ports: Collection[int]) -> None:
+        """Release all ports but these."""
         for port in self._names.keys() - ports:
             self.unbind(port)
             self._names.pop(port).close()
@@ -50,7 +55,7 @@ class Reservations:
             try:
                 name.bind(f"\0{reservation_name(port)}")
             except OSError as error:
-                if error.errno == errno.EADDRINUSE:  # any other is a sandbox that allows no such names
+                if error.errno == errno.EADDRINUSE:  # other errors mean that a sandbox forbids abstract sockets
                     raise
             on_failure.pop_all()
         self._bound[port], self._names[port] = bound, name

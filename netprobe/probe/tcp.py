@@ -1,4 +1,7 @@
-"""The TCP probe. A greeting shows who answers and what addresses it sees; then a payload goes there and back."""
+"""Probe one TCP path.
+
+A greeting shows which node answers and which addresses it sees. Then a large payload is sent there and back.
+"""
 
 import asyncio
 import errno
@@ -12,7 +15,7 @@ from typing import cast
 from netprobe.records.probes import PAYLOAD_BYTES, Outcome, Path, Target
 
 DIAL_TIMEOUT_S = 2.5
-"""Covers one retransmitted SYN. What times out is dialled once more."""
+"""Long enough for one retransmitted SYN. A probe that times out is tried once more."""
 PARALLEL_DIALS = 512
 
 _MAGIC = b"netprobe"
@@ -28,10 +31,13 @@ _OUTCOMES: dict[int | None, Outcome] = {
 
 
 def node_tag(job_id: str, rank: int) -> int:
+    """Return the number by which a node identifies itself in its answer to a probe."""
     return zlib.crc32(ascii((job_id, rank)).encode())
 
 
 class Responder(asyncio.Protocol):
+    """The server side of the probe: it answers the greeting, then sends the payload back."""
+
     def __init__(self, tag: int, open_transports: set[asyncio.Transport]) -> None:
         self._tag, self._open = tag, open_transports
         self._received = b""
@@ -61,6 +67,7 @@ class Responder(asyncio.Protocol):
 
 
 async def dial_all(job_id: str, rank: int, targets: Sequence[Target], own_addresses: dict[str, str]) -> list[Path]:
+    """Probe every port of every target in parallel, and return the results."""
     slots = asyncio.Semaphore(PARALLEL_DIALS)
 
     async def dial(target: Target, port: int) -> Path:

@@ -1,4 +1,4 @@
-"""Findings, and their stable codes. docs/codes.md has a section for each."""
+"""Define findings and their stable codes. docs/codes.md has a section for each code."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ Severity = Literal["info", "warning", "error"]
 
 ABSENCE_CODES = ("master-unreachable", "node-missing", "node-lost")
 JOIN_CODES = (*ABSENCE_CODES, "rank-conflict", "job-mismatch", "bad-input", "internal-error")
-"""Without a whole job there is nothing to go on with, so these cannot be ignored."""
+"""These errors cannot be ignored, because the job cannot run unless all its nodes have joined."""
 CODES = (
     *JOIN_CODES,
     "port-busy",
@@ -49,6 +49,8 @@ SIDECAR_OPT_OUT = 'Istio: the pod label `sidecar.istio.io/inject: "false"`'
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem or remark: its code, the nodes that it concerns, what was seen, and how to fix it."""
+
     code: str
     severity: Severity
     nodes: list[int]
@@ -57,7 +59,7 @@ class Finding:
 
 
 def name_nodes(ranks: Iterable[int]) -> str:
-    """`node 2`, or `nodes 0-3, 7`."""
+    """Format ranks for a message, such as `node 2` or `nodes 0-3, 7`."""
     ordered = sorted(set(ranks))
     runs: list[list[int]] = []
     for rank in ordered:
@@ -70,7 +72,7 @@ def name_nodes(ranks: Iterable[int]) -> str:
 
 
 def merge_alike(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding for all the nodes that have the same one; errors first."""
+    """Merge findings that differ only in their nodes, and sort the result with errors first."""
     merged: dict[tuple[str, Severity, str, str], set[int]] = {}
     for finding in findings:
         merged.setdefault((finding.code, finding.severity, finding.message, finding.fix), set()).update(finding.nodes)
@@ -79,6 +81,7 @@ def merge_alike(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def demote(findings: Iterable[Finding], ignored: Iterable[str]) -> list[Finding]:
+    """Turn errors with an ignored code into warnings, except for JOIN_CODES."""
     codes = set(ignored) - set(JOIN_CODES)
     return [replace(f, severity="warning") if f.severity == "error" and f.code in codes else f for f in findings]
 

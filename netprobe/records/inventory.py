@@ -1,4 +1,4 @@
-"""What a node observes. These records cross the control channel, so they check what they will be trusted with."""
+"""The records of a node's inventory. Other nodes receive them, so they validate their names, addresses and ports."""
 
 import ipaddress
 import socket
@@ -8,6 +8,7 @@ from netprobe.records.settings import check_nic_name
 
 
 def address_number(address: str) -> int:
+    """Convert an IPv4 address to an integer. Raise ValueError if it is not one."""
     try:
         return int.from_bytes(socket.inet_pton(socket.AF_INET, address), "big")
     except OSError:
@@ -60,6 +61,7 @@ class Nic:
 
     @property
     def defect(self) -> str | None:
+        """Why this NIC cannot be used, such as `is down`, or None."""
         if not self.up:
             return "is down"
         if not self.address:
@@ -84,18 +86,18 @@ class RdmaPort:
 
     @property
     def addressable(self) -> bool:
-        """RoCE needs a GID that holds the interface's address. Native InfiniBand needs none."""
+        """Whether peers can address the port. RoCE needs a GID with the interface's address; InfiniBand does not."""
         return self.gid_index is not None or not self.ethernet
 
 
 @dataclass(frozen=True)
 class Card:
     index: int
-    """The runtime's number for it, as in XPU_VISIBLE_DEVICES."""
+    """The runtime's number for the card, as in XPU_VISIBLE_DEVICES."""
     bus_id: str
     """Empty where it is not known which card has this index."""
     distances: dict[str, int] = field(default_factory=dict)
-    """To each RDMA device: 0 PIX, 1 PXB, 2 PHB, 3 NODE, 4 SYS."""
+    """The PCI distance to each RDMA device: 0 PIX, 1 PXB, 2 PHB, 3 NODE, 4 SYS."""
     used_mib: int | None = None
     uncorrected_errors: int | None = None
     minor: int | None = None
@@ -109,7 +111,7 @@ class Card:
 
     @property
     def label(self) -> str:
-        """Name it for a message. The bus id finds it in xpu-smi and in the kernel's log, whatever its index there."""
+        """The card's name in messages. It includes the bus id, because xpu-smi and the kernel may use another index."""
         return f"card {self.index} ({self.bus_id or 'bus id not known'})"
 
 
@@ -122,12 +124,12 @@ class Cards:
     health_unchecked: str | None = None
     driver: str | None = None
     signs: list[str] = field(default_factory=list)
-    """Where no card was found: what suggests that there are some."""
+    """If no card was found, the signs that the host has cards anyway."""
     numbering_doubt: str | None = None
     granted: int | None = None
     """How many cards the container asked for, if that is known."""
     listed: bool = False
-    """A variable lists the visible cards, so their order may be deliberate."""
+    """True if a variable lists the visible cards. Their order may then be deliberate."""
 
     @property
     def expected(self) -> bool:
@@ -136,17 +138,18 @@ class Cards:
 
     @property
     def usable(self) -> int:
+        """The number of visible cards, but no more than the container asked for."""
         return min(len(self.visible), self.granted or len(self.visible))
 
 
 @dataclass(frozen=True)
 class Host:
     memlock_bytes: int | None = None
-    """None is unlimited, or lifted by IPC_LOCK."""
+    """The limit on locked memory. None if there is no limit, or if IPC_LOCK lifts it."""
     open_files: int = 65536
     shm_bytes: int | None = None
     free_bytes: int | None = None
-    """In the output folder."""
+    """The free space in the output folder."""
     hostname_address: str | None = None
     proxy_variables: list[str] = field(default_factory=list)
     no_proxy: str = ""
@@ -157,7 +160,10 @@ class Host:
 
 @dataclass(frozen=True)
 class Wishes:
-    """What this node's recipe and environment ask for."""
+    """The NICs, rails and card order that this node's recipe and environment ask for.
+
+    A pinned value is never replaced. A preferred value is used only if it works.
+    """
 
     pinned_nic: str | None = None
     preferred_nic: str | None = None
@@ -167,11 +173,13 @@ class Wishes:
     pinned_rails: list[str] = field(default_factory=list)
     preferred_rails: list[str] = field(default_factory=list)
     pinned_card_order: bool = False
-    """The recipe's `env` lists the visible cards, so their order must stay."""
+    """True if the recipe's `env` lists the visible cards. Their order must then be kept."""
 
 
 @dataclass(frozen=True)
 class Node:
+    """One node's inventory, as it is sent to node 0."""
+
     rank: int
     hostname: str
     nics: list[Nic]
@@ -185,7 +193,7 @@ class Node:
     agreed: dict[str, str] = field(default_factory=dict)
     control_address: str = ""
     master_address: str = ""
-    """What this node dialled to reach node 0."""
+    """The address at which this node reached node 0."""
     master_name_was_late: bool = False
     clock_skew_s: float = 0.0
     ephemeral_ports: list[int] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What a node is asked to probe, and what it found."""
+"""The records that tell a node what to probe, and the records of its results."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,14 +15,14 @@ Outcome = Literal["ok", "intercepted", "stalled", "timeout", "refused", "unreach
 
 @dataclass(frozen=True)
 class Target:
-    """One peer's NIC, to be dialled on each of the ports."""
+    """One NIC of a peer, to be probed on each of `ports`."""
 
     node: int
     nic: str
     address: str
     ports: list[int]
     rail: str | None = None
-    """Our own NIC to dial from, for evidence about RDMA. Otherwise the kernel chooses, as it does for gloo."""
+    """Our own NIC to connect from, when a rail is tested. With None the kernel chooses, as it does for gloo."""
 
     def __post_init__(self) -> None:
         number = address_number(self.address)
@@ -34,7 +34,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Path:
-    """What became of one dial."""
+    """The result of one TCP probe, from the node `source` to a NIC and port of `node`."""
 
     source: int
     node: int
@@ -55,6 +55,8 @@ class Path:
 
 @dataclass(frozen=True)
 class RdmaTest:
+    """The result of one RDMA test, from the node `source` to `node`."""
+
     source: int
     node: int
     rail: str
@@ -68,13 +70,13 @@ class RdmaTest:
 
 @dataclass(frozen=True)
 class RdmaTask:
-    """For one rail: serve the previous node on `port`, and call the next one."""
+    """One node's RDMA test on one rail: serve the previous node on `port`, and connect to the next node."""
 
     rail: str
     port: int
     path_mtu: int
     next_node: Target
-    """Where the two programs meet over TCP, on the path that the probes have passed."""
+    """The TCP address at which the two test programs set up their test, on a NIC that passed the probes."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What the caller asks of a preflight."""
+"""The settings of a preflight, from the command line or the recipe."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ class Settings:
     rdma_nics: list[str] = field(default_factory=list)
     store_port: int | None = None
     any_store_port: bool = False
-    """A random port will do. Jobs that stay on one machine would otherwise all want the same one."""
+    """Use a random store port. Otherwise, jobs that run on a single machine would all want the same one."""
     all_pairs: bool = False
     ignore: list[str] = field(default_factory=list)
     device: Literal["auto", "xpu", "cpu"] = "auto"
@@ -24,17 +24,17 @@ class Settings:
     tensor_parallel: int = 1
     """This many neighbouring local ranks form a group that needs an XPULink ring."""
     env: dict[str, str | None] = field(default_factory=dict)
-    """The operator's last word on variables; None unsets one."""
+    """Variables that override the preflight's choices. None unsets a variable."""
     output_dir: Path | None = None
     agreed: dict[str, str] = field(default_factory=dict)
     """Anything else that must be the same on all nodes, by name."""
     store_relay: bool = False
-    """Whether the caller protects the store's connections."""
+    """Whether the caller runs the store relay, which restores cut connections."""
     for_launcher: bool = False
     """Also export what Paddle's own launcher needs."""
     skip_probes: bool = False
     report_only: bool = False
-    """No job follows. Only then may a recording's interfaces stand in for the live ones."""
+    """True if no job follows. Only then may a recording's interfaces replace the real ones."""
     sysroot: Path | None = None
     """A folder that holds `sys/`, `proc/` and `dev/`. It turns vendor and RDMA programs off."""
 
@@ -47,6 +47,7 @@ class Settings:
 
 
 def with_changes(base: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
+    """Return a copy of the environment `base` with `changes` applied. A value of None removes the variable."""
     return {name: value for name, value in {**base, **changes}.items() if value is not None}
 
 

@@ -14,7 +14,10 @@ class ProtocolError(Exception):
 
 
 def decode(kind: type[T], value: Any) -> T:
-    """Unknown fields are passed over. A record may check its values further in `__post_init__`."""
+    """Convert parsed JSON to the type `kind`, or raise ProtocolError.
+
+    Unknown fields are ignored. A record may check its values further in `__post_init__`.
+    """
     try:
         return _decoder(kind)(value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError) as error:

@@ -1,4 +1,4 @@
-"""Exit codes, and the error and hints for input that the user can correct."""
+"""Define the exit codes, and the errors for bad input and damaged files."""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -19,7 +19,8 @@ class InputError(Exception):
 
 
 def nearest_hint(word: str, choices: Iterable[str]) -> str:
-    import difflib  # only a mistake pays for it
+    """Return `; did you mean X?` for the choice that is most like `word`, or an empty string."""
+    import difflib  # imported late, since only error messages need it
 
     nearest = difflib.get_close_matches(word.lower(), list(choices), n=1)
     return f"; did you mean {nearest[0]}?" if nearest else ""

@@ -26,7 +26,7 @@ def staged(final: Path, *, replace_folder: bool = False) -> Iterator[Path]:
 
 
 def publish(draft: Path, final: Path) -> None:
-    """Give a finished file or folder its name. A folder's new name is flushed to the disk too."""
+    """Rename a finished file or folder to `final`. For a folder, also flush the rename to the disk."""
     draft.replace(final)
     for folder in (final, final.parent) if final.is_dir() else ():
         descriptor = os.open(folder, os.O_RDONLY)

@@ -1,4 +1,4 @@
-"""Who holds a port."""
+"""Find the process that holds a TCP port."""
 
 import os
 
@@ -6,12 +6,12 @@ import psutil
 
 
 def reservation_name(port: int) -> str:
-    """Of the abstract Unix socket by which a job tells others that it has chosen this TCP port."""
+    """Return the name of the abstract Unix socket by which a job shows that it has reserved this TCP port."""
     return f"fleet-harness/port/{port}"
 
 
 def port_holder(port: int) -> str:
-    """Only the program's name is given: its arguments may hold secrets."""
+    """Describe the process that holds a port, by program, script and pid. Other arguments may hold secrets."""
     try:
         if pid := _listener(port) or _reserver(port):
             process = psutil.Process(pid)

@@ -1,4 +1,4 @@
-"""Keeps secrets out of reports and logs."""
+"""Mask secrets in reports and logs."""
 
 import re
 from collections.abc import Mapping
@@ -13,10 +13,13 @@ _SHORTEST_SECRET = 6  # masking every "1" or "true" would only ruin the text
 
 
 def is_secret(name: str) -> bool:
+    """Return whether a variable's or option's name suggests a secret. Names such as `pad_token` do not."""
     return bool(_SECRET_NAME.search(name)) and not re.search(r"(?i)(pad|eos|bos|unk|sep|cls|mask)[_-]token$", name)
 
 
 class Redactor:
+    """Masks the values of the given environments' secret variables, and text that looks like a credential."""
+
     def __init__(self, *environments: Mapping[str, str | None]) -> None:
         secrets = {
             value
@@ -27,11 +30,13 @@ class Redactor:
         self._secrets = sorted(secrets, key=len, reverse=True)
 
     def text(self, text: str) -> str:
+        """Mask known secrets, credentials in URLs, and assignments such as `password=...`."""
         for secret in self._secrets:
             text = text.replace(secret, MASK)
         return _ASSIGNMENT.sub(rf"\1{MASK}", _URL_USER.sub(f"{MASK}@", text))
 
     def variable(self, name: str, value: str) -> str:
+        """Return a variable's value in a form that is safe to show."""
         if is_secret(name):
             return MASK
         if name.lower().endswith("_proxy") and "://" not in value:
@@ -39,7 +44,10 @@ class Redactor:
         return self.text(value)
 
     def values(self, value: Any, name: str = "") -> Any:
-        """The same for nested JSON, such as a recipe. In a list, `--password` names the word after it."""
+        """Mask secrets in nested JSON, such as a recipe.
+
+        In a list, the word after a flag like `--password` is masked.
+        """
         if isinstance(value, dict):
             return {key: self.values(item, key) for key, item in value.items()}
         if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Text for a terminal: colour, columns, and nothing that could steer it."""
+"""Format and print text for a terminal: colours, tables, and removal of control characters."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ _COLOURS = {"error": "1;31", "warning": "1;33", "info": "36", "ok": "1;32"}
 
 
 def printable(text: str) -> str:
-    """For text from a peer or a log."""
+    """Remove escape sequences and control characters. Use it on text that comes from a peer or a log."""
     return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
 
 
@@ -20,6 +20,7 @@ def wants_colour(stream: TextIO) -> bool:
 
 
 def paint(text: str, level: str, colour: bool) -> str:
+    """Colour the text for its level, if `colour` is true."""
     return f"\x1b[{_COLOURS[level]}m{text}\x1b[0m" if colour else text
 
 
@@ -29,7 +30,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def show(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
-    """A reader that has gone, as `head` does, changes neither what the command does nor its exit code."""
+    """Print text, and ignore a closed pipe. So `| head` changes neither what a command does nor its exit code."""
     stream = stream or sys.stdout
     try:
         print(text, end=end, file=stream, flush=True)
@@ -38,6 +39,6 @@ def show(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
 
 
 def discard(stream: TextIO) -> None:
-    """Also what is still in its buffer, which Python would try again at exit."""
+    """Redirect a stream to /dev/null. This also drops its buffered text, which Python would try to write at exit."""
     with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,4 +1,4 @@
-"""What the command lines of both packages share."""
+"""Argument parsing and exit handling for the command lines of both packages."""
 
 import argparse
 import io
@@ -14,7 +14,7 @@ from netprobe.support.version import VERSION
 
 
 class Parser(argparse.ArgumentParser):
-    """Raises InputError for wrong arguments, with a hint if one looks like a typo."""
+    """An argument parser that raises InputError for wrong arguments, with a hint if one looks like a typo."""
 
     def __init__(self, prog: str, description: str, **options: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
@@ -43,7 +43,7 @@ class CommandParser(Parser):
 
 
 def split_command(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our own arguments, and the command after `--`."""
+    """Split the arguments at `--` into our own and the user's command."""
     if "--" not in arguments:
         return list(arguments), []
     split = arguments.index("--")
@@ -53,7 +53,7 @@ def split_command(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def exit_with(main: Callable[[list[str]], int]) -> NoReturn:
-    """Bad input, Ctrl-C and a closed pipe end without a traceback."""
+    """Run `main` and exit with its code. Bad input, Ctrl-C and a closed pipe exit without a traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)

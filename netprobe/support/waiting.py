@@ -1,4 +1,4 @@
-"""Waiting with a deadline on things that asyncio cannot cancel."""
+"""Asyncio helpers to wait for threads, tasks and programs without getting stuck."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,10 @@ NETWORK_ERRORS = (OSError, EOFError, asyncio.TimeoutError)
 
 
 def in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
-    """Unlike asyncio.to_thread, a call that is stuck in DNS or on a dead mount cannot keep the process alive."""
+    """Run a function in a daemon thread, and return a future for its result.
+
+    Unlike with asyncio.to_thread, a call that is stuck in DNS or on a dead mount cannot keep the process alive.
+    """
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
 
@@ -36,20 +39,24 @@ def in_thread(function: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]
 
 
 async def first_of(*futures: "asyncio.Future[Any]", timeout_s: float | None = None) -> bool:
-    """Whether one finished in time. None is cancelled."""
+    """Wait for any of the futures, and return whether one finished in time. The others are not cancelled."""
     done, _ = await asyncio.wait(futures, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
     return bool(done)
 
 
 async def cancel(*tasks: "asyncio.Future[Any]") -> None:
-    # Before Python 3.12, wait_for swallows a cancellation that meets its result, so insist.
+    """Cancel the tasks, and wait until they have ended."""
+    # Before Python 3.12, wait_for loses a cancellation that arrives together with its result, so repeat it.
     while pending := [task for task in tasks if task.cancel()]:
         await asyncio.wait(pending, timeout=0.1)
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def run_program(command: Sequence[str], timeout_s: float) -> tuple[int | None, str]:
-    """The exit code and all output. The code is None if the program could not start or had to be killed."""
+    """Run a program, and return its exit code and all its output.
+
+    If it could not start or timed out, return None and the reason instead.
+    """
     try:
         process = await asyncio.create_subprocess_exec(
             *command,

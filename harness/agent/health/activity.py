@@ -1,4 +1,4 @@
-"""Whether the workers make progress. docs/recovery.md states the rules."""
+"""Detect hangs by watching whether the workers make progress. docs/recovery.md states the rules."""
 
 import contextlib
 import time
@@ -11,18 +11,18 @@ from harness.diagnosis.first_cause import Vitals
 from harness.protocol.events import Begin, Event, Fatal, Phase, StepDone
 
 MOVED_BYTES = 2**18
-"""File traffic or growth in memory, between two looks, that counts as work."""
+"""This much file I/O or memory growth between two checks counts as progress."""
 BUSY_CPU_S = 0.03
 SLOW_PHASES = ("save", "export")
 SLOW_PHASE_PATIENCE = 4
-"""One flush to a shared disk can take long without showing any traffic."""
+"""The hang timeout is multiplied by this in slow phases: a long flush to a shared disk shows no I/O."""
 SEARCH_EVERY_S = 10.0
-"""Finding a worker's descendants reads every process of the machine, so the list is kept this long at most."""
+"""How long a worker's list of descendants is reused at most. Building it reads every process of the machine."""
 
 
 @dataclass
 class Activity:
-    """What is known of one worker beyond its process."""
+    """One worker's progress: its phase, its step, and when it last showed signs of work."""
 
     child: Child
     reports_events: bool
@@ -40,6 +40,7 @@ class Activity:
     _searched_at: float = 0.0
 
     def note_output(self) -> None:
+        """Count printed output as progress, but only for a worker that has no events and no heartbeat file."""
         if not self.reports_events and self.heartbeat is None:
             self.progress_at = time.monotonic()
 
@@ -54,6 +55,7 @@ class Activity:
                 self.error = event
 
     def look(self, search_every_s: float) -> None:
+        """Sample the worker's CPU time, memory, I/O and heartbeat file, and update its progress."""
         if not self._processes or time.monotonic() - self._searched_at >= search_every_s:
             self._processes, self._searched_at = self.child.processes(), time.monotonic()
         footprint, cpu_s, stopped = 0, 0.0, False
@@ -78,13 +80,21 @@ class Activity:
 
 
 class NodeActivity:
+    """The progress of all workers on this node."""
+
     def __init__(self, workers: list[Activity], computing_counts: bool, timeout_s: float) -> None:
-        """On cards a rank that waits in a collective may spin, so there using the CPU proves nothing."""
+        """`computing_counts` says whether CPU use counts as work.
+
+        On cards it does not, because a rank that waits in a collective may spin on the CPU.
+        """
         self._workers, self._computing_counts, self._timeout_s = workers, computing_counts, timeout_s
         self._all_busy_at = time.monotonic()
 
     def look(self) -> tuple[float, float]:
-        """The `quiet_s` and `resting_s` of the node's vitals."""
+        """Sample all workers, and return `quiet_s` and `resting_s` for the node's `Vitals`.
+
+        `quiet_s` is the time since any worker made progress. `resting_s` is the time since all were using the CPU.
+        """
         running = [worker for worker in self._workers if worker.child.exit_code is None]
         for worker in running:
             worker.look(min(SEARCH_EVERY_S, self._timeout_s / 10))  # a new child's work is seen well before a hang
@@ -96,7 +106,10 @@ class NodeActivity:
         return quiet_s / patience, now - self._all_busy_at
 
     def stuck_worker(self) -> str | None:
-        """A hang that shows on this node alone, however lively the other ranks are."""
+        """Describe a worker that has been suspended, or has not touched its heartbeat file, for too long.
+
+        This counts as a hang even while other ranks make progress. Return None if there is no such worker.
+        """
         now, timeout_s = time.monotonic(), self._timeout_s
         for worker in (worker for worker in self._workers if worker.child.exit_code is None):
             if worker.stopped_at and now - worker.stopped_at > timeout_s:
@@ -107,5 +120,5 @@ class NodeActivity:
 
 
 def job_hangs(vitals: list[Vitals], timeout_s: float) -> bool:
-    """No rank anywhere shows progress, and they are not simply all computing."""
+    """Return whether the job hangs: no rank made progress within the timeout, and not all ranks are computing."""
     return all(each.quiet_s > timeout_s for each in vitals) and any(each.resting_s > timeout_s for each in vitals)

@@ -1,4 +1,4 @@
-"""The agent's side of the card test: its deadline, the `xpu-dead` failure, and running it before a user's command."""
+"""Supervise the card test: set its deadline, report `xpu-dead`, and run the test before a user's command."""
 
 import asyncio
 import time
@@ -16,19 +16,21 @@ from netprobe.support.redact import Redactor
 
 PHASE = "card test"
 TIMEOUT_S = 45.0
-"""The kernel takes milliseconds. The rest is for the runtime's start, which all of a node's workers make at once."""
+"""The test kernel takes milliseconds. The rest is time for all of a node's workers to start the runtime at once."""
 IMPORT_TIMEOUT_S = 180.0
 _LOOK_S = 0.05
 _PROGRAM = Path(__file__).parents[2] / "training/card_test.py"
 _STARTED = "card test: started"
-"""What that program prints once Paddle is imported."""
+"""The line that the test program prints once Paddle is imported."""
 
 
 def timeout_s(hang_timeout_s: float) -> float:
+    """Return the card test's time limit, which is never longer than the hang timeout."""
     return min(TIMEOUT_S, hang_timeout_s)
 
 
 def timed_out(card: Card, waited_s: float) -> Failure:
+    """Build the `xpu-dead` failure for a card that did not finish its test."""
     return _dead(card, f"did not finish its test in {waited_s:g} s")
 
 
@@ -57,8 +59,11 @@ async def run_in_processes(
     redactor: Redactor,
     not_tested: Callable[[str], None],
 ) -> Failure | None:
-    """Test each card in a process that sees no other, so that one dead card cannot hold up the rest."""
-    # Not `python FILE`: that would let the file's neighbours hide the modules that Paddle imports.
+    """Test each card in its own process, and return a failure if any card is dead.
+
+    Each process sees only its own card, so that one dead card cannot block the others.
+    """
+    # Not `python FILE`: other files in its folder would then shadow modules that Paddle imports.
     command = [python, "-c", f"import runpy; runpy.run_path({str(_PROGRAM)!r}, run_name='__main__')"]
     testers = [
         Child(position, command, env | visibility_exports(env, [card.index]) | {"FLAGS_selected_xpus": "0"})

@@ -1,4 +1,4 @@
-"""What this node's workers show of how an attempt ended: the input to `first_cause`."""
+"""Collect the state of this node's workers when an attempt ends. `first_cause` works from these states."""
 
 import socket
 import time
@@ -15,7 +15,7 @@ from netprobe.support.redact import Redactor
 
 
 class WorkerInspector:
-    """Make it before the workers start: only OOM kills from then on count."""
+    """Finds out whether and why a worker failed. Create it before the workers start: it ignores earlier OOM kills."""
 
     def __init__(self, memory: Memory, writer: Writer, redactor: Redactor, hang_timeout_s: float) -> None:
         self._memory, self._writer, self._redactor = memory, writer, redactor
@@ -23,12 +23,14 @@ class WorkerInspector:
         self._oom_kills = memory.oom_kills()
 
     def failure_of(self, worker: Activity) -> Failure | None:
+        """Return the worker's failure, if it has one. A failure during the card test may become `xpu-dead`."""
         failure, card = self._own_failure(worker), worker.child.card
         if not card or worker.phase != card_test.PHASE:
             return failure
         return card_test.blame_card(card, failure) if failure else self.hanging_card(worker)
 
     def hanging_card(self, worker: Activity) -> Failure | None:
+        """Return an `xpu-dead` failure if the worker's card test is past its time limit."""
         testing = worker.phase == card_test.PHASE and worker.child.exit_code is None and not worker.stopped_at
         if worker.child.card and testing and time.monotonic() - worker.phase_at > self._card_limit_s:
             return card_test.timed_out(worker.child.card, self._card_limit_s)
@@ -44,7 +46,7 @@ class WorkerInspector:
             retry = error.retry and code != "bad-input"
             return Failure(code, None, None, message, fix or "Correct it, and run the same command again.", retry=retry)
         lines = list(child.tail)
-        # A live worker counts only if it is dying: it dumps core, or a traceback is its last word.
+        # A live worker counts only if it is dying: it is dumping core, or its output ends with a traceback.
         if child.exit_code is None and not crash_signal(lines):
             raised = last_traceback(lines)
             if not raised or raised.end < len(lines):
@@ -65,8 +67,8 @@ class WorkerInspector:
         )
 
     async def states_with_stacks(self, workers: list[Activity]) -> list[RankState]:
-        """The whole stacks go into the run's folder."""
-        states = [self.state_of(worker) for worker in workers]  # first: asking wakes a stopped worker
+        """Return each worker's state with its main thread's stack, and save the full dumps in the run folder."""
+        states = [self.state_of(worker) for worker in workers]  # first, because a dump resumes a stopped worker
         dumps = await stacks.dump_stacks([worker.child for worker in workers])
         for rank, dump in dumps.items():
             self._writer.text(self._writer.folder.stack(self._writer.node_rank, rank), "\n".join(dump) + "\n")

@@ -1,4 +1,4 @@
-"""The container's memory use and its count of OOM kills, from cgroup v2 or v1."""
+"""Read the container's memory use and its count of OOM kills, from cgroup v2 or v1."""
 
 from pathlib import Path
 
@@ -21,12 +21,16 @@ class Memory:
         self._groups = [folder for folder in nested if (folder / "memory.stat").exists()]
 
     def oom_kills(self) -> int:
+        """Return the number of OOM kills in this cgroup, or on the whole host if the cgroup has no counter."""
         files = [group / name for group in self._groups for name in ("memory.events", "memory.oom_control")]
         counts = (_counters(file).get("oom_kill") for file in [*files, self._root / "proc/vmstat"])
         return next((count for count in counts if count is not None), 0)
 
     def use_and_limit(self) -> tuple[int, int]:
-        """In bytes. The page cache does not count: it fills any limit, and is given back."""
+        """Return the bytes used and the limit, for the cgroup or host that is closest to its limit.
+
+        The page cache is not counted: it grows up to any limit, and the kernel frees it when memory is needed.
+        """
         host = psutil.virtual_memory()
         pairs = [(host.total - host.available, host.total)]
         for group in self._groups:

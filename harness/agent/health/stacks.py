@@ -1,4 +1,4 @@
-"""Asking live workers where they are."""
+"""Get the Python stacks of running workers, to show where they hang."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from harness.agent.workers.children import Child
 from netprobe.observe.sysfs import read
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
-"""The one that worker_hook/sitecustomize.py listens for."""
+"""The signal on which worker_hook/sitecustomize.py prints the stacks."""
 TIMEOUT_S = 3.0
 _SETTLE_S = 0.15
 _FRAME = re.compile(r'\s+File "(.*)", line ([0-9]+) in (.*)')
@@ -25,7 +25,7 @@ _COMMUNICATION = re.compile(
 
 
 async def dump_stacks(children: list[Child]) -> dict[int, list[str]]:
-    """By rank, for the workers that have a Python process."""
+    """Make the workers print their stacks, and return the lines by rank. Workers without Python are left out."""
     before = {child.rank: child.lines_printed for child in children}
     asked = [child for child in children if _ask(child)]
     deadline, printed = time.monotonic() + TIMEOUT_S, None
@@ -38,7 +38,10 @@ async def dump_stacks(children: list[Child]) -> dict[int, list[str]]:
 
 
 def _ask(child: Child) -> bool:
-    """The outermost Python process only: the others are data loaders. Any other program would die of the signal."""
+    """Send the stack signal to the worker's outermost Python process, and return whether there was one.
+
+    Python processes below it are data loaders. A program that does not handle the signal would be killed by it.
+    """
     for process in child.processes():
         caught = re.search(r"SigCgt:\s*([0-9a-f]+)", read(Path(f"/proc/{process.pid}/status")))
         if caught and int(caught[1], 16) >> (STACK_SIGNAL - 1) & 1:
@@ -50,11 +53,12 @@ def _ask(child: Child) -> bool:
 
 
 def main_thread(dump: list[str]) -> list[str]:
-    """The frames of the thread that faulthandler prints last, each with its source line."""
+    """Return the main thread's frames from a dump, each with its source line. faulthandler prints that thread last."""
     start = max((index for index, line in enumerate(dump) if "(most recent call first)" in line), default=len(dump))
     frames = filter(None, map(_FRAME.fullmatch, dump[start:]))
     return [f"{at[1]}:{at[2]} in {at[3]}: {linecache.getline(at[1], int(at[2])).strip()}"[:400] for at in frames][:30]
 
 
 def is_waiting(stack: list[str]) -> bool:
+    """Return whether the innermost frame is a communication call, which means that the rank waits for others."""
     return bool(stack) and bool(_COMMUNICATION.search(stack[0]))

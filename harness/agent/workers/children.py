@@ -1,4 +1,4 @@
-"""The processes that an agent starts: their output, their events and their end."""
+"""Start an agent's child processes, read their output and events, and stop them."""
 
 import asyncio
 import contextlib
@@ -23,26 +23,28 @@ from netprobe.support.waiting import cancel, first_of
 
 TAIL_LINES = 400
 KILL_TIMEOUT_S = 20.0
-"""A process that outlives SIGKILL this long is stuck in a driver or a mount."""
+"""A process that is still alive this long after SIGKILL is stuck in a driver or a mount."""
 _CHUNK_BYTES = 2**16
 _PARTIAL_LINE_S = 0.2
 
 
 @dataclass
 class Child:
+    """One child process: how to start it, and its state once it runs."""
+
     rank: int
     command: list[str]
     env: dict[str, str]
     heartbeat_file: Path | None = None
     card: Card | None = None
-    """The card that it tests before its work."""
+    """The card that the process tests before it starts its work."""
     pid: int | None = None
     exit_code: int | None = None
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=TAIL_LINES))
     lines_printed: int = 0
 
     def processes(self) -> list[psutil.Process]:
-        """It and its descendants: a wrapper script's real work happens in those."""
+        """Return the process and its descendants. With a wrapper script, the descendants do the real work."""
         with contextlib.suppress(psutil.Error):
             if self.pid and self.exit_code is None:
                 process = psutil.Process(self.pid)
@@ -50,11 +52,14 @@ class Child:
         return []
 
     def lines_since(self, count: int) -> list[str]:
+        """Return the lines printed after the first `count` lines, as far as `tail` still holds them."""
         return list(self.tail)[max(len(self.tail) - (self.lines_printed - count), 0) :]
 
 
 @dataclass(frozen=True)
 class Listener:
+    """The callbacks for a child's output, events and exit."""
+
     output: Callable[[Child, str], Awaitable[None]]
     event: Callable[[Child, Event], None]
     exit: Callable[[Child], None]
@@ -62,13 +67,15 @@ class Listener:
 
 
 class Children:
+    """A group of child processes that are started and killed together, through one keeper process."""
+
     def __init__(self, children: list[Child], listener: Listener, redactor: Redactor) -> None:
         self._children, self._listener, self._redactor = children, listener, redactor
         self._pumps: list[list[asyncio.Task[None]]] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._keeper: asyncio.subprocess.Process | None = None
         self.bug: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
-        """An exception from the listener. A child then goes unheard, so the owner must call `kill`, which raises it."""
+        """Set if the listener raises. A child's output is then no longer read, so call `kill`, which re-raises it."""
 
     async def start(self) -> None:
         specs, ends = [], []
@@ -94,12 +101,13 @@ class Children:
         self._tasks.append(self._spawn(self._follow_keeper(self._keeper)))
 
     def terminate(self, whole_group: bool) -> None:
+        """Send SIGTERM to each child, or to its whole process group. SIGCONT follows, in case it is stopped."""
         for index in range(len(self._children)):
             self._send([index, signal.SIGTERM, whole_group])
             self._send([index, signal.SIGCONT, whole_group])
 
     async def kill(self) -> bool:
-        """Whether all of them, and all that they started, are dead."""
+        """Kill the children and all their descendants. Return whether they all died in time."""
         dead = True
         if self._keeper and self._keeper.stdin:
             self._keeper.stdin.close()
@@ -136,7 +144,7 @@ class Children:
                 running.discard(index)
                 self._tasks.append(self._spawn(self._report_exit(index, number)))
         await keeper.wait()
-        for index in running:  # the keeper was killed, and the kernel took its children with it
+        for index in running:  # the keeper was killed, and the kernel then killed its children
             if pid := self._children[index].pid:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
@@ -148,7 +156,11 @@ class Children:
         self._listener.exit(self._children[index])
 
     async def _pump(self, child: Child, descriptor: int, take: Callable[[Child, bytes], Awaitable[None]]) -> None:
-        """Whole lines, so that no secret is split; but a progress bar's open line is not held back for long."""
+        """Read a pipe until it closes, and pass the data to `take`.
+
+        Data is passed in whole lines, so that a secret is never split before it is masked. An unfinished line of
+        output, such as a progress bar, is passed on after a short wait.
+        """
         reader = asyncio.StreamReader()
         protocol = asyncio.StreamReaderProtocol(reader)
         transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, os.fdopen(descriptor, "rb"))

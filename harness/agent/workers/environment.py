@@ -1,4 +1,7 @@
-"""A worker's environment: what Paddle's launcher would set, PyTorch's names for it, and the preflight's choices."""
+"""Build a worker's environment variables.
+
+They are the variables that Paddle's launcher would set, their PyTorch equivalents, and the preflight's choices.
+"""
 
 import os
 from collections.abc import Mapping
@@ -17,7 +20,7 @@ XPU_DEFAULTS = {
     "CUDA_DEVICE_MAX_CONNECTIONS": "8",
     "FLAGS_use_stride_kernel": "0",
 }
-"""What the vendor's P800 scripts agree on. docs/variables.md has the sources."""
+"""The settings that the vendor's P800 scripts have in common. docs/variables.md lists the sources."""
 ERNIE_XPU_DEFAULTS = {
     "BKCL_USE_AR": "1",
     "BKCL_RING_OPT": "1",
@@ -26,9 +29,9 @@ ERNIE_XPU_DEFAULTS = {
     "FLAGS_use_stride_kernel": "1",  # as paddleformers' own command line sets it
 }
 _FIRST_ENDPOINT_PORT = 6070
-"""The endpoints only tell ranks apart: nothing listens on them."""
+"""Paddle uses the endpoints only to tell ranks apart. Nothing listens on these ports."""
 _STALE = (
-    "PADDLE_TRAINING_ROLE",  # anything but TRAINER is a bare AssertionError
+    "PADDLE_TRAINING_ROLE",  # Paddle fails with a bare AssertionError unless it is TRAINER
     "TRAINING_ROLE",
     "PADDLE_TRAINERS",
     "PADDLE_PORT",
@@ -41,18 +44,19 @@ _STALE = (
 
 @dataclass(frozen=True)
 class Group:
-    """Workers that meet at one store."""
+    """The workers that connect to the same Paddle store."""
 
     addresses: list[str]
-    """Of its nodes."""
+    """The address of each node in the group."""
     node_rank: int
     nproc_per_node: int
     store: str
-    """As rank 0 reaches it."""
+    """The store's `host:port` for rank 0. The other ranks use `store_for_others`, which may be the relay."""
     store_for_others: str
     spare_port: int
 
     def variables(self, local_rank: int) -> dict[str, str]:
+        """Build the variables that tell one worker its rank, the world size and the store's address."""
         nproc = self.nproc_per_node
         rank, world = self.node_rank * nproc + local_rank, len(self.addresses) * nproc
         endpoints = [f"{self.addresses[each // nproc]}:{_FIRST_ENDPOINT_PORT + each % 50000}" for each in range(world)]
@@ -77,7 +81,10 @@ class Group:
 def node_environment(
     inherited: Mapping[str, str], exports: Mapping[str, str | None], device: str, engine: str | None
 ) -> dict[str, str]:
-    """Defaults give way to inherited values, and those to the preflight's."""
+    """Build the variables that all workers of this node share.
+
+    Inherited values override our defaults, and the preflight's `exports` override both.
+    """
     defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
     if device == "xpu":
         defaults |= XPU_DEFAULTS | (ERNIE_XPU_DEFAULTS if engine == "paddleformers" else {})
@@ -88,16 +95,19 @@ def node_environment(
 
 
 def with_stack_hook(env: dict[str, str]) -> dict[str, str]:
+    """Put the hook that prints stacks at the front of PYTHONPATH."""
     hook = str(Path(__file__).with_name("worker_hook"))
     return env | {"PYTHONPATH": os.pathsep.join(filter(None, (hook, env.get("PYTHONPATH"))))}
 
 
 def visible_cards(env: Mapping[str, str]) -> list[str]:
+    """Return the cards that the visibility variables list. The result is empty if they give no list."""
     listed = next((env[name] for name in VISIBILITY_VARIABLES if name in env), "")
     return [] if listed in ("all", "-1") else [word.strip() for word in listed.split(",") if word.strip()]
 
 
 def cards_per_process(cards: int, nproc: int) -> int:
+    """Return how many cards each process gets. Raise InputError if they cannot be shared equally."""
     if cards > nproc and cards % nproc:
         counts = ", ".join(str(count) for count in range(1, cards + 1) if cards % count == 0)
         raise InputError(
@@ -108,7 +118,11 @@ def cards_per_process(cards: int, nproc: int) -> int:
 
 
 def card_variables(env: Mapping[str, str], local_rank: int, group_size: int) -> dict[str, str]:
-    """A process with one card sees them all, since hiding its peers loses P2P. A group sees only itself."""
+    """Build the variables that give one worker its `group_size` cards.
+
+    A worker with one card still sees all cards, because hiding the others turns off P2P transfers. A worker with
+    several cards sees only its own.
+    """
     if group_size == 1:
         return {"FLAGS_selected_xpus": str(local_rank)}
     cards = visible_cards(env)

@@ -1,9 +1,9 @@
-"""The parent of an agent's children. It kills all their descendants when the agent says so, or dies.
+"""Start an agent's child processes, and kill them with all their descendants when the agent asks for it or dies.
 
-The agent runs this file by its path, with the standard library alone. As a subreaper it inherits every orphan below
-it, so not even a daemon that changed its session gets away.
+The agent runs this file by its path, so it may import only the standard library. The keeper is a subreaper: it becomes
+the parent of every orphan below it, so it can kill even a daemon that has started a new session.
 
-Standard input: a line with the processes to start, then lines `[index, signal, whole_group]`; its end means kill all.
+Standard input: a line with the processes to start, then lines `[index, signal, whole_group]`. At EOF, all are killed.
 Standard output: lines `[index, "pid" | "exit", number]`.
 """
 
@@ -54,7 +54,7 @@ def _own_children() -> list[int]:
 
 
 def _reap(workers: dict[int, int]) -> bool:
-    """Whether any child is left."""
+    """Collect the children that have exited, and report the workers among them. Return whether any child is left."""
     try:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] in workers:

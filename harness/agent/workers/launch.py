@@ -1,4 +1,4 @@
-"""Describe the workers of an attempt: their store, its relay, and each one's environment."""
+"""Prepare the workers of an attempt: the store's address, the store relay, and each worker's environment."""
 
 import contextlib
 import os
@@ -31,6 +31,8 @@ _REDIALS_SHOWN = 3
 
 @dataclass(frozen=True)
 class Store:
+    """This node's access to Paddle's store during one attempt."""
+
     group: Group
     relay: Relay | None
     node_rank: int
@@ -45,6 +47,8 @@ class Store:
 
 
 class Launcher:
+    """Builds the commands and environments of this node's workers."""
+
     def __init__(
         self, recipe: Recipe, inherited: Mapping[str, str], scratch: Path, writer: Writer, console: Console
     ) -> None:
@@ -52,7 +56,7 @@ class Launcher:
         self.scratch = scratch
         """A local folder that lives as long as the agent."""
         self.env = with_changes(inherited, recipe.env)
-        """For a child that is not a worker."""
+        """The environment for child processes that are not workers."""
 
     @contextlib.asynccontextmanager
     async def open_store(
@@ -78,7 +82,7 @@ class Launcher:
     async def find_python(self, command: list[str]) -> tuple[str, list[str]]:
         """Find the command's Python, and the folders that it imports from.
 
-        A script may run in another virtualenv than the agent. A shell script is taken to run the PATH's Python.
+        A script may run in another virtualenv than the agent. For a shell script, assume the Python on PATH.
         """
         names = [command[0]] if re.fullmatch(r"python[0-9.]*", os.path.basename(command[0])) else ["python", "python3"]
         python = next(filter(None, (shutil.which(name, path=self.env.get("PATH")) for name in names)), sys.executable)
@@ -95,7 +99,10 @@ class Launcher:
     def make_workers(
         self, job: Job, exports: Exports, command: list[str], group: Group, restarts: int, *, share_cards: bool = False
     ) -> list[Child]:
-        """With `share_cards`, fewer workers than cards get several cards each."""
+        """Describe this node's workers, without starting them.
+
+        With `share_cards`, each worker gets several cards if there are more cards than workers.
+        """
         shape, folder = job.shape, self._writer.folder
         base = self.node_environment(exports, job)
         cards = environment.visible_cards(base)
@@ -114,7 +121,7 @@ class Launcher:
             # In the smoke test's first stage, each worker is a group of its own.
             env = with_changes(base | group.variables(local_rank % group.nproc_per_node) | own, self._recipe.env)
             if shape.device == "xpu" or cards:
-                # The recipe's list of cards is divided here, so only its choice among them may override this.
+                # This divides the recipe's card list, so only the recipe's FLAGS_selected_xpus may override it.
                 chosen = {name: value for name, value in self._recipe.env.items() if name == "FLAGS_selected_xpus"}
                 env = with_changes(env | environment.card_variables(env, local_rank, cards_each), chosen)
             workers.append(Child(rank, command, environment.with_stack_hook(env), heartbeat_file=heartbeat))
@@ -122,6 +129,8 @@ class Launcher:
 
 
 class _RedialLog:
+    """Logs each reconnection of the relay, and shows the first few on the console."""
+
     def __init__(self, writer: Writer, console: Console) -> None:
         self._writer, self._console, self._count = writer, console, 0
 

@@ -1,7 +1,8 @@
-"""The store relay: a loopback port for the workers, behind which a cut connection to Paddle's store is redialled.
+"""Relay the workers' connections to Paddle's store, and reconnect when one is cut.
 
-Paddle's client has no keepalive and no reconnect, so a sidecar or firewall that cuts an idle connection kills the job
-with `Broken pipe`. The relay repeats only what is safe to repeat, and never makes up a reply.
+The workers connect to the relay on a loopback port. Paddle's client has no keepalive and does not reconnect, so without
+the relay, a sidecar or firewall that cuts an idle connection kills the job with `Broken pipe`. The relay resends only
+requests that are safe to repeat, and never invents a reply.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ from enum import IntEnum
 from netprobe.support.waiting import NETWORK_ERRORS, cancel
 
 KNOWN_PADDLES = ((2, 6), (3, 0), (3, 1), (3, 2), (3, 3))
-"""Releases with these command numbers."""
+"""The Paddle releases whose store protocol uses the numbers in `Command`."""
 _PRESENT, _ABSENT = struct.pack("<I", 2), struct.pack("<I", 3)
 _MAX_FIELD_BYTES = 2**30
 _RESENDS = 5
@@ -33,13 +34,13 @@ class Command(IntEnum):
 
 @dataclass(frozen=True)
 class Patience:
-    """In seconds."""
+    """The relay's timeouts, in seconds."""
 
     first_contact: float = 900.0
-    """As long as rank 0 waits for the others."""
+    """For the first connection to the store. Rank 0 waits equally long for the other ranks."""
     redial: float = 30.0
     refused: float = 2.0
-    """A store that was up and now refuses is gone."""
+    """Short, because a store that was running and now refuses connections has exited."""
     answer: float = 10.0
 
 
@@ -57,6 +58,7 @@ def _blob(data: bytes) -> bytes:
 
 
 def request(command: Command, key: bytes, payload: bytes = b"") -> bytes:
+    """Encode one request in the store's protocol."""
     return struct.pack("<I", command) + _blob(key) + payload
 
 
@@ -68,7 +70,10 @@ async def _read_blob(reader: asyncio.StreamReader) -> bytes:
 
 
 class Relay:
-    """One for each attempt."""
+    """A loopback server that forwards workers' requests to the store. Each attempt has its own.
+
+    With `framed`, it parses the requests and can reconnect. Without, it only copies bytes.
+    """
 
     def __init__(
         self, store: tuple[str, int], framed: bool, on_redial: Callable[[str], None], patience: Patience | None = None
@@ -82,7 +87,10 @@ class Relay:
         self._server: asyncio.Server | None = None
 
     async def start(self) -> int:
-        """The port for the workers. It accepts at once: Paddle sleeps 3 s after a refusal."""
+        """Start listening, and return the port for the workers.
+
+        The relay accepts connections before the store is up, because Paddle sleeps for 3 s after a refused one.
+        """
         self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
         return self._server.sockets[0].getsockname()[1]
 
@@ -97,7 +105,7 @@ class Relay:
         task.add_done_callback(self._clients.discard)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        line = _Line(self)
+        line = _StoreConnection(self)
         try:
             await (line.carry_requests(reader, writer) if self._framed else line.carry_bytes(reader, writer))
         except _GiveUp as reason:
@@ -109,7 +117,7 @@ class Relay:
             writer.close()
 
 
-class _Line:
+class _StoreConnection:
     """One worker's connection to the store."""
 
     def __init__(self, relay: Relay) -> None:
@@ -154,7 +162,7 @@ class _Line:
             self._writer = None
 
     async def _ask(self, command: Command, key: bytes, payload: bytes = b"") -> bytes:
-        """GET, CHECK, SET and WAIT mean the same when they are sent again."""
+        """Send a GET, CHECK, SET or WAIT, and return the reply. These are safe to resend after a reconnection."""
         resends = 0
         while True:
             try:
@@ -170,7 +178,8 @@ class _Line:
                 self._relay.on_redial(f"the store connection was cut ({how}) and has been redialled")
 
     async def _add(self, key: bytes, amount: bytes) -> bytes:
-        await self._ask(Command.CHECK, self._relay.marker)  # an idle line is found dead here, where that is harmless
+        """Send an ADD, and return the reply. An ADD is never resent, because it could be counted twice."""
+        await self._ask(Command.CHECK, self._relay.marker)  # finds a dead connection while resending is still safe
         try:
             return await asyncio.wait_for(self._exchange(Command.ADD, key, amount), self._patience.redial)
         except NETWORK_ERRORS:

@@ -1,1 +1,1 @@
-"""Put on the workers' PYTHONPATH, so it holds nothing but the hook."""
+"""This folder is put on the workers' PYTHONPATH, so it must hold nothing but the hook."""

@@ -1,4 +1,4 @@
-"""Loaded by every Python worker through PYTHONPATH, so that an unchanged script shows its stack on a crash or hang."""
+"""Make an unchanged script print its Python stack on a crash or hang. Workers load this file through PYTHONPATH."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 def _keeping_our_handlers(function: Any) -> Any:
+    """Wrap a function that changes signal handlers, so that faulthandler is installed again after it."""
+
     def wrapped(*arguments: Any) -> None:
         faulthandler.disable()
         try:
@@ -25,7 +27,10 @@ def _keeping_our_handlers(function: Any) -> Any:
 
 
 class _AroundPaddleImport:
-    """Paddle installs its own crash handlers, which show no Python stack. Ours go on top, and then call Paddle's."""
+    """An import hook that installs our crash handlers again after Paddle is imported.
+
+    Paddle's own handlers show no Python stack. Ours run first, and then call Paddle's.
+    """
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == "paddle" else None
@@ -43,6 +48,7 @@ class _AroundPaddleImport:
 
 
 def _run_the_hidden_sitecustomize() -> None:
+    """Run the environment's own sitecustomize module, which this file shadows."""
     others = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec and spec.loader:
