@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from harness.data.store import Array
 # Sequences that still take examples. Sorting by length would pack a little tighter, but make each sequence one-sided.
 OPEN_SEQUENCES = 128
 _BLOCK = 1 << 16
+
+Packing = Literal["never", "mixed"]
 
 
 def choose(counts: list[int], weights: list[float], seed: int) -> Array:

@@ -19,10 +19,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.data.tokenise import MARK as MARK
 from netprobe.support.errors import InputError
 
 CACHE_VERSION = 1
-MARK = 1 << 31
 Array = NDArray[Any]
 
 

@@ -10,16 +10,14 @@ import numpy as np
 
 from harness.data.cache import build_once
 from harness.data.packing import choose, pack
-from harness.data.readers.labelled import label_name
-from harness.data.readers.records import list_names
+from harness.data.readers.text import open_text
 from harness.data.store import CACHE_VERSION, TokenFolder
-from harness.data.tokenise import tokenise_chat, tokenise_labelled
+from harness.data.writer import ExampleWriter
 from harness.models.config import ModelShape
 from harness.models.folder import tokenizer_digest
-from harness.models.tokenizers.chat import ChatTokenizer
-from harness.models.tokenizers.conversation import BadRecord
-from harness.models.tokenizers.wordpiece import WordPiece
+from harness.objectives import objective_of
 from harness.planning.memory import sequence_limit
+from harness.prepare.classes import choose_classes
 from harness.prepare.data_warnings import skipped_records
 from harness.prepare.prepared_data import DataSplit, PreparedData, Tokenised
 from harness.recipe.data import DataFile
@@ -30,7 +28,6 @@ from netprobe.support.version import VERSION
 
 # How long to wait for another node that tokenises the same file, before doing it too.
 PATIENCE_S = 3600
-_SHORTEST_ENCODER_INPUT = 5  # [CLS] a [SEP] b [SEP]
 
 
 class Preparation:
@@ -38,23 +35,21 @@ class Preparation:
         assert recipe.data
         self._data, self._train, self._model = recipe.data, recipe.train, model
         self._model_dir, self._cache = model_dir, cache
-        self._classifies = model.engine == "paddlenlp"
+        self.objective = objective_of(recipe, model.engine)
         self._limit = sequence_limit(recipe, model)
-        self._adds_eos = adds_eos and not self._classifies
+        self._adds_eos = adds_eos
 
     @cached_property
-    def tokenizer(self) -> ChatTokenizer | WordPiece:
+    def tokenizer(self) -> Any:
         """Loaded only when a file is not in the cache."""
-        if self._classifies:
-            return WordPiece(self._model_dir)
-        return ChatTokenizer(self._model_dir, self._data.chat_template)
+        return self.objective.load_tokenizer(self._model_dir, self._data)
 
     def run(self) -> PreparedData:
-        if self._classifies and self._limit < _SHORTEST_ENCODER_INPUT:
+        if self._limit < self.objective.least_length:
             raise InputError(f"data.max_length: {self._limit} leaves no room for text beside [CLS] and [SEP].")
         train_files = [self._tokenise(file) for file in self._data.train]
         eval_files = [self._tokenise(file) for file in self._data.eval or ()]
-        labels = self._labels(train_files, eval_files) if self._classifies else []
+        labels = choose_classes(self._data, self._model, train_files, eval_files) if self.objective.has_classes else []
         train = self._group(train_files, labels, self._train.seed, shuffle=self._data.shuffle)
         steps = math.ceil(train.summary["sequences"] / self._train.global_batch_size)
         return PreparedData(
@@ -74,7 +69,7 @@ class Preparation:
         reading = self._data.model_dump(include={"too_long", "encoding", "columns"})
         tokenizer = tokenizer_digest(self._model_dir)
         ending = ["eos"] if self._adds_eos else []
-        return [VERSION, CACHE_VERSION, self._model.engine, tokenizer, template, self._limit, reading, *ending]
+        return [VERSION, CACHE_VERSION, self.objective.name, tokenizer, template, self._limit, reading, *ending]
 
     def _tokenise(self, file: DataFile) -> Tokenised:
         content = file_digest(file.path)
@@ -91,41 +86,15 @@ class Preparation:
         return Tokenised(file, folder, summary)
 
     def _write_tokens(self, path: str, content: str, folder: Path) -> dict[str, Any]:
-        if isinstance(self.tokenizer, WordPiece):
-            summary = tokenise_labelled(path, self._data, self._limit, self.tokenizer, folder)
-        else:
-            summary = tokenise_chat(path, self._data, self._limit, self.tokenizer, folder, adds_eos=self._adds_eos)
-            try:
-                summary["stop_ids"] = self.tokenizer.stop_ids
-            except BadRecord:  # The template insists on more than a user's turn and a reply.
-                summary["stop_ids"] = []
+        writer = ExampleWriter(folder, path, self._data, self._limit, adds_eos=self._adds_eos)
+        with open_text(path, self._data.encoding) as file:
+            summary = self.objective.tokenise(file, self.tokenizer, writer) | writer.summary
         if file_digest(path) != content:
             raise InputError(f"{path}: the file changed while it was read. Run the job again once it is complete.")
         return summary | {"version": CACHE_VERSION}
 
-    def _labels(self, train: list[Tokenised], evaluation: list[Tokenised]) -> list[str]:
-        seen = {label for file in train for label in file.summary["labels"]}
-        if self._data.labels:
-            labels, source = [_label(label) for label in self._data.labels], "data.labels"
-        elif seen <= set(self._model.labels):
-            labels, source = self._model.labels, "the model's labels"
-        else:
-            numbered = all(label.removeprefix("-").isdecimal() and len(label) < 20 for label in seen)
-            labels, source = sorted(seen, key=int if numbered else str), "the training data's labels"
-        if len(seen) < 2:
-            raise InputError(f"{train[0].file.path}: every record has the label {list_names(seen)}; two are needed.")
-        known = set(labels)
-        for file in train + evaluation:
-            for label, found in file.summary["labels"].items():
-                if label not in known:
-                    raise InputError(
-                        f"{file.file.path}:{found['line']}: the label {label[:40]!r} is not among {source} "
-                        f"({list_names(labels)}). Correct it, or list all classes in data.labels."
-                    )
-        return labels
-
     def _group(self, files: list[Tokenised], labels: list[str], seed: int, *, shuffle: bool) -> DataSplit:
-        packing = self._data.packing and not self._classifies
+        packing = self._data.packing and self.objective.packing != "never"
         names, weights = [file.folder.name for file in files], [file.file.weight for file in files]
         index_of = {label: index for index, label in enumerate(labels)}
 
@@ -156,10 +125,3 @@ class Preparation:
 
         folder = self._cache / f"set-{digest([names, weights, labels, seed, shuffle, packing])}"
         return DataSplit(files, folder, build_once(folder, write, PATIENCE_S))
-
-
-def _label(name: str) -> str:
-    try:
-        return label_name(name)
-    except BadRecord:
-        raise InputError(f"data.labels: {name!r} cannot name a class: it stands for a missing value.") from None

@@ -5,11 +5,10 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness.data.readers.conversations import read_conversations
-from harness.data.readers.labelled import read_labelled
 from harness.data.readers.text import open_text
 from harness.models import hub
 from harness.models.config import ModelShape
+from harness.objectives import objective_of
 from harness.planning import layout, memory
 from harness.planning.checks import find_shape
 from harness.prepare.data_warnings import counted
@@ -82,6 +81,6 @@ def _record_rows(job: Job, model: ModelShape | None) -> Rows:
     for name, files in (("train", data.train), ("eval", data.eval or [])):
         for file in files:
             with open_text(file.path, data.encoding) as text:
-                records = read_labelled(text, data.columns) if engine == "paddlenlp" else read_conversations(text)
+                records = objective_of(job.recipe, engine).read(text, data)
                 rows.append((name, f"{file.path}: {counted(sum(1 for _ in records), 'record')}"))
     return rows

@@ -1,13 +1,12 @@
 """The plan's rows about tokenised data: lengths, steps, and one example as the model will see it."""
 
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
-from harness.data.store import MARK, TokenFolder
+from harness.data.store import TokenFolder
 from harness.models.config import ModelShape
-from harness.models.tokenizers.chat import ChatTokenizer
+from harness.objectives.showing import visible
 from harness.prepare.data_sets import Preparation
 from harness.prepare.data_warnings import class_counts, counted, data_warnings
 from harness.prepare.prepared_data import PreparedData, Tokenised
@@ -15,8 +14,6 @@ from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import expects_eos
 
-_SHOWN_CHARACTERS = 400
-_SHOWN_PARTS = 8
 _SHOWN_CLASSES = 20
 
 
@@ -27,7 +24,7 @@ def data_rows(recipe: Recipe, model: ModelShape, model_dir: Path, cache: Path) -
     rows += [("eval", _describe_file(file, data)) for file in (data.eval.files if data.eval else ())]
     if data.labels:
         counts = class_counts(data)
-        shown = ", ".join(f"{_visible(label)} ({counts[label]:,})" for label in data.labels[:_SHOWN_CLASSES])
+        shown = ", ".join(f"{visible(label)} ({counts[label]:,})" for label in data.labels[:_SHOWN_CLASSES])
         rows.append(("classes", f"{len(data.labels)}: {shown}{', ...' * (len(data.labels) > _SHOWN_CLASSES)}"))
     train = data.train.summary
     filled = train["tokens"] / (train["sequences"] * data.limit)
@@ -36,7 +33,8 @@ def data_rows(recipe: Recipe, model: ModelShape, model_dir: Path, cache: Path) -
         f"{counted(train['examples'], 'record')} in {counted(train['sequences'], 'sequence')}, "
         f"which fill {filled:.0%} of {data.limit:,} tokens"
     )
-    rows += [("steps", steps), ("example", _example(preparation, data))]
+    example = preparation.objective.show_example(preparation.tokenizer, TokenFolder(data.train.files[0].folder))
+    rows += [("steps", steps), ("example", example)]
     return rows + [("warning", warning) for warning in data_warnings(recipe, data)]
 
 
@@ -50,25 +48,3 @@ def _describe_file(file: Tokenised, data: PreparedData) -> str:
         f"{file.file.path}: {counted(file.summary['records'], 'record')}{weight}\n"
         f"{counted(len(store.tokens), 'token')}{trained}; length min {least}, median {median}, p95 {p95}, max {most}"
     )
-
-
-def _example(preparation: Preparation, data: PreparedData) -> str:
-    file, tokenizer = data.train.files[0], preparation.tokenizer
-    store = TokenFolder(file.folder)
-    tokens = store.example(0).tolist()
-    if not isinstance(tokenizer, ChatTokenizer):
-        label = list(file.summary["labels"])[store.targets[0]]
-        return f"{_visible(tokenizer.decode([token % MARK for token in tokens]))}\nlabel: {_visible(label)}"
-    parts = []
-    for trained, run in groupby(tokens, lambda token: token >= MARK):
-        text = _visible(tokenizer.decode([token % MARK for token in run], specials=True))
-        parts.append(f"[[{text}]]" if trained else text)
-    more = " ..." * (len(parts) > _SHOWN_PARTS)
-    return f"the first record, with its trained tokens in [[ ]]:\n{''.join(parts[:_SHOWN_PARTS])}{more}"
-
-
-def _visible(text: str) -> str:
-    """Control characters are spelled out, so that a record cannot drive the terminal."""
-    if len(text) > _SHOWN_CHARACTERS:
-        text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -17,8 +17,8 @@ from harness.training.state import TrainingState, Weight, decay_by_name
 
 
 class Step(NamedTuple):
-    loss_share: float
-    """This rank's part of the global mean."""
+    shares: dict[str, float]
+    """This rank's part of the global mean of `loss`, and of the objective's other figures."""
     learning_rate: float
     tokens: int
 
@@ -43,7 +43,7 @@ class Loop(ABC):
 
     @abstractmethod
     def _evaluate(self) -> dict[str, float] | None:
-        """None if a request to stop cut it short."""
+        """Return the evaluation's figures, or None if a request to stop ended it early."""
 
     @abstractmethod
     def _export(self, checkpoint: Path) -> None:
@@ -85,7 +85,7 @@ class Loop(ABC):
 
     def _after_step(self) -> None:
         session, step, grad_norm = self._session, self._last_step(), self._take_grad_norm()
-        loss = session.end_step(step.loss_share, step.learning_rate, grad_norm, step.tokens)
+        loss = session.end_step(step.shares["loss"], step.learning_rate, grad_norm, step.tokens)
         self._log(loss=loss, learning_rate=step.learning_rate, grad_norm=grad_norm or 0.0)
         if session.save_is_due:
             self._saver.save(session.step, self._write_checkpoint)
@@ -103,7 +103,8 @@ class Loop(ABC):
         session = self._session
         if session.evaluation_is_due and not session.stopping:
             emit(Phase("evaluate"))
-            if figures := self._evaluate():
+            if result := self._evaluate():
+                figures = {f"eval_{name}": value for name, value in result.items()}
                 session.report_evaluation(**figures)
                 self._log(**figures)
             session.resume_training()

@@ -16,7 +16,7 @@ from tests.rigs.commands import wait_until
 
 def sigterm_in_step_2():
     """The last rank has its own agent terminated, as a scheduler would, and goes on once the agent has passed it on."""
-    after_step = finetuning.Finetuning._after_step
+    after_step = finetuning.DecoderTraining._after_step
 
     def signalled(self):
         ranks = self._session.ranks
@@ -26,7 +26,7 @@ def sigterm_in_step_2():
             wait_until(stopping.requested, "the agent's SIGTERM")
         after_step(self)
 
-    finetuning.Finetuning._after_step = signalled
+    finetuning.DecoderTraining._after_step = signalled
 
 
 def bfloat16_card():
@@ -133,4 +133,4 @@ def stage_3_slices_not_averaged():
 
 
 def segfaults_before_the_evaluation():
-    finetuning.Finetuning._evaluate = lambda self: signal.raise_signal(signal.SIGSEGV)
+    finetuning.DecoderTraining._evaluate = lambda self: signal.raise_signal(signal.SIGSEGV)

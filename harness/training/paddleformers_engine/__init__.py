@@ -1,8 +1,8 @@
 """ERNIE 4.5, dense and MoE, on paddleformers' Trainer."""
 
 from harness.protocol.job import Job
-from harness.training.paddleformers_engine.finetuning import ChatFinetuning
+from harness.training.paddleformers_engine.finetuning import DecoderTraining
 
 
 def train(job: Job) -> None:
-    ChatFinetuning(job).run()
+    DecoderTraining(job).run()

@@ -14,6 +14,7 @@ from paddleformers.trainer import set_seed
 from harness.checkpoints.folder import checkpoint_dir
 from harness.data.batches import EvaluationBatches, TrainingBatches
 from harness.models.base_weights import SourceModel
+from harness.objectives import objective_of
 from harness.planning.engines import paddleformers_settings
 from harness.protocol.events import Caution, emit
 from harness.protocol.job import Job, dtype_of
@@ -23,7 +24,7 @@ from harness.training.loop import Loop, Step
 from harness.training.paddleformers_engine import model as models
 from harness.training.paddleformers_engine.feeding import Feeder
 from harness.training.paddleformers_engine.final_model import write_final_model
-from harness.training.paddleformers_engine.loss import ReplyLoss
+from harness.training.paddleformers_engine.loss import ObjectiveLoss
 from harness.training.paddleformers_engine.samples import show_samples
 from harness.training.paddleformers_engine.trainer import HarnessTrainer, MicroBatch, make_arguments
 from harness.training.saving import CheckpointSaver
@@ -31,11 +32,11 @@ from harness.training.session import StepTracker
 from harness.training.state import TrainingState, Weight
 
 
-class ChatFinetuning(Loop):
+class DecoderTraining(Loop):
     def __init__(self, job: Job) -> None:
         recipe = job.recipe
         assert recipe.model
-        self._job = job
+        self._job, self._objective = job, objective_of(recipe, job.prepared["engine"])
         paddle.set_device(job.shape.device)
         cpu_shims.install_experts()
         # Without hybrid parallelism, the MoE layer reads this global variable, which the library never defines.
@@ -70,14 +71,15 @@ class ChatFinetuning(Loop):
             recipe.train.max_grad_norm, ranks, recipe.parallel.sharding_stage, models.on_two_stages(model)
         )
         self._batches, self._evaluation = TrainingBatches(job), EvaluationBatches(job)
-        self._feeder, self._loss = Feeder(job, ranks, model.config), ReplyLoss(model.config)
+        self._feeder = Feeder(job, ranks, model.config)
+        self._loss = ObjectiveLoss(model.config, self._objective, recipe.train)
         self._has_dropout = bool(recipe.model.lora and recipe.model.lora.dropout) or any(
             value for key, value in model_settings.items() if "dropout" in key
         )
         self._trainer = HarnessTrainer(
             model, arguments, self._loss, self._micro_batches(), self._before_steps, self._after_step
         )
-        self._tokens = self._reply_tokens = 0
+        self._tokens = self._count = 0
         self._learning_rate = 0.0
 
     def _export_details(self, source: SourceModel, trained: list[Weight]) -> dict[str, Any]:
@@ -114,33 +116,37 @@ class ChatFinetuning(Loop):
         while True:
             sequences = self._batches.sequences(session.step + 1)
             self._tokens = sum(sequence.length for sequence in sequences)
-            self._reply_tokens = max(1, sum(sequence.reply_tokens for sequence in sequences))
+            self._count = max(1, sum(map(self._objective.count, sequences)))
             # The Trainer's own count knows of no resume, and leaves out the steps that float16's loss scaler skips.
             trainer.lr_scheduler.step(session.step)
             self._learning_rate = trainer.lr_scheduler.get_lr()
-            # The Trainer and fleet average over micro-batches and replicas. This makes that a mean over tokens.
-            self._loss.scale = len(sequences) / self._job.recipe.train.micro_batch_size / self._reply_tokens
+            # The Trainer and fleet average over micro-batches and replicas. This makes that the objective's mean.
+            self._loss.scale = len(sequences) / self._job.recipe.train.micro_batch_size / self._count
             if self._has_dropout:
                 # Seeded by the step, dropout is the same after a resume without any saved generator state.
                 get_rng_state_tracker().reset()
                 set_seed(zlib.crc32(f"{self._job.recipe.train.seed} {session.step}".encode()) >> 2)
             yield from self._feeder.share(sequences)
 
+    def _take_sums(self) -> dict[str, float]:
+        """Return this rank's part of the objective's sums. The ranks of a tensor-parallel group all have the same."""
+        return {name: total / self._session.ranks.degrees.tp for name, total in self._loss.take_sums().items()}
+
     def _last_step(self) -> Step:
-        share = self._loss.take_sum() / self._session.ranks.degrees.tp / self._reply_tokens
-        return Step(share, self._learning_rate, self._tokens)
+        shares = {name: total / self._count for name, total in self._take_sums().items()}
+        return Step(shares, self._learning_rate, self._tokens)
 
     def _evaluate(self) -> dict[str, float] | None:
-        session = self._session
-        total, reply_tokens = 0.0, 0
+        sums, count = dict.fromkeys(self._objective.sums, 0.0), 0
         for index in range(len(self._evaluation)):
             sequences = self._evaluation.sequences(index)
             self._trainer.forward_only(self._feeder.share(sequences))
-            total += session.add_up([self._loss.take_sum() / session.ranks.degrees.tp])[0]
-            reply_tokens += sum(sequence.reply_tokens for sequence in sequences)
-            if session.stopping:
+            for name, total in zip(sums, self._session.add_up(list(self._take_sums().values())), strict=True):
+                sums[name] += total
+            count += sum(map(self._objective.count, sequences))
+            if self._session.stopping:
                 return None
-        return {"eval_loss": total / max(1, reply_tokens)}
+        return self._objective.figures(sums, max(1, count))
 
     def _export(self, checkpoint: Path) -> None:
         write_final_model(self._job, self._session.ranks, checkpoint)

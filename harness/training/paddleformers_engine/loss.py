@@ -1,4 +1,4 @@
-"""What the last layer's logits become: the loss over reply tokens, or the next token of a sample."""
+"""What the last layer's logits become: the objective's loss, or the next token of a sample."""
 
 from typing import Any
 
@@ -6,35 +6,49 @@ import paddle
 from paddleformers.nn.criterion.interface import CriterionLayer
 
 from harness.data.batches import NO_LOSS
+from harness.objectives import Objective
+from harness.recipe.training import Train
 
 
 def _logits(outputs: Any) -> Any:
     return getattr(outputs, "logits", outputs)
 
 
-class ReplyLoss(paddle.nn.Layer):
+class TokenPredictions:
+    """The model's output for one micro-batch, as an objective sees it."""
+
+    def __init__(self, criterion: Any, outputs: Any, labels: Any) -> None:
+        self._criterion, self._outputs, self._labels = criterion, _logits(outputs), labels
+
+    def cross_entropy(self) -> Any:
+        count = (self._labels != NO_LOSS).sum()
+        # A micro-batch of filling has no mean, but must take part in the backward pass. It gets labels of no weight.
+        labels = paddle.where(count > 0, self._labels, paddle.zeros_like(self._labels))
+        mean, _ = self._criterion(self._outputs, labels)
+        with paddle.amp.auto_cast(enable=False):
+            return mean.astype("float32") * count.astype("float32")
+
+
+class ObjectiveLoss(paddle.nn.Layer):
     """A micro-batch's summed loss times `scale`. The library's mean would let a short reply count as much as a long."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, objective: Objective, train: Train) -> None:
         super().__init__()
-        self._mean = CriterionLayer(config)
-        self._sums: list[Any] = []
+        self._criterion, self._objective, self._train = CriterionLayer(config), objective, train
+        self._sums: dict[str, list[Any]] = {name: [] for name in objective.sums}
         self.scale = 1.0
 
     def forward(self, outputs: Any, labels: Any) -> Any:
-        count = (labels != NO_LOSS).sum()
-        # A micro-batch of filling has no mean, yet must take part in the backward pass: lend it labels of no weight.
-        labels = paddle.where(count > 0, labels, paddle.zeros_like(labels))
-        mean, _ = self._mean(_logits(outputs), labels)
+        sums = self._objective.measure(TokenPredictions(self._criterion, outputs, labels), self._train)
+        for name, total in sums.items():
+            self._sums[name].append(total.detach())
         with paddle.amp.auto_cast(enable=False):
-            total = mean.astype("float32") * count.astype("float32")
-            self._sums.append(total.detach())
-            return total * self.scale
+            return sums["loss"] * self.scale
 
-    def take_sum(self) -> float:
-        """Over the micro-batches since the last call. Zero on all pipeline stages but the last."""
-        sums, self._sums = self._sums, []
-        return paddle.add_n(sums).item() if sums else 0.0
+    def take_sums(self) -> dict[str, float]:
+        """Add up the micro-batches since the last call. The result is zero on all pipeline stages but the last."""
+        sums, self._sums = self._sums, {name: [] for name in self._sums}
+        return {name: paddle.add_n(parts).item() if parts else 0.0 for name, parts in sums.items()}
 
 
 class BestToken(paddle.nn.Layer):

@@ -1,10 +1,12 @@
 """Greedy replies to `train.sample_prompts`, through the training's own forward pass, which suits every layout."""
 
+from pathlib import Path
+
 import numpy as np
 
 from harness.data.batches import Sequence
 from harness.data.store import MARK
-from harness.models.tokenizers.chat import ChatTokenizer
+from harness.objectives import objective_of
 from harness.protocol.events import Note, emit
 from harness.training.paddleformers_engine.feeding import Feeder
 from harness.training.paddleformers_engine.loss import BestToken
@@ -17,7 +19,8 @@ def show_samples(when: str, session: StepTracker, trainer: HarnessTrainer, feede
     assert data
     if not train.sample_prompts:
         return
-    tokenizer = ChatTokenizer(session.job.prepared["model_dir"], data.chat_template)
+    prepared = session.job.prepared
+    tokenizer = objective_of(session.job.recipe, prepared["engine"]).load_tokenizer(Path(prepared["model_dir"]), data)
     prompts = [list(tokenizer.prompt_ids(text)) for text in train.sample_prompts]
     replies: list[list[int]] = [[] for _ in prompts]
     unfinished, stop_ids = list(range(len(prompts))), tokenizer.stop_ids

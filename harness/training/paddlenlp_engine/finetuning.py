@@ -15,12 +15,12 @@ from harness.checkpoints.export.classifier import write_model
 from harness.checkpoints.folder import checkpoint_dir
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches, collate_classification
 from harness.models.tensor_files import Array
+from harness.objectives import objective_of
 from harness.planning.engines import paddlenlp_settings
 from harness.protocol.job import Job
 from harness.training.clipping import GlobalNormClip
 from harness.training.failure import writing
 from harness.training.loop import Loop, Step
-from harness.training.paddlenlp_engine import scores
 from harness.training.paddlenlp_engine.model import Pretrained
 from harness.training.paddlenlp_engine.trainer import ClassifierTrainer, MicroBatch, make_arguments
 from harness.training.saving import CheckpointSaver
@@ -32,7 +32,7 @@ from netprobe.support.files import staged
 class ClassifierFinetuning(Loop):
     def __init__(self, job: Job) -> None:
         recipe, total_steps = job.recipe, job.prepared["total_steps"]
-        self._job = job
+        self._job, self._objective = job, objective_of(recipe, job.prepared["engine"])
         paddle.set_device(job.shape.device)
         arguments = make_arguments(paddlenlp_settings.trainer_arguments(recipe, job.shape, total_steps))
         self._session = StepTracker(job)
@@ -52,7 +52,13 @@ class ClassifierFinetuning(Loop):
         self._batches, self._evaluation = TrainingBatches(job), EvaluationBatches(job)
         self._rate = partial(paddlenlp_settings.learning_rate, recipe.train, total_steps)
         self._trainer = ClassifierTrainer(
-            model, arguments, self._rate, self._micro_batches(), self._before_steps, self._after_step
+            model,
+            arguments,
+            lambda predictions: self._objective.measure(predictions, recipe.train)["loss"],
+            self._rate,
+            self._micro_batches(),
+            self._before_steps,
+            self._after_step,
         )
         self._tokens = self._records = 0
 
@@ -67,7 +73,7 @@ class ClassifierFinetuning(Loop):
         while True:
             sequences = self._batches.sequences(session.step + 1)
             self._tokens = sum(sequence.length for sequence in sequences)
-            self._records = sum(bool(sequence.examples) for sequence in sequences)
+            self._records = sum(map(self._objective.count, sequences))
             # The Trainer and fleet average over micro-batches and replicas. This makes that a mean over records.
             self._trainer.loss_scale = len(sequences) / train.micro_batch_size / self._records
             self._trainer.lr_scheduler.step(session.step)
@@ -76,7 +82,8 @@ class ClassifierFinetuning(Loop):
             yield from self._share(sequences)
 
     def _last_step(self) -> Step:
-        return Step(self._trainer.take_loss_sum() / self._records, self._rate(self._session.step), self._tokens)
+        shares = {"loss": self._trainer.take_loss_sum() / self._records}
+        return Step(shares, self._rate(self._session.step), self._tokens)
 
     def _write_checkpoint(self, folder: Path) -> list[Path]:
         ranks, names = self._session.ranks, [weight.name for weight in self._trained]
@@ -89,12 +96,12 @@ class ClassifierFinetuning(Loop):
         for index in range(len(self._evaluation)):
             own = np.zeros_like(counts)
             for inputs in self._share(self._evaluation.sequences(index)):
-                own += scores.count(inputs["labels"].numpy(), self._trainer.predict_classes(inputs), classes)
+                own += self._trainer.predict_classes(inputs).class_counts()
             loss, *summed = session.add_up([self._trainer.take_loss_sum(), *own.ravel().tolist()])
             total, counts = total + loss, counts + np.reshape(summed, counts.shape)
             if session.stopping:
                 return None
-        return {"eval_loss": total / float(counts[0].sum()), **scores.scores(counts)}
+        return self._objective.figures({"loss": total, "classes": counts}, int(counts[0].sum()))
 
     def _whole(self, weight: Weight) -> Array:
         if not hasattr(weight.parameter, "fw_storage"):

@@ -6,9 +6,9 @@ from typing import Any
 import paddle
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
-from harness.data.batches import NO_LOSS
 from harness.planning.engines.arguments import refuse_unknown
 from harness.protocol.events import Alive, emit
+from harness.training.paddlenlp_engine.predictions import ClassPredictions
 
 MicroBatch = dict[str, Any]
 
@@ -50,13 +50,14 @@ class ClassifierTrainer(Trainer):
         self,
         model: Any,
         arguments: Any,
+        summed_loss: Callable[[ClassPredictions], Any],
         rate: Callable[[int], float],
         micro_batches: Iterable[MicroBatch],
         before_steps: Callable[[], None],
         after_step: Callable[[], None],
     ) -> None:
         self._micro_batches, self._losses = micro_batches, [paddle.zeros([])]
-        self.loss_scale = 1.0
+        self._summed_loss, self.loss_scale = summed_loss, 1.0
         hooks = _ClassifierHooks(before_steps, after_step)
         super().__init__(model=model, args=arguments, callbacks=[hooks], optimizers=(None, _Schedule(rate)))
 
@@ -64,24 +65,24 @@ class ClassifierTrainer(Trainer):
         return self._micro_batches
 
     def compute_loss(self, model: Any, inputs: MicroBatch, return_outputs: bool = False) -> Any:
-        """A sum, where the model's own is a mean: an epoch's last batch has rows without a record."""
         logits = model(**{name: tensor for name, tensor in inputs.items() if name != "labels"}).astype("float32")
-        losses = paddle.nn.functional.cross_entropy(logits, inputs["labels"], ignore_index=NO_LOSS, reduction="none")
-        self._losses.append(losses.detach().sum())
+        predictions = ClassPredictions(logits, inputs["labels"])
+        total = self._summed_loss(predictions)
+        self._losses.append(total.detach())
         emit(Alive())
-        loss = losses.sum() * self.loss_scale
-        return (loss, logits) if return_outputs else loss
+        loss = total * self.loss_scale
+        return (loss, predictions) if return_outputs else loss
 
     def take_loss_sum(self) -> float:
         total = paddle.add_n(self._losses).item()
         del self._losses[1:]
         return total
 
-    def predict_classes(self, inputs: MicroBatch) -> Any:
-        """The next training step turns dropout on again."""
+    def predict_classes(self, inputs: MicroBatch) -> ClassPredictions:
+        """Run the model without dropout. The next training step turns dropout on again."""
         self.model_wrapped.eval()
         with paddle.no_grad(), self.autocast_smart_context_manager():
-            return self.compute_loss(self.model_wrapped, inputs, return_outputs=True)[1].argmax(-1).numpy()
+            return self.compute_loss(self.model_wrapped, inputs, return_outputs=True)[1]
 
     def _check_loss_valid(self, loss: Any) -> None:
         """The session checks the global loss, so that all ranks fail alike."""

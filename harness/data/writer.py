@@ -1,0 +1,74 @@
+"""Write the examples of one data file into a token folder (see `harness.data.store`)."""
+
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.data.tokenise import MARK, Parts
+from harness.recipe.data import Data
+from netprobe.support.errors import InputError
+
+SHOWN_LINES = 5
+
+
+class ExampleWriter:
+    """Appends examples, and counts the records that were cut or skipped."""
+
+    def __init__(self, folder: Path, path: str, data: Data, limit: int, *, adds_eos: bool) -> None:
+        self.data = data
+        self.limit = limit
+        """The most tokens that an example may have."""
+        self.adds_eos = adds_eos
+        """Whether a conversation gets the EOS that its template lacks."""
+        self.summary: dict[str, Any] = {"records": 0, "longest_record": 0, "largest_id": 0, "notes": {}}
+        self._folder, self._path = folder, path
+        self._examples: list[Parts] = []
+        self._targets: list[int] = []
+        self._tokens = 0
+
+    def add(self, parts: Parts, target: int) -> None:
+        """Add an example. The tokens of every second part get the mark."""
+        self._examples.append(parts)
+        self._targets.append(target)
+
+    def note(self, what: str, line: int) -> None:
+        """Count a record that was cut or skipped. `harness.prepare.data_warnings` has the words for `what`."""
+        note = self.summary["notes"].setdefault(what, {"count": 0, "lines": []})
+        note["count"] += 1
+        if len(note["lines"]) < SHOWN_LINES:
+            note["lines"].append(line)
+
+    def admit(self, line: int, length: int) -> bool:
+        """Apply `data.too_long`, and return whether the example is kept. The caller cuts one that is too long."""
+        if length > self.summary["longest_record"]:
+            self.summary["longest_record"] = length
+        if length <= self.limit or self.data.too_long == "truncate":
+            return True
+        if self.data.too_long == "error":
+            raise InputError(
+                f"{self._path}:{line}: the record has at least {length} tokens, and a sequence holds {self.limit}. "
+                "Shorten it, raise data.max_length, or set data.too_long to truncate or skip."
+            )
+        self.note("too-long", line)
+        return False
+
+    def flush(self) -> None:
+        """Append the examples that were added since the last call to the files."""
+        parts = list(chain.from_iterable(self._examples))
+        sizes = np.fromiter(map(len, parts), np.int64, len(parts))
+        tokens = np.fromiter(chain.from_iterable(parts), "<u4", int(sizes.sum()))
+        self.summary["largest_id"] = max(self.summary["largest_id"], int(tokens.max(initial=0)))
+        tokens |= np.repeat(np.resize(np.array([0, MARK], np.uint32), len(parts)), sizes)
+        last_parts = np.cumsum([len(example) for example in self._examples], dtype=np.int64) - 1
+        arrays = {
+            "tokens": tokens,
+            "ends": (self._tokens + np.cumsum(sizes)[last_parts]).astype("<i8"),
+            "targets": np.array(self._targets, "<i4"),
+        }
+        for name, array in arrays.items():
+            with (self._folder / name).open("ab") as file:
+                file.write(array.tobytes())
+        self._tokens += len(tokens)
+        self._examples, self._targets = [], []

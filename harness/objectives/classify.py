@@ -1,0 +1,94 @@
+"""Classification: an encoder learns the class of a text, or of a pair of texts. The loss is the mean over records."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness.data.readers.labelled import read_labelled
+from harness.data.tokenise import MARK, chunks, enough_characters, record_length
+from harness.objectives.objective import Objective
+from harness.objectives.showing import visible
+from netprobe.support.errors import InputError
+
+if TYPE_CHECKING:
+    from harness.data.readers.text import TextFile
+    from harness.data.store import TokenFolder
+    from harness.data.writer import ExampleWriter
+    from harness.models.tokenizers.wordpiece import WordPiece
+    from harness.recipe.data import Data
+
+MAX_CLASSES = 100_000
+
+
+def _load_tokenizer(model_dir: Path, data: Data) -> WordPiece:
+    from harness.models.tokenizers.wordpiece import WordPiece
+
+    return WordPiece(model_dir)
+
+
+def _tokenise(file: TextFile, tokenizer: WordPiece, writer: ExampleWriter) -> dict[str, Any]:
+    labels: dict[str, dict[str, int]] = {}
+    limit, enough = writer.limit, enough_characters(writer.limit)
+    for chunk in chunks(
+        file, read_labelled(file, writer.data.columns), lambda record: len(record[1].text) + len(record[1].pair or "")
+    ):
+        firsts = tokenizer.encode([record.text[:enough] for _, record in chunk])
+        seconds = tokenizer.encode([(record.pair or "")[:enough] for _, record in chunk])
+        writer.summary["records"] += len(chunk)
+        for (line, record), first, second in zip(chunk, firsts, seconds, strict=True):
+            markers = 3 if second else 2
+            length = record_length(len(first) + len(second) + markers, len(record.text) + len(record.pair or ""), limit)
+            if not first and not second:
+                writer.note("no-text", line)
+            elif writer.admit(line, length):
+                if length > limit:
+                    writer.note("truncated", line)
+                    first, second = _cut_longest_first(first, second, limit - markers)
+                label = labels.setdefault(record.label, {"index": len(labels), "line": line, "count": 0})
+                label["count"] += 1
+                parts = [[tokenizer.cls_id, *first, tokenizer.sep_id], [*second, tokenizer.sep_id] if second else []]
+                writer.add(parts, label["index"])
+        if len(labels) > MAX_CLASSES:
+            raise InputError(
+                f"{file.path}: over {MAX_CLASSES} different labels. Is data.columns.label the right column?"
+            )
+        writer.flush()
+    return {"labels": labels}
+
+
+def _cut_longest_first(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
+    kept = min(len(second), max(room // 2, room - len(first)))
+    return first[: room - kept], second[:kept]
+
+
+def _show_example(tokenizer: WordPiece, folder: TokenFolder) -> str:
+    text = tokenizer.decode([token % MARK for token in folder.example(0).tolist()])
+    return f"{visible(text)}\nlabel: {visible(list(folder.summary['labels'])[folder.targets[0]])}"
+
+
+def _figures(sums: Mapping[str, Any], count: int) -> dict[str, float]:
+    """`sums["classes"]` has three rows that count, for each class: records, predictions, and right predictions."""
+    actual, predicted, right = sums["classes"]
+    occurs = actual + predicted > 0
+    return {
+        "loss": sums["loss"] / count,
+        "accuracy": float(right.sum() / count),
+        # The macro average, over the classes that occur or are predicted.
+        "f1": float((2 * right[occurs] / (actual + predicted)[occurs]).mean()),
+    }
+
+
+CLASSIFY = Objective(
+    name="classify",
+    read=lambda file, data: read_labelled(file, data.columns),
+    load_tokenizer=_load_tokenizer,
+    tokenise=_tokenise,
+    show_example=_show_example,
+    least_length=5,  # [CLS] a [SEP] b [SEP]
+    has_classes=True,
+    packing="never",
+    count=lambda sequence: len(sequence.examples),
+    figures=_figures,
+)

@@ -1,0 +1,63 @@
+"""Supervised finetuning: the model learns the replies of conversations. The loss is the mean over reply tokens."""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from harness.data.readers.conversations import read_conversations
+from harness.data.readers.records import parse_all
+from harness.data.tokenise import chunks, enough_characters
+from harness.objectives.chat_examples import ChatExample, encode_examples, load_chat_tokenizer, stop_ids
+from harness.objectives.objective import Objective
+from harness.objectives.showing import with_trained_in_brackets
+
+if TYPE_CHECKING:
+    from harness.data.readers.text import TextFile
+    from harness.data.store import TokenFolder
+    from harness.data.writer import ExampleWriter
+    from harness.models.tokenizers.chat import ChatTokenizer
+
+
+def _tokenise(file: TextFile, tokenizer: ChatTokenizer, writer: ExampleWriter) -> dict[str, Any]:
+    render = partial(tokenizer.render, enough=enough_characters(writer.limit))
+    rendered = parse_all(file.path, read_conversations(file), render)
+    for chunk in chunks(file, rendered, lambda record: sum(map(len, chain.from_iterable(record[1])))):
+        examples = iter(encode_examples([text for _, texts in chunk for text in texts], tokenizer, writer))
+        writer.summary["records"] += len(chunk)
+        for line, texts in chunk:
+            if not texts:
+                writer.note("no-reply", line)
+            for _ in texts:
+                _add(writer, line, next(examples))
+        writer.flush()
+    return {"stop_ids": stop_ids(tokenizer)}
+
+
+def _add(writer: ExampleWriter, line: int, example: ChatExample) -> None:
+    if not writer.admit(line, example.full_length):
+        return
+    was_cut, reply_tokens = example.full_length > writer.limit, example.reply_tokens
+    if not reply_tokens:
+        writer.note("prompt-too-long" if was_cut else "no-reply", line)
+        return
+    if was_cut:
+        writer.note("truncated", line)
+    writer.add(example.parts, reply_tokens)
+
+
+def _show_example(tokenizer: ChatTokenizer, folder: TokenFolder) -> str:
+    text = with_trained_in_brackets(tokenizer, folder.example(0).tolist())
+    return f"the first record, with its trained tokens in [[ ]]:\n{text}"
+
+
+SFT = Objective(
+    name="sft",
+    read=lambda file, data: read_conversations(file),
+    load_tokenizer=load_chat_tokenizer,
+    tokenise=_tokenise,
+    show_example=_show_example,
+    packing="mixed",
+    count=lambda sequence: sequence.reply_tokens,
+)

@@ -1,0 +1,39 @@
+"""Choose a classifier's list of classes, and check the data's labels against it."""
+
+from harness.data.readers.labelled import label_name
+from harness.data.readers.records import list_names
+from harness.models.config import ModelShape
+from harness.models.tokenizers.conversation import BadRecord
+from harness.prepare.prepared_data import Tokenised
+from harness.recipe.data import Data
+from netprobe.support.errors import InputError
+
+
+def choose_classes(data: Data, model: ModelShape, train: list[Tokenised], evaluation: list[Tokenised]) -> list[str]:
+    """Return `data.labels` if given, else the model's classes if they fit, else the training data's labels."""
+    seen = {label for file in train for label in file.summary["labels"]}
+    if data.labels:
+        labels, source = [_label(label) for label in data.labels], "data.labels"
+    elif seen <= set(model.labels):
+        labels, source = model.labels, "the model's labels"
+    else:
+        numbered = all(label.removeprefix("-").isdecimal() and len(label) < 20 for label in seen)
+        labels, source = sorted(seen, key=int if numbered else str), "the training data's labels"
+    if len(seen) < 2:
+        raise InputError(f"{train[0].file.path}: every record has the label {list_names(seen)}; two are needed.")
+    known = set(labels)
+    for file in train + evaluation:
+        for label, found in file.summary["labels"].items():
+            if label not in known:
+                raise InputError(
+                    f"{file.file.path}:{found['line']}: the label {label[:40]!r} is not among {source} "
+                    f"({list_names(labels)}). Correct it, or list all classes in data.labels."
+                )
+    return labels
+
+
+def _label(name: str) -> str:
+    try:
+        return label_name(name)
+    except BadRecord:
+        raise InputError(f"data.labels: {name!r} cannot name a class: it stands for a missing value.") from None
