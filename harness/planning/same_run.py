@@ -2,15 +2,17 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from harness.models.config import read_shape
 from harness.models.folder import model_digest
 from harness.models.hub import is_hub_name
 from harness.planning.checks import check_files
+from harness.recipe.fields import Section
 from harness.recipe.schema import Recipe
 from netprobe.support.digests import file_digest
 
-# Listed by exception: a new key is part of the run until someone decides that it is not.
+# A key that is not listed here is part of the run: a job that changes it cannot resume.
 _FREE_TO_CHANGE = {
     "model": {"hub", "engine", "attention"},
     "data": {"eval"},
@@ -26,18 +28,39 @@ _FREE_TO_CHANGE = {
         "sample_tokens",
     },
 }
+# The first release stored these keys even at their defaults. Any later key is stored only if it differs from its
+# default, so that adding a key to the recipe does not turn the runs that exist into other runs.
+_ALWAYS_STORED = {
+    "model": "dtype lora config",
+    "data": "max_length too_long packing shuffle encoding chat_template columns labels",
+    "train": "epochs max_steps global_batch_size learning_rate min_learning_rate lr_schedule warmup_steps "
+    "weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm seed extra",
+}
+_ALWAYS_STORED_COLUMNS = "text text_pair label"
+
+
+def _stored(section: Section, always: str) -> dict[str, Any]:
+    defaults = {key: field.get_default(call_default_factory=True) for key, field in type(section).model_fields.items()}
+    keys = {key for key, value in section if key in always.split() or value != defaults[key]}
+    return section.model_dump(mode="json", include=keys)
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
 def identity(recipe: Recipe) -> dict[str, str]:
-    """By recipe key. Files count by content, so nodes may mount them at different paths."""
+    """Return the values that define the run, by recipe key. A file counts by its content, not by its path."""
     if not recipe.model or not recipe.data:
         return {}
     check_files(recipe.model, recipe.data)
     values = {
-        f"{section}.{key}": json.dumps(value, sort_keys=True, ensure_ascii=False)
+        f"{section}.{key}": _as_json(value)
         for section, free in _FREE_TO_CHANGE.items()
-        for key, value in getattr(recipe, section).model_dump(mode="json", exclude=free).items()
+        for key, value in _stored(getattr(recipe, section), _ALWAYS_STORED[section]).items()
+        if key not in free
     }
+    values["data.columns"] = _as_json(_stored(recipe.data.columns, _ALWAYS_STORED_COLUMNS))
     folder = Path(recipe.model.path)
     if is_hub_name(recipe.model):
         values["model.path"] = recipe.model.path
