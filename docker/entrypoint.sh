@@ -1,8 +1,8 @@
 #!/bin/sh
 # Runs a recipe, netprobe, a command of `python -m harness`, or any other program.
 
-# PID 1 must reap orphans, and gets no signal for which it has no handler. tini signals its child alone,
-# which lets the agent decide when its workers save.
+# Run under tini, because PID 1 must reap orphans and ignores signals that it has no handler for.
+# tini forwards signals only to its direct child, so the agent decides when its workers save.
 if [ $$ -eq 1 ] && command -v tini >/dev/null; then
   exec tini -- "$0" "$@"
 fi

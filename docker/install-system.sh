@@ -1,5 +1,6 @@
 #!/bin/sh
-# The image's Debian or Ubuntu packages. Only what the base lacks is installed, so a vendor's RDMA stack stays whole.
+# Installs the Debian or Ubuntu packages that the base image lacks.
+# Tools that it already has are not installed again, so that a vendor's RDMA libraries are not replaced.
 set -eu
 [ "$SYSTEM_PACKAGES" = yes ] || exit 0
 

@@ -1,4 +1,4 @@
-"""Collects every wheel that a machine without a network needs. Run it with the Python version that the nodes have."""
+"""Collect all wheels needed to install without a network. Run this with the Python version that the nodes have."""
 
 import argparse
 import platform
@@ -20,7 +20,10 @@ def pip(*arguments: object) -> None:
 
 
 def copy_sources(folder: Path) -> Path:
-    """setuptools writes beside the sources, and packs whatever an earlier build left there."""
+    """Copy the sources into `folder` for a clean build.
+
+    setuptools writes into the source folder, and would pack any files that an earlier build left there.
+    """
 
     def left_out(parent: str, names: list[str]) -> list[str]:
         if Path(parent) == ROOT:
@@ -32,12 +35,13 @@ def copy_sources(folder: Path) -> Path:
 
 
 def glibc_minor_needed(wheel: Path) -> int:
+    """Return the N of the oldest glibc 2.N that the wheel's tags allow, or 0 if they set no such limit."""
     tags = wheel.stem.rpartition("-")[2].split(".")
     return min(int(match[1]) if (match := re.match(r"manylinux_2_(\d+)", tag)) else 0 for tag in tags)
 
 
 def replace_too_new(wheels: Path, glibc_minor: int) -> None:
-    """pip chooses for this machine's C library, and the nodes' may be older."""
+    """Replace the wheels that need a newer glibc than the nodes have. pip chose them for this machine's glibc."""
     tags = [f"--platform=manylinux_2_{minor}_{platform.machine()}" for minor in range(glibc_minor, 4, -1)]
     tags.append(f"--platform=manylinux2014_{platform.machine()}")
     for wheel in sorted(wheels.glob("*.whl")):
@@ -65,7 +69,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         wheels, vendor = Path(scratch, "wheels"), Path(scratch, "vendor")
         if "xpu" in options.extras.split(","):
-            # Alone, so that neither index can supply a package that belongs to the other.
+            # Download Paddle separately, so that neither index can supply a package that should come from the other.
             pip("download", "--no-deps", "--index-url", options.paddle_index, "--dest", vendor, options.paddle_xpu)
         project = copy_sources(Path(scratch, "source"))
         pip("wheel", "--wheel-dir", wheels, *vendor.glob("*.whl"), f"{project}{extras}")

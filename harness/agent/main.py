@@ -1,4 +1,4 @@
-"""Running agents in this process: one, or several over loopback for `--local-nodes`."""
+"""Run agents in this process: one agent, or several over loopback for `--local-nodes`."""
 
 import asyncio
 import contextlib
@@ -24,10 +24,12 @@ from netprobe.support.terminal import show
 
 
 async def run_node(recipe: Recipe, place: Place, options: Options) -> int:
+    """Run this node's agent, and return its exit code."""
     return await _run([Agent(recipe, place, options, dict(os.environ))])
 
 
 async def run_local_nodes(recipe: Recipe, options: Options) -> int:
+    """Run all of a job's agents on this machine, each with an equal share of the cards. Return the exit code."""
     count = options.local_nodes
     with contextlib.closing(Reservations()) as reservations:
         master_port = reservations.take()
@@ -41,17 +43,18 @@ async def run_local_nodes(recipe: Recipe, options: Options) -> int:
 
 
 async def tell_peers(place: Place, job_id: str, problem: str) -> None:
-    """For a node whose recipe cannot be read: the others should not wait for it."""
+    """Tell the other nodes that this node cannot read its recipe, so that they do not wait for it."""
     session = Session(place, Credentials.from_env(os.environ, job_id), lambda text: None)
     session.leave(shutdown.bad_input(place.rank, problem))
     await session.close()
 
 
 async def _share_cards(recipe: Recipe, options: Options) -> list[Mapping[str, str]]:
+    """Split the cards equally among the local nodes, and return each node's visibility variables."""
     env = with_changes(os.environ, recipe.env)
     settings = Settings(device=recipe.cluster.device, sysroot=options.sysroot)
     found = await Inventory(Place(), settings, env).read_cards()
-    # Shares of too many cards would each look small enough to the preflight, which must refuse them.
+    # If more cards are visible than were granted, do not split them: that would hide the error from the preflight.
     cards = found.visible if found.usable == len(found.visible) else []
     each = len(cards) // options.local_nodes
     shares = (cards[node * each : (node + 1) * each] for node in range(options.local_nodes))
@@ -67,7 +70,7 @@ async def _run(agents: list[Agent]) -> int:
 
     codes = {signal.SIGTERM: Exit.TERMINATED, signal.SIGHUP: Exit.TERMINATED, signal.SIGINT: Exit.INTERRUPTED}
     for number, code in codes.items():
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup, keep ignoring it
             asyncio.get_running_loop().add_signal_handler(number, stop, int(code))
     try:
         exit_codes = await asyncio.gather(*(agent.run() for agent in agents))

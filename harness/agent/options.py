@@ -1,4 +1,4 @@
-"""What the command line asks of an agent, besides the recipe."""
+"""The agent's command-line options that are not part of the recipe."""
 
 from dataclasses import dataclass
 from pathlib import Path

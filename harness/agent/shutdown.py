@@ -1,4 +1,4 @@
-"""What an agent leaves behind when it ends: a message for its peers or for the scheduler, and the report."""
+"""An agent's last tasks before it exits: a message for its peers or for the scheduler, and the HTML report."""
 
 import contextlib
 import sys
@@ -17,24 +17,25 @@ _TERMINATION_BYTES = 4096
 
 
 def bad_input(node_rank: int, text: str) -> Ending:
+    """Build the ending that tells the other nodes about this node's bad input."""
     return session_errors.error(
         "bad-input", [node_rank], text[:4000], f"Correct it on node {node_rank}, and start all again."
     )
 
 
 def write_termination_message(env: Mapping[str, str], text: str) -> None:
-    """Kubernetes shows it in `kubectl describe pod`."""
+    """Write the text that Kubernetes shows in `kubectl describe pod`, shortened to its size limit."""
     named = env.get("HARNESS_TERMINATION_LOG")
     if named or _TERMINATION_LOG.is_file():
         with contextlib.suppress(OSError):
             first, *rest = text.encode(errors="replace").splitlines(keepends=True)
             while len(rest) > 1 and len(first) + sum(map(len, rest)) > _TERMINATION_BYTES:
-                del rest[0]  # the cause comes first and the fix last
+                del rest[0]  # keep the cause (first line) and the fix (last line)
             Path(named or _TERMINATION_LOG).write_bytes(b"".join([first, *rest])[:_TERMINATION_BYTES])
 
 
 async def write_report(folder: RunFolder, console: Console) -> None:
-    """Write it in a process of its own, because plotting would make the agent large."""
+    """Write report.html in a separate process, to keep the plotting libraries out of the agent's memory."""
     status, output = await run_program([sys.executable, "-m", "harness", "report", str(folder.root)], REPORT_TIMEOUT_S)
     if status == 0:
         console.say(f"report: {folder.report}")

@@ -1,4 +1,4 @@
-"""`--dry-run`: the checks and the plan, without network or Paddle."""
+"""`--dry-run`: check the recipe and print the plan, without joining other nodes or importing Paddle."""
 
 import asyncio
 import os

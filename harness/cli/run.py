@@ -1,4 +1,4 @@
-"""The arguments of `python -m harness.run`."""
+"""Parse the arguments of `python -m harness.run`, and start the job."""
 
 import argparse
 import os
@@ -17,16 +17,16 @@ def build_parser() -> Parser:
         "Joins the nodes, tests the network between them, then starts and supervises the workers.",
         usage="%(prog)s [options] RECIPE [key.path=value ...]\n"
         "       %(prog)s [options] [RECIPE] [key.path=value ...] -- COMMAND ...",
-        epilog="A node's place comes from NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT, or from the platform.\n"
+        epilog="Set NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT on each node, unless the platform provides them.\n"
         "Exit codes: 0 done, 2 bad input, 3 preflight failed, 4 training failed, 75 a peer is absent, 143 stopped.\n"
         "`python -m harness init` writes a recipe to start from.",
     )
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
     add = parser.add_argument
     add("--dry-run", action="store_true", help="check recipe, layout, model and data, and print the plan")
-    add("--preflight-only", action="store_true", help="stop after the preflight's verdict")
+    add("--preflight-only", action="store_true", help="run the preflight, then stop")
     add("--smoke", action="store_true", help="test collectives and a tiny step: on one card, one node, all nodes")
-    add("--skip-preflight", action="store_true", help="join without probing")
+    add("--skip-preflight", action="store_true", help="join the nodes without testing the network")
     add("--local-nodes", type=int, metavar="N", help="run N agents on this machine, over loopback")
     add("--sysroot", type=Path, metavar="DIR", help="read sys/, proc/ and dev/ there; run no vendor or RDMA program")
     return parser
@@ -41,10 +41,10 @@ def main(arguments: list[str]) -> int:
     path = words.pop(0) if words and (not re.match(r"[\w.]+=", words[0]) or os.path.exists(words[0])) else None
     if not path and not command:
         if options.mode != "train":
-            command = [sys.executable]  # a test of the cluster needs no job, and never runs this
+            command = [sys.executable]  # a placeholder: a cluster test never runs the command
         elif not words:
             parser.error("give a recipe, or a command after `--`")
-    # Imported here, where Ctrl-C is handled; `--help` and a typo do not wait for it either.
+    # This slow import comes late, so that Ctrl-C is handled during it, and `--help` and usage errors are quick.
     from harness.cli.start import start
 
     return start(path, words, command, options, flags.dry_run)
@@ -52,7 +52,7 @@ def main(arguments: list[str]) -> int:
 
 def _options(parser: Parser, flags: argparse.Namespace) -> Options:
     if flags.preflight_only and (flags.smoke or flags.skip_preflight):
-        parser.error("--preflight-only goes with neither --smoke nor --skip-preflight")
+        parser.error("--preflight-only cannot be used with --smoke or --skip-preflight")
     if flags.local_nodes is not None and not 1 <= flags.local_nodes <= MAX_NODES:
         parser.error(f"--local-nodes takes a count from 1 to {MAX_NODES}")
     if flags.sysroot and not flags.sysroot.is_dir():

@@ -1,4 +1,4 @@
-"""`python -m harness status`: a run's live state, from its folder alone."""
+"""`python -m harness status`: show a run's current state, using only the files in its folder."""
 
 from datetime import timedelta
 from pathlib import Path
@@ -14,6 +14,7 @@ _SPEED_STEPS = 20
 
 
 def describe_run(run_dir: Path) -> str:
+    """Format a run's progress, last failure and nodes as two tables."""
     folder = RunFolder.existing(run_dir)
     state = read_state(folder)
     ranks = sorted({*folder.node_ranks(), *range(state.nnodes if state else 0)})
@@ -22,13 +23,13 @@ def describe_run(run_dir: Path) -> str:
     if stage == "running" and not any(
         each and each.exit_code is None and not each.silent for each in statuses.values()
     ):
-        stage = "no agent is alive; run the same command again to go on"
+        stage = "no agent is alive; run the same command again to resume"
     rows = [["run", f"{state.name if state else folder.root.name}: {stage}"]]
     if state:
         rows += [*_progress(folder, state), ["restarts", str(state.restarts)]]
     failures = (read_as(Failure, folder.failure(rank), FAILURE_VERSION) for rank in ranks)
     if failure := next(filter(None, failures), None):
-        rows.append(["last failure", f"[{failure.code}] {failure.where or 'no one node'}: {failure.message}"])
+        rows.append(["last failure", f"[{failure.code}] {failure.where or 'no single node'}: {failure.message}"])
     nodes = [["node", "host", "state", "memory", "workers"], *(_node(rank, statuses[rank]) for rank in ranks)]
     return f"{table(rows)}\n\n{table(nodes)}"
 

@@ -1,4 +1,4 @@
-"""From a recipe to what a scheduler takes. The text is returned, and warnings go to stderr."""
+"""Turn a recipe into Kubernetes manifests or a Slurm script. The text is returned, and warnings go to stderr."""
 
 from harness.deploy.kubernetes import kubernetes_manifests
 from harness.deploy.slurm import slurm_script

@@ -1,4 +1,4 @@
-"""`python -m harness k8s`: an Indexed Job, and the objects that it needs."""
+"""`python -m harness k8s`: build an Indexed Job and the other Kubernetes objects that it needs."""
 
 import base64
 import json
@@ -21,6 +21,7 @@ MAX_APPLIED_BYTES = 250 * 2**10
 def kubernetes_manifests(
     recipe_path: Path | str, overrides: Iterable[str] = (), image: str | None = None, preflight_only: bool = False
 ) -> str:
+    """Check the recipe, and return the YAML to pass to `kubectl apply`."""
     recipe = load_recipe(recipe_path, [*overrides, *([] if image is None else [f"kubernetes.image={image}"])])
     site = recipe.kubernetes
     if not site.image:
@@ -29,7 +30,9 @@ def kubernetes_manifests(
         raise InputError("kubernetes.multus_networks: a pod on the host network gets no further NICs; use one of them")
     shape = checked_shape(recipe, site.cards)
     if shape.device == "xpu" and site.cards and site.cards < shape.nproc_per_node:
-        raise InputError(f"kubernetes.cards: {shape.nproc_per_node} workers need a card each; ask for as many")
+        raise InputError(
+            f"kubernetes.cards: {shape.nproc_per_node} workers need a card each; request at least that many"
+        )
     name = object_name(recipe.name, preflight_only)
     job = Deployment(name, site.image, recipe, shape, plan_storage(recipe, preflight_only), preflight_only)
     text = to_yaml(*_objects(job))
@@ -44,7 +47,7 @@ def _objects(job: Deployment) -> Iterator[Manifest]:
     content = without_empty(data={RECIPE_FILE: to_yaml(values)}, binaryData=files)
     if len(json.dumps(content)) > MAX_APPLIED_BYTES:
         raise InputError("this recipe is too large for a ConfigMap under `kubectl apply` (250 KiB); shorten it")
-    # Named by content: applying an edited recipe must not change a running job under its pods.
+    # The name includes a digest, so that applying an edited recipe does not change a job that is running.
     config_map, env_secret = f"{job.name}-{digest(json.dumps(content))}", f"{job.name}-env" if secrets else None
     yield _object(job, "v1", "ConfigMap", config_map, immutable=True, **content)
     if env_secret:
@@ -66,7 +69,7 @@ def _object(job: Deployment, api_version: str, kind: str, name: str | None = Non
 
 
 def _pod_recipe(job: Deployment) -> tuple[dict[str, Any], dict[str, str]]:
-    """The recipe for the ConfigMap, and the variables that must not stand in one."""
+    """Return the recipe's values for the ConfigMap, and the secret variables that must go into a Secret instead."""
     values = dict(job.storage.values)
     cluster = {key: value for key, value in values.get("cluster", {}).items() if key != "master"}
     # With `auto`, a pod that got no cards would train on its CPU.
@@ -95,8 +98,8 @@ def _job_spec(job: Deployment) -> Manifest:
         on_exit("FailJob", Exit.BAD_INPUT, Exit.PREFLIGHT_FAILED, Exit.TRAINING_FAILED),
         on_exit("Count", Exit.PEER_ABSENT),
     ]
-    # The Job's delay before new pods doubles with each failed pod, ignored ones too, so one eviction among eight
-    # would idle all cards for ten minutes. For each index it doubles once.
+    # The delay before new pods doubles with each failed pod, even an ignored one. One eviction stops all pods, so with
+    # eight the cards would be idle for ten minutes. Counted for each index, the delay doubles only once.
     per_pod = {"backoffLimitPerIndex": retries, "maxFailedIndexes": 0} if site.backoff_per_pod else {}
     return {
         "completionMode": "Indexed",
@@ -109,7 +112,7 @@ def _job_spec(job: Deployment) -> Manifest:
 
 
 def _network_policy(job: Deployment) -> Manifest:
-    """The collectives choose their own ports, so all are open between the job's pods."""
+    """Build a policy that opens all ports between the job's pods, because the collectives use random ports."""
     own = [{"podSelector": {"matchLabels": job.labels}}]
     ports = [{"protocol": "UDP", "port": 53}, {"protocol": "TCP", "port": 53}]
     if job.recipe.model and not os.path.isabs(job.recipe.model.path):

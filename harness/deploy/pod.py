@@ -1,4 +1,4 @@
-"""The template of a job's pods."""
+"""Build the pod template of a Kubernetes job."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,8 @@ Manifest = dict[str, Any]
 
 @dataclass(frozen=True)
 class Deployment:
+    """Everything that the manifests of one job are built from."""
+
     name: str
     image: str
     recipe: Recipe
@@ -32,6 +34,7 @@ class Deployment:
 
 
 def without_empty(**fields: Any) -> Manifest:
+    """Return the fields as a dictionary, leaving out those that are empty, false or zero."""
     return {name: value for name, value in fields.items() if value}
 
 
@@ -133,7 +136,7 @@ def _resources(job: Deployment) -> Manifest:
         devices |= site.rdma_resources
     elif on_xpu and shape.nnodes > 1 and job.recipe.network.rdma != "off":
         devices["rdma/hca"] = 1
-    # No limit on cores: one throttled rank holds up all the others.
+    # No CPU limit, because one throttled rank would slow down all the others.
     return without_empty(
         requests=without_empty(cpu=site.cpu, memory=site.memory), limits=devices | without_empty(memory=site.memory)
     )
@@ -152,5 +155,5 @@ def _patched(template: Manifest, job: Deployment) -> Manifest:
         )
     labels = patched["metadata"].get("labels")
     if not isinstance(labels, dict) or not job.labels.items() <= labels.items():
-        raise InputError(f"kubernetes.pod_patch: the pods find each other by {' and '.join(job.labels)}; leave them")
+        raise InputError(f"kubernetes.pod_patch: the pods find each other by {' and '.join(job.labels)}; keep those")
     return patched

@@ -1,11 +1,11 @@
-"""YAML that PyYAML, kubectl and the recipe reader all understand alike."""
+"""Write YAML that PyYAML, kubectl and the recipe reader all parse in the same way."""
 
 import re
 from typing import Any
 
 import yaml
 
-# Their rules for unquoted words differ (`y`, `1e5`, `0o17`), so only what is plainly a word goes without quotes.
+# Their rules for unquoted words differ (`y`, `1e5`, `0o17`), so everything but simple words is quoted.
 _PLAIN = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)(--)?[A-Za-z/][\w./-]*", re.ASCII)
 
 
@@ -25,5 +25,5 @@ _Dumper.add_representer(str, _represent_text)
 
 
 def to_yaml(*documents: Any) -> str:
-    """ASCII, so that the terminal's encoding does not matter."""
+    """Format the documents as YAML. The text is pure ASCII, so that the terminal's encoding does not matter."""
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=2**30)

@@ -1,4 +1,4 @@
-"""The record in `failure.json`."""
+"""Define the failure record that `failure.json` holds, and format it for the console."""
 
 from dataclasses import dataclass, field
 
@@ -22,10 +22,12 @@ CODES = (
 
 @dataclass(frozen=True)
 class Failure:
+    """Why an attempt failed, where it failed, and how to fix it."""
+
     code: str
     node: int | None
     rank: int | None
-    """None where no one rank is to blame."""
+    """None if no single rank is at fault."""
     message: str
     fix: str
     hostname: str = ""
@@ -33,14 +35,16 @@ class Failure:
     signal: str | None = None
     exception: str | None = None
     log: list[str] = field(default_factory=list)
-    """The lines that show it."""
+    """The log lines that show the failure."""
     retry: bool = True
+    """Whether a restart may help."""
     echo: bool = False
-    """It looks like the consequence of another rank's failure."""
+    """True for a follow-on error: one that looks like the result of another rank's failure."""
     version: int = FAILURE_VERSION
 
     @property
     def where(self) -> str:
+        """The node, rank and step in words, as far as they are known."""
         node = None if self.node is None else f"node {self.node}" + f" ({self.hostname})" * bool(self.hostname)
         rank = None if self.rank is None else f"rank {self.rank}"
         step = f"after step {self.step}" if self.step else None

@@ -1,4 +1,4 @@
-"""The first cause of a failed attempt, from the state of every rank. No node's clock takes part."""
+"""Find the first cause of a failed attempt, from the state of every rank. The nodes' clocks are not used."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -21,31 +21,35 @@ class RankState:
     hostname: str = ""
     exit_code: int | None = None
     failure: Failure | None = None
-    """For a worker that still runs: the one that it is about to exit with."""
+    """The worker's failure. If the worker is still running, this is the failure that it is about to exit with."""
     step: int | None = None
     phase: str = ""
     stopped: bool = False
     idle_s: float = 0.0
     stack: list[str] = field(default_factory=list)
-    """The main thread's, innermost frame first."""
+    """The main thread's stack, innermost frame first."""
     waiting: bool = False
-    """Its stack ends in communication with other ranks."""
+    """True if the innermost frame is a call that communicates with other ranks."""
 
 
 @dataclass(frozen=True)
 class Vitals:
-    """What a node's beats carry."""
+    """The memory use and progress that a node reports in each heartbeat."""
 
     memory_bytes: int = 0
     memory_limit_bytes: int = 0
     quiet_s: float = 0.0
-    """Since any worker here made progress."""
+    """The time since any worker on this node made progress."""
     resting_s: float = 0.0
-    """Since all running workers here were computing."""
+    """The time since all running workers on this node were last computing at once."""
 
 
 def first_cause(ranks: list[RankState], heard: list[int], hang: str | None, store_cut: Failure | None) -> Failure:
-    """`heard` lists the failed ranks in the order in which node 0 learnt of them."""
+    """Choose the failure that explains all the others.
+
+    `heard` lists the failed ranks in the order in which node 0 learnt of them. `hang` describes the hang, if the
+    attempt ended in one. `store_cut` is the relay's failure, if it gave up.
+    """
     order = {rank: position for position, rank in enumerate(dict.fromkeys(heard))}
     failed = sorted((state for state in ranks if state.failure), key=lambda state: order.get(state.rank, len(order)))
     failures = [_place(state.failure, state) for state in failed if state.failure]
@@ -79,6 +83,7 @@ def first_cause(ranks: list[RankState], heard: list[int], hang: str | None, stor
 
 
 def _stalled(running: list[RankState], symptom: str, peers_gave_up: bool) -> Failure:
+    """Build the failure for a hang, naming the rank that most likely caused it."""
     busy = [state for state in running if not state.waiting]
     candidates = busy or running
     places = Counter(tuple(state.stack) for state in candidates)
@@ -86,7 +91,7 @@ def _stalled(running: list[RankState], symptom: str, peers_gave_up: bool) -> Fai
         fix = "No rank stands out, so suspect the network or the collective library: run `--smoke`."
         stack = running[0].stack[:8] if running else []
         return Failure("worker-hang", None, None, f"all ranks wait for each other; {symptom}", fix, log=stack)
-    # The odd one out; else the one that is furthest behind; else the one that fell silent first.
+    # Take the rank with the rarest stack; on a tie, the one with the lowest step, then the one idle for longest.
     culprit = min(candidates, key=lambda state: (places[tuple(state.stack)], state.step or 0, -state.idle_s))
     others = " while the other ranks wait for it" if peers_gave_up or 0 < len(busy) < len(running) else ""
     phase = f" in the phase `{culprit.phase}`" if culprit.phase else ""
@@ -103,18 +108,19 @@ def _place(failure: Failure, state: RankState) -> Failure:
 
 
 def suspect_the_path(failure: Failure, intercepted: list[int]) -> Failure:
-    """Where no rank is to blame, a proxy that the preflight could not avoid is the likeliest cause."""
+    """If no rank is at fault and the job runs through a proxy or NAT, change the failure's fix to name that."""
     if not intercepted or not (failure.echo or (failure.code == "worker-hang" and failure.node is None)):
         return failure
     fix = (
         f"No rank failed before it, and the preflight found a proxy or NAT in front of {name_nodes(intercepted)}"
-        " (tcp-intercepted). A sidecar cuts idle connections, and the collectives' own are not redialled: take it out"
+        " (tcp-intercepted). A sidecar cuts idle connections, and the collectives do not reconnect: take it out"
         f" of the path ({SIDECAR_OPT_OUT})."
     )
     return replace(failure, fix=fix)
 
 
 def lost_node(ending: Ending, hostnames: list[str]) -> Failure:
+    """Build the failure for a lost node: `host-oom` if it was close to its memory limit, otherwise `node-lost`."""
     finding = ending.findings[0]
     node = finding.nodes[0] if finding.nodes else None
     hostname = hostnames[node] if node is not None and 0 <= node < len(hostnames) else ""

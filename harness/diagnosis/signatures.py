@@ -1,4 +1,4 @@
-"""Known texts in workers' logs, and what they mean. The first that matches counts."""
+"""The table of known error texts in workers' logs, and what each means. The first signature that matches is used."""
 
 import re
 from dataclasses import dataclass
@@ -8,18 +8,22 @@ SHM_FIX = "Enlarge /dev/shm: Docker `--shm-size 64g`; Kubernetes, an emptyDir wi
 HOST_MEMORY_FIX = "Raise the container's memory limit, or use less: fewer workers a node, no optimizer offload."
 STORE_FIX = (
     "If rank 0 was alive, a sidecar or firewall cut the idle connection. Take it off the store's port, or run with"
-    " `python -m harness.run -- COMMAND` and network.store_relay=true, which redials."
+    " `python -m harness.run -- COMMAND` and network.store_relay=true, which reconnects."
 )
 
 
 @dataclass(frozen=True)
 class Signature:
+    """A regular expression for a known error, with its failure code, explanation and fix."""
+
     pattern: str
     code: str
     meaning: str
     fix: str
     retry: bool = True
+    """Whether a restart may help."""
     echo: bool = False
+    """True for a follow-on error: one that usually results from another rank's failure."""
 
 
 SIGNATURES = (
@@ -100,7 +104,7 @@ SIGNATURES = (
         r"addr_window not properly set|addr_window check failed",
         "worker-error",
         "XCCL rejects this host's set-up",
-        "No cure is published. Check that driver and XCCL versions match, and send the log to Kunlunxin.",
+        "No fix is published. Check that driver and XCCL versions match, and send the log to Kunlunxin.",
         retry=False,
     ),
     Signature(
@@ -110,7 +114,7 @@ SIGNATURES = (
         "Run `python -m netprobe` in the container, and use the BKCL_GID_INDEX and BKCL_RDMA_NICS that it prints.",
     ),
     Signature(
-        # Only names that exist: a misspelt one gives the same text.
+        # Match only real attribute names, because a misspelt name gives the same error.
         r"\b(hybrid|tensor_parallel|pipeline|sharding|amp|recompute|gradient_merge)_configs is not a attribute of "
         r"DistributedStrategy|FieldDescriptor' object has no attribute 'label'",
         "worker-error",
@@ -169,7 +173,7 @@ STORE_NOT_LISTENING = Signature(
     "it never reached the master",
     "The address is wrong, a firewall is in the way, or rank 0 never started: run `python -m netprobe` on every node.",
 )
-"""Normal for a while, so it counts only as a log's last word."""
+"""This text is normal while a job starts, so it counts as a failure only at the end of a log."""
 
 
 def match_signature(text: str) -> Signature | None:

@@ -33,12 +33,12 @@ Seconds = Annotated[float, Field(gt=0, le=10**7)]
 
 
 class Cluster(Section):
-    """The nodes. The command line wins over the environment, and that over the recipe."""
+    """The job's nodes. The command line overrides the environment, which overrides the recipe."""
 
     nnodes: int | None = Field(default=None, ge=1, le=MAX_NODES)
-    """Number of nodes. Unless given: `NNODES` or the platform's count, else 1."""
+    """Number of nodes. By default `NNODES` or the platform's count, otherwise 1."""
     node_rank: int | None = Field(default=None, ge=0)
-    """This node's rank, for the command line. Unless given: `NODE_RANK` or the platform's."""
+    """This node's rank; set it on the command line. By default `NODE_RANK` or the platform's rank."""
     nproc_per_node: Count | Literal["auto"] = "auto"
     """Workers on each node. `auto` is one for each visible card; on CPU, as few as the layout needs."""
     master: Annotated[str, AfterValidator(_check_endpoint)] | None = None
@@ -46,37 +46,37 @@ class Cluster(Section):
     device: Literal["auto", "xpu", "cpu"] = "auto"
     """`auto` is `xpu` where there is any sign of cards: devices, the driver, xpu-smi or an XPU build of Paddle."""
     card_test: bool = True
-    """Run a small checked kernel on every card before each attempt. A dead card answers every query normally."""
+    """Test every card with a small computation before each attempt. Status queries do not reveal a dead card."""
     join_timeout: Seconds = DEFAULT_JOIN_TIMEOUT_S
     """Seconds to wait for all nodes, and for a lost one to be replaced."""
 
 
 class Network(Section):
-    """What preflight may choose."""
+    """The NICs and ports that the job uses, and how the preflight tests them."""
 
     socket_ifname: NicName = "auto"
-    """The NIC for TCP. A name is a pin: verified, never replaced."""
+    """The NIC for TCP. If you name one, the preflight tests it but never replaces it."""
     rdma: Literal["auto", "required", "off"] = "auto"
-    """`auto` leaves dead rails out with a warning; `required` stops instead."""
+    """`auto` leaves out failed rails with a warning; `required` stops the job instead; `off` turns RDMA off."""
     rdma_nics: Annotated[list[NicName] | Literal["auto"], BeforeValidator(_split_commas)] = "auto"
-    """The rails' netdevs, each once or one for each card. A list is a pin."""
+    """The rails' interface names: each once, or one for each card. A list is tested but never replaced."""
     store_port: Annotated[int, Field(ge=1, le=65535)] | Literal["auto"] = "auto"
     """The port of Paddle's TCP store. `auto` is the first usable one above the master port."""
     store_relay: bool = True
-    """Carry the workers' store connections through the agent, which redials when they are cut."""
+    """Pass the workers' store connections through the agent, which reconnects when they are cut."""
     all_pairs: bool = False
-    """Test every pair of nodes, also beyond 16 nodes."""
+    """Test every pair of nodes, even with more than 16 nodes."""
     ignore: Annotated[list[Annotated[str, AfterValidator(_check_ignorable)]], BeforeValidator(_split_commas)] = Field(
         default_factory=list
     )
-    """Preflight codes that become warnings."""
+    """Codes of preflight errors to treat as warnings."""
 
 
 class Recovery(Section):
     """What happens after a failure."""
 
     max_restarts: int | None = Field(default=None, ge=0)
-    """Restarts before giving up. Unless given: 3, and 0 for `command`, which may not resume."""
+    """Restarts before giving up. By default 3, but 0 for `command`, as a script may be unable to resume."""
     hang_timeout: Seconds = 1800
     """Seconds without progress that count as a hang."""
     stop_timeout: Seconds = 300

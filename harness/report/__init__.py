@@ -1,4 +1,4 @@
-"""`report.html`: one page about a run, which loads nothing from outside and can be attached to a ticket."""
+"""Write `report.html`, a page about one run. It loads no other files, so it can be attached to a ticket."""
 
 import os
 import re
@@ -21,6 +21,7 @@ from netprobe.support.version import VERSION
 
 
 def write_report(run_dir: str | Path) -> Path:
+    """Write report.html into the run's folder, and return its path."""
     folder = RunFolder.existing(run_dir)
     page = _render(read_run(folder))
     try:
@@ -36,7 +37,7 @@ def _render(run: Run) -> str:
     redactor = Redactor(os.environ)
 
     def cleaned(value: object) -> object:
-        """Every value passes through here on its way into the page, and is escaped after it."""
+        """Mask secrets and remove control characters. Jinja calls this on every value, before it escapes the HTML."""
         return printable(redactor.text(value)) if isinstance(value, str) and not isinstance(value, Markup) else value
 
     templates = jinja2.Environment(

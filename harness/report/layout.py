@@ -1,4 +1,4 @@
-"""What the job was asked to be: its ranks' places, and its recipe."""
+"""Prepare the report's tables of the parallel layout and the recipe."""
 
 import json
 import math
@@ -15,7 +15,7 @@ MAX_NODES_SHOWN = 128
 @dataclass(frozen=True)
 class Layout:
     degrees: dict[str, int]
-    """From the outermost to the innermost. Empty for a script, which arranges its ranks itself."""
+    """The parallel degrees, from outermost to innermost. Empty for a user's script, which sets its own layout."""
     nnodes: int
     nproc_per_node: int
 
@@ -24,6 +24,7 @@ class Layout:
         return range(min(self.nnodes, MAX_NODES_SHOWN))
 
     def place(self, rank: int) -> dict[str, int]:
+        """Return the rank's index in each parallel dimension whose degree is above 1."""
         place = {}
         for name, degree in reversed(self.degrees.items()):
             rank, place[name] = divmod(rank, degree)
@@ -42,6 +43,7 @@ def layout_of(run: Run) -> Layout | None:
 
 
 def recipe_rows(run: Run, redactor: Redactor) -> list[tuple[str, str]]:
+    """Return the recipe as pairs of dotted key and value, with secrets masked and unused sections left out."""
     recipe = redactor.values(run.state.recipe) if run.state else {}
     unused = ("kubernetes", "slurm", *["train"] * run.own_script)
     return list(_flatten({name: value for name, value in recipe.items() if name not in unused}))

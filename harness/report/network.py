@@ -1,4 +1,4 @@
-"""The preflight report as grids and tables. Nodes that are alike share a row, so that the odd one stands out."""
+"""Prepare the preflight's grids and tables for the report. Equal nodes share a row, so that differences stand out."""
 
 import itertools
 from collections import defaultdict
@@ -17,7 +17,7 @@ MAX_LISTED = 6
 
 @dataclass(frozen=True)
 class Cells:
-    """Neighbours in a row with one outcome."""
+    """A run of adjacent cells in one row of the grid that have the same outcome."""
 
     source: int
     first: int
@@ -31,6 +31,8 @@ class Cells:
 
 @dataclass(frozen=True)
 class Matrix:
+    """The grid of TCP results for one NIC name. Rows are the probing nodes, and columns are the probed nodes."""
+
     nic: str
     role: str
     size: int
@@ -41,6 +43,7 @@ class Matrix:
 
 
 def level_of(outcome: str) -> str:
+    """Return the CSS class for a probe's outcome."""
     return {"ok": "ok", "intercepted": "warning", "not probed": "untested"}.get(outcome, "error")
 
 
@@ -74,6 +77,7 @@ def _faults(paths: list[PathEntry]) -> list[str]:
 
 
 def nic_table(report: Report | None) -> tuple[list[str], list[tuple[NodeEntry, list[tuple[NicEntry, str] | None]]]]:
+    """Return the NIC names, and a row for each node with its NICs and their CSS classes."""
     nodes = report.nodes if report else []
     names = list(dict.fromkeys(nic.name for node in nodes for nic in node.nics))
     rows = []
@@ -84,7 +88,7 @@ def nic_table(report: Report | None) -> tuple[list[str], list[tuple[NodeEntry, l
 
 
 def card_groups(report: Report | None) -> dict[tuple[tuple[str, ...], ...], list[int]]:
-    """The rows of a node's cards, and the nodes that have those rows."""
+    """Map each distinct table of cards to the nodes that have it."""
     return _group((node.rank, _card_rows(node)) for node in (report.nodes if report else []) if node.cards)
 
 
@@ -100,7 +104,10 @@ def _card_rows(node: NodeEntry) -> tuple[tuple[str, ...], ...]:
 
 
 def variables(report: Report | None, redactor: Redactor) -> list[tuple[str, str | None, str, list[int]]]:
-    """Name, value (None if it is unset), reason and nodes. A node's own address in a reason would part them all."""
+    """List each variable's name, value (None if it is unset), reason and nodes.
+
+    A node's own address is removed from the reason, so that nodes with the same value can share a row.
+    """
     grouped = _group(
         (node.rank, (name, node.env.get(name), node.reasons.get(name, "").replace(f" ({node.address})", "")))
         for node in (report.nodes if report else [])

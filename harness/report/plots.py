@@ -1,4 +1,4 @@
-"""Figures by step, as inline SVG. The page's style sheet gives them their colours and fonts."""
+"""Plot the metrics by step, as inline SVG. The page's style sheet sets the colours and fonts."""
 
 import math
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Plot:
 
 @dataclass(frozen=True)
 class _Scale(leather.Scale):
-    """The library's linear scale widens its range to ticks of its own."""
+    """A linear scale with an exact range. leather's own scale would widen the range to fit its own ticks."""
 
     low: float
     high: float
@@ -50,7 +50,7 @@ def draw_plots(run: Run) -> list[Plot]:
 
 
 def thin(points: Points) -> Points:
-    """Keeps the lowest and the highest point of each stretch, so that no spike is averaged away."""
+    """Reduce a series to about MAX_POINTS. Keep the lowest and highest point of each interval, so that spikes stay."""
     if len(points) <= MAX_POINTS:
         return points
     size = math.ceil(2 * len(points) / MAX_POINTS)
@@ -85,7 +85,7 @@ def _draw(line: Points, dots: Points) -> Markup:
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round values that enclose the range, also that of a constant."""
+    """Return round tick values that cover the range, even if `low` equals `high`."""
     rough = (high - low if high - low > 1e-300 else 1) / 6
     unit = 10.0 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)

@@ -1,4 +1,4 @@
-"""What a run's folder holds. Any file may be absent or damaged: a report is needed most when things went wrong."""
+"""Read a run's folder for the report. Any file may be missing or damaged, because failed runs need a report too."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -41,11 +41,16 @@ class TimelineEntry:
 
 @dataclass(frozen=True)
 class Run:
+    """Everything that the report could read from a run's folder."""
+
     name: str
     state: RunState | None
     statuses: dict[int, Status]
     status: Status | None
-    """That of the node that speaks for the job, as do `preflight` and `failure`."""
+    """The status of the node that represents the job: the lowest rank that did not go silent before the others.
+
+    `preflight` and `failure` are taken from the same node, if it has them.
+    """
     preflight: Report | None
     failure: Failure | None
     events: list[TimelineEntry]
@@ -59,7 +64,7 @@ class Run:
 
     @property
     def speeds(self) -> list[tuple[float, float]]:
-        """Steps, and their tokens a second."""
+        """Pairs of step and tokens per second."""
         timed = (row for row in self.steps if "tokens" in row and row.get("seconds", 0) > 1e-9)
         return [(row["step"], row["tokens"] / row["seconds"]) for row in timed]
 
@@ -83,7 +88,7 @@ def read_run(folder: RunFolder) -> Run:
 
     ranks = folder.node_ranks()
     statuses = {rank: status for rank in ranks if (status := read(Status, folder.status(rank), STATUS_VERSION))}
-    # The lowest rank speaks, unless it fell silent while others went on.
+    # Prefer the lowest rank, unless its status stopped being updated while others continued.
     newest = max((status.time for status in statuses.values()), default=0.0)
     ranks.sort(key=lambda rank: rank not in statuses or statuses[rank].time < newest - SILENT_AFTER_S)
     state = read(RunState, folder.state, STATE_VERSION)

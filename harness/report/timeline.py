@@ -1,4 +1,4 @@
-"""Where a run's time went."""
+"""Build the report's timeline, which shows how a run's time was spent."""
 
 import itertools
 import time
@@ -19,7 +19,7 @@ PHASES = {
 class Span:
     phase: str
     start: float
-    """Seconds from the first event, without the time in which the job was not started."""
+    """Seconds since the first event, not counting the time between two starts of the command."""
     seconds: float
 
 
@@ -43,16 +43,18 @@ class RunHistory:
 
     @property
     def totals(self) -> list[tuple[str, str, float]]:
+        """Each phase's name, label and total seconds."""
         sums = {phase: sum(span.seconds for span in self.spans if span.phase == phase) for phase in PHASES}
         return [(phase, PHASES[phase], seconds) for phase, seconds in sums.items() if seconds]
 
     @property
     def training_share(self) -> float:
-        """Evaluating and saving count as training. Steps that had to be made again do not."""
+        """The fraction of time spent training. It includes evaluating and saving, but not steps lost in a failure."""
         return sum(span.seconds for span in self.spans if span.phase == "training") / (self.seconds or 1)
 
 
 def history_of(run: Run) -> RunHistory:
+    """Turn the run's events into the spans of the time bar and the rows of the event table."""
     events = run.events
     if events and run.status and run.status.state == "running" and run.status.time > events[-1].time:
         events = [*events, TimelineEntry(run.status.time, "latest")]
@@ -71,7 +73,7 @@ def history_of(run: Run) -> RunHistory:
             spans.append(Span(shown, offsets[-1], seconds))
         offsets.append(offsets[-1] + seconds)
     rows = [Row(e.time, at, e.event, text) for e, at in zip(events, offsets, strict=False) if (text := _describe(e))]
-    # Failures are what the reader looks for, so checkpoints are the first to go.
+    # With too many rows, drop the checkpoints first, because readers look for the failures.
     kept = rows if len(rows) <= MAX_ROWS else [row for row in rows if row.kind != "checkpoint"][-MAX_ROWS:]
     return RunHistory(spans, kept, len(rows) - len(kept))
 
@@ -107,4 +109,5 @@ def duration(seconds: float) -> str:
 
 
 def clock(moment: float) -> str:
+    """Format a Unix time as a UTC date and time."""
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(moment))

@@ -1,4 +1,4 @@
-"""The top of the page: how the run ended, why, and what to do."""
+"""Build the top of the report: how the run ended, why, and what to do."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -28,10 +28,11 @@ class Headline:
     detail: str
     causes: list[Remark] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
-    """What was healed, survived or not checked."""
+    """Problems that did not end the run, and checks that were not made."""
 
 
 def verdict_of(run: Run) -> Headline:
+    """Summarise how the run ended, from its status, preflight report and latest failure."""
     findings = [_from_finding(finding) for finding in (run.preflight.findings if run.preflight else [])]
     causes = [note for note in findings if note.severity == "error"]
     remarks = [note for note in findings if note.severity != "error"]
@@ -39,7 +40,7 @@ def verdict_of(run: Run) -> Headline:
     latest = _latest_start(run.events)
     failed = code in (Exit.BAD_INPUT, Exit.PREFLIGHT_FAILED, Exit.TRAINING_FAILED, Exit.PEER_ABSENT)
     if failure := run.failure:
-        # failure.json outlives a recovery, so it is the cause only if no attempt came after it.
+        # failure.json is kept after a recovery, so it is the cause only if no attempt came after it.
         kinds = [event.event for event in latest if event.event in ("failure", "attempt")]
         fatal = failed and (kinds[-1:] == ["failure"] or (not causes and code == Exit.TRAINING_FAILED))
         note = Remark(
@@ -67,6 +68,7 @@ def verdict_of(run: Run) -> Headline:
 
 
 def headline_figures(run: Run, history: RunHistory) -> list[tuple[str, str]]:
+    """Return the label and value of each key figure, such as the last loss and the speed."""
     figures = []
     if state := run.state:
         figures.append((f"nodes × workers, on {state.device.upper()}", f"{state.nnodes} × {state.nproc_per_node}"))
@@ -109,7 +111,9 @@ def _unfinished(run: Run, status: Status, remarks: list[Remark]) -> Headline:
         return Headline(
             "warning", status.state.capitalize() + _progress(run), f"As of {clock(status.time)}.", [], remarks
         )
-    detail = f"Nothing was heard after {clock(status.time)}: the job was killed, or this is a copy of a running job."
+    detail = (
+        f"No status was written after {clock(status.time)}: the job was killed, or this is a copy of a running job."
+    )
     return Headline("error", "No sign of life" + _progress(run), f"{detail} {_what_a_new_start_does(run)}", [], remarks)
 
 

@@ -1,1 +1,1 @@
-"""A run's folder: where each file is, and reading and writing those that the agents own."""
+"""The run folder: the path of each file, and code to read and write the files that the agents own."""

@@ -1,4 +1,4 @@
-"""One job at a time in a folder. The kernel frees the lock however its holder dies."""
+"""Lock a run folder, so that only one job writes to it. The kernel releases the lock when its process ends."""
 
 import errno
 import fcntl
@@ -12,13 +12,15 @@ from netprobe.observe.sysfs import read
 from netprobe.support.errors import InputError
 
 DEAD_HOLDER_S = 120.0
-"""NFS keeps a dead machine's locks until its lease ends, 90 s by default."""
+"""How long to wait for a dead node's lock. NFS keeps it until the lease ends, after 90 s by default."""
 
 
 def lock_node_folder(folder: RunFolder, node_rank: int, job: str, wait_for_own: bool = False) -> BinaryIO:
-    """Every job has a node 0, so a lock for each node keeps two jobs apart.
+    """Lock this node's folder, and return the open file that holds the lock.
 
-    With `wait_for_own`, a lock in the name of the same `job` is taken for that of the node that this one replaces.
+    Raise InputError if another job holds it. Every job has a node 0, so two jobs always conflict on that lock.
+
+    With `wait_for_own`, wait for a lock that the same `job` holds: it belongs to the node that this one replaces.
     """
     path = folder.lock(node_rank)
     try:
@@ -42,4 +44,4 @@ def lock_node_folder(folder: RunFolder, node_rank: int, job: str, wait_for_own: 
                 raise InputError(
                     f"output_dir: another job ({process}) is writing {folder.root}; stop it, or set another output_dir"
                 ) from None
-        return file  # also where the file system has no locks, or no room for the note
+        return file  # even if the file system has no locks, or no room for the holder's name

@@ -1,4 +1,4 @@
-"""metrics.jsonl, as figures that are safe to compute with."""
+"""Read metrics.jsonl, keeping only the values that are safe to compute with."""
 
 from pathlib import Path
 
@@ -7,11 +7,11 @@ from harness.runfolder.paths import read_lines
 Figures = dict[str, float]
 
 _LARGEST = 1e100
-"""Beyond any float32, and far enough from infinity to compute an axis."""
+"""Larger than any float32, but small enough that computing a plot's axis cannot overflow."""
 
 
 def read_metrics(path: Path) -> list[Figures]:
-    """Every row has a `step`. A value that is no finite number is left out of its row."""
+    """Return the rows that have a `step`. Values that are not finite numbers are left out of their row."""
     rows = (
         {name: value for name, value in row.items() if type(value) in (int, float) and abs(value) < _LARGEST}
         for row in read_lines(path)

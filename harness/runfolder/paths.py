@@ -1,4 +1,4 @@
-"""The one place that knows the files of a run. docs/run-folder.md has their formats."""
+"""Define the paths in a run folder, and read its JSON files. docs/run-folder.md describes the formats."""
 
 import json
 import re
@@ -18,6 +18,7 @@ class RunFolder:
 
     @classmethod
     def existing(cls, path: str | Path) -> "RunFolder":
+        """Open a folder that already holds a run. Raise InputError for any other path."""
         folder = cls(Path(path))
         if not folder.root.is_dir() or not (folder.state.exists() or folder.node_ranks()):
             raise InputError(f"{path} is not a run's folder; give the recipe's output_dir, which holds node-0/")
@@ -74,12 +75,16 @@ class RunFolder:
         return sorted(int(path.name[5:]) for path in self.root.glob("node-*") if re.fullmatch("node-[0-9]+", path.name))
 
     def holds_results(self) -> bool:
+        """Return whether the folder has metrics, a checkpoint or an exported model."""
         has_steps = self.metrics.is_file() and self.metrics.stat().st_size > 0
         return has_steps or self.model.exists() or any(self.root.glob("checkpoint-*"))
 
 
 def read_as(kind: type[T], path: Path, newest_version: int) -> T | None:
-    """None if there is no such file."""
+    """Read a JSON file as a record of type `kind`, or return None if the file does not exist.
+
+    Raise InputError if the file is damaged, or was written by a newer release.
+    """
     try:
         record = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -99,7 +104,7 @@ def read_as(kind: type[T], path: Path, newest_version: int) -> T | None:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """JSON lines. One that a crash cut short is passed over."""
+    """Read a JSON-lines file. Skip damaged lines, such as one that a crash cut short."""
     rows = []
     for line in path.read_bytes().splitlines() if path.is_file() else []:
         try:

@@ -1,4 +1,4 @@
-"""`run.json`: which run a folder holds, and how far it has come."""
+"""Read `run.json`, which records which run a folder holds and what state the run is in."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,7 +11,7 @@ Stage = Literal["running", "finished", "failed", "stopped"]
 STATE_VERSION = 2
 """Version 2 added `adds_eos`. A release that does not know that field would resume with other tokens."""
 COMMAND_IDENTITY = {"kind": "command"}
-"""A script keeps its own results, so one script's folder may go to another."""
+"""All user scripts share this identity and may reuse each other's folders: they manage their own results."""
 
 
 @dataclass(frozen=True)
@@ -21,18 +21,18 @@ class RunState:
     identity: dict[str, str] = field(default_factory=dict)
     state: Stage = "running"
     restarts: int = 0
-    """Over the run's whole life."""
+    """The number of restarts since the run first started."""
     restarts_forgiven: int = 0
-    """Those before the job last ended: whoever starts it again gets `max_restarts` anew."""
+    """The restarts made before the job last ended. A new start does not count them against `max_restarts`."""
     shared_storage: bool = True
     device: str = ""
     nnodes: int = 1
     nproc_per_node: int = 1
     total_steps: int | None = None
     recipe: dict[str, Any] = field(default_factory=dict)
-    """Secrets are masked."""
+    """The recipe, with secrets masked."""
     adds_eos: bool = False
-    """Whether conversations get the EOS that their template lacks. Not in a run that began in version 1."""
+    """Whether an EOS is added to conversations whose template has none. False for a run begun in version 1."""
 
 
 def read_state(folder: RunFolder) -> RunState | None:
@@ -40,13 +40,13 @@ def read_state(folder: RunFolder) -> RunState | None:
 
 
 def expects_eos(folder: RunFolder) -> bool:
-    """Predict `adds_eos` from this node's folder alone: a run that resumes keeps its tokens, and any other adds it."""
+    """Predict `adds_eos` from this node's folder alone. A resumed run keeps its setting; for a new run it is true."""
     state = read_state(folder)
     return not state or state.adds_eos or not any(folder.root.glob("checkpoint-*"))
 
 
 def refuse_another_run(folder: RunFolder, state: RunState | None, identity: dict[str, str]) -> None:
-    """A folder in which nothing was ever trained is free."""
+    """Raise InputError if the folder holds the results of a different run. A folder without results is fine."""
     if not folder.holds_results() or (state and state.identity == identity):
         return
     fix = "Nothing was changed. Set output_dir to a new folder, or remove that one."

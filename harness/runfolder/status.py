@@ -1,4 +1,4 @@
-"""`node-<rank>/status.json`: what an agent last said of itself."""
+"""Define `node-<rank>/status.json`, in which each agent regularly writes its state."""
 
 import time
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 STATUS_VERSION = 1
 STATUS_EVERY_S = 5.0
 SILENT_AFTER_S = 60.0
-"""Many renewals, to allow for clocks and for a shared disk's caches."""
+"""Much longer than STATUS_EVERY_S, to allow for clock differences and for a shared disk's caches."""
 
 
 @dataclass(frozen=True)
@@ -33,5 +33,5 @@ class Status:
 
     @property
     def silent(self) -> bool:
-        """Only a running agent renews its status."""
+        """Whether the agent should be updating this status, but has stopped. Only a running agent updates it."""
         return self.state == "running" and self.age_s >= SILENT_AFTER_S

@@ -13,7 +13,10 @@ _POLL_S = 0.05
 
 @contextlib.contextmanager
 def take_turns(lock: Path, waiting_for: str, patience_s: float) -> Iterator[bool]:
-    """Says whether the lock is held. It only saves work, so the body also runs without locks, or when patience ends."""
+    """Wait up to `patience_s` for the lock, and yield whether it is held.
+
+    The lock only avoids duplicate work. So the block also runs after a timeout, or if the file system has no locks.
+    """
     with contextlib.ExitStack() as stack:
         held = False
         with contextlib.suppress(OSError):

@@ -1,4 +1,7 @@
-"""An agent's writes to the run's folder: in order, and in a thread, so that a slow disk cannot stop the heartbeats."""
+"""Write an agent's files in the run folder.
+
+A separate thread does the writes in order, so that a slow disk cannot stop the heartbeats.
+"""
 
 import asyncio
 import json
@@ -21,13 +24,15 @@ FLUSH_TIMEOUT_S = 60.0
 
 
 class Writer:
+    """Queues one node's writes. A write that fails gives a warning, and does not stop the job."""
+
     def __init__(self, folder: RunFolder, node_rank: int, warn: Callable[[str], None]) -> None:
         self.folder, self.node_rank, self._warn = folder, node_rank, warn
         self._queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()  # a dead mount must not keep the process alive
         self._status_at = 0.0
         self.keeps_run_files = node_rank == 0
-        """The files outside node-*/ are node 0's, or every node's own where the folder is not shared."""
+        """Whether this node writes the files outside node-*/. Node 0 does; without shared storage, all do."""
 
     def json(self, path: Path, value: Any) -> None:
         self._submit(write_json, path, value)
@@ -39,6 +44,7 @@ class Writer:
         await asyncio.wrap_future(self._submit(_append, self.folder.log(self.node_rank, rank), text))
 
     def redial(self, message: str) -> None:
+        """Append a line to relay.log."""
         self._submit(_append, self.folder.relay_log(self.node_rank), f"{time.strftime('%F %T')} {message}\n")
 
     def metric(self, row: dict[str, Any]) -> None:
@@ -46,7 +52,7 @@ class Writer:
             self._submit(_append, self.folder.metrics, json.dumps(row) + "\n")
 
     def rewind_metrics(self, step: int) -> None:
-        """The steps after a checkpoint will be made again, and so will an evaluation at it."""
+        """Remove the metrics after `step`, and any evaluation at `step`. The resumed run writes them again."""
         if self.keeps_run_files:
             self._submit(_rewind, self.folder.metrics, step)
 
@@ -65,6 +71,7 @@ class Writer:
         return time.monotonic() - self._status_at >= STATUS_EVERY_S
 
     async def flush(self) -> None:
+        """Wait until all queued writes are done. Warn if that takes too long."""
         flushed = asyncio.wrap_future(self._submit(lambda *_: None, self.folder.root, None))
         if not await first_of(flushed, timeout_s=FLUSH_TIMEOUT_S):
             self._warn(f"{self.folder.root} has not answered for {FLUSH_TIMEOUT_S:g} s; check its mount")
