@@ -1,4 +1,4 @@
-"""From a recipe's file to its agents; or to a refusal, which the other nodes hear of too."""
+"""Load a recipe and start its agents. If the recipe is refused, tell the other nodes why."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,8 @@ from pathlib import Path
 
 from harness.agent import main, shutdown
 from harness.agent.options import Options
-from harness.recipe.document import Document
+from harness.recipe.document import MAX_BYTES, Document
+from harness.recipe.encoding import decode
 from harness.recipe.load import assemble, node_count_of, place_of, validate
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.redact import Redactor
@@ -20,6 +21,8 @@ def start(path: str | None, overrides: list[str], command: list[str], options: O
     document = None
     try:
         document = assemble(path, overrides, command)
+        for warning in document.warnings:
+            show(f"warning: {warning}", sys.stderr)
         recipe = validate(document)
         if dry:
             from harness.cli.dry_run import dry_run
@@ -45,8 +48,8 @@ def _refuse(error: InputError, document: Document | None, path: str | None, alon
 
 
 def _name_in(path: str | None) -> str:
-    """The job's name, from a file that is not even YAML."""
-    with contextlib.suppress(OSError), open(path or "", encoding="utf-8-sig", errors="replace") as file:
-        if found := re.search(r"""^name: +["']?([^"'#\n]+)""", file.read(2**16), re.M):
+    """Find the job's name in a recipe that is not valid YAML."""
+    with contextlib.suppress(OSError, UnicodeError), open(path or "", "rb") as file:
+        if found := re.search(r"""^name: +["']?([^"'#\r\n]+)""", decode(file.read(MAX_BYTES))[0], re.M):
             return found[1].strip()
     return Path(path).stem if path else "job"

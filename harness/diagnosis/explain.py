@@ -4,20 +4,23 @@ import codecs
 import gzip
 import os
 import re
+import sys
 import zlib
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from harness.diagnosis.classify import classify
 from harness.diagnosis.failure import FAILURE_VERSION, Failure, render_failure
 from harness.diagnosis.signatures import STORE_NOT_LISTENING
+from harness.recipe.encoding import UTF_8, guess_encoding
 from harness.runfolder.paths import RunFolder, read_as
 from harness.runfolder.state import read_state
 from netprobe.render import render_findings
 from netprobe.report import REPORT_VERSION, Report
 from netprobe.support.errors import InputError
 from netprobe.support.redact import Redactor
-from netprobe.support.terminal import printable
+from netprobe.support.terminal import printable, show
 
 _TAIL_BYTES = 2**20
 _TAIL_LINES = 2000
@@ -39,7 +42,7 @@ def explain(paths: list[Path]) -> str:
 
 
 def _recorded_cause(folders: list[RunFolder]) -> str | None:
-    """The latest of what the agents wrote down. Nodes without shared storage each have a folder."""
+    """Return the latest failure that an agent recorded. Nodes without shared storage each have a folder."""
     if not folders:
         return None
     state = read_state(folders[0])
@@ -71,13 +74,17 @@ def _logs_in(path: Path) -> list[Path]:
 def _read_tail(path: Path) -> list[str]:
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            data = file.read(_TAIL_BYTES)
-            encoding = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(data[:2], "utf-8")
-            while chunk := file.read(_TAIL_BYTES):
-                data = data[-_TAIL_BYTES:] + chunk
+            head = file.read(_TAIL_BYTES)
+            encoding = guess_encoding(iter([head]))
+            text = ""
+            blocks = chain([head], iter(lambda: file.read(_TAIL_BYTES), b""))
+            for block in codecs.iterdecode(blocks, encoding, errors="replace"):
+                text = text[-_TAIL_BYTES:] + block
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    lines = data.decode(encoding, errors="replace").lstrip("\ufeff").replace("\xa0", " ").splitlines()[-_TAIL_LINES:]
+    if encoding != UTF_8:
+        show(f"note: {path} is not UTF-8, and was read as {encoding.upper()}.", sys.stderr)
+    lines = text.lstrip("\ufeff").replace("\xa0", " ").splitlines()[-_TAIL_LINES:]
     return [_TIME_PREFIX.sub("", printable(line[:2000])).rstrip() for line in lines if line.strip()]
 
 
@@ -120,7 +127,7 @@ def _explain_logs(paths: list[Path]) -> str:
 
 
 def _exit_code_in(lines: list[str]) -> int | None:
-    """The stock launcher's own output says how its worker died, which a killed worker cannot."""
+    """Find a SIGKILL in the output of Paddle's launcher. The killed worker's own log cannot show it."""
     codes = [int(found[1]) for found in map(_LAUNCHER_VERDICT.search, lines) if found]
     return codes[-1] if codes and codes[-1] == -9 else None
 

@@ -1,6 +1,5 @@
-"""YAML text to plain containers of scalars, with the place of every key."""
+"""Read a recipe's YAML into dictionaries and lists of text, and remember the line of every key."""
 
-import codecs
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from harness.recipe.encoding import UTF_8, decode, encoding_notice
 from harness.recipe.fields import Scalar
 from netprobe.support.errors import InputError
 
@@ -25,6 +25,7 @@ class Document:
     places: dict[KeyPath, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     """Mistakes that do not stop the reading, to be reported with the others."""
+    warnings: list[str] = field(default_factory=list)
 
     def place(self, path: KeyPath) -> str:
         """Where the key was written, or else its nearest parent."""
@@ -59,32 +60,16 @@ def read_document(path: Path) -> Document:
         raise InputError(f"{path}: {error.strerror}. Give a recipe file; `python -m harness init` writes one") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path}: a recipe is at most 1 MiB. Is this the data file?")
-    document = Document(str(path))
-    values = _Reader(document, path.absolute().parent, str(path)).read(_decode(raw, path), ())
+    try:
+        text, encoding = decode(raw)
+    except UnicodeError:
+        raise InputError(f"{path}: this is not text in an encoding that is recognised; save it as UTF-8") from None
+    document = Document(str(path), warnings=[] if encoding == UTF_8 else [encoding_notice(path, encoding)])
+    values = _Reader(document, path.absolute().parent, str(path)).read(text, ())
     if not isinstance(values, dict):
         raise InputError(f"{path}:1: a recipe is `key: value` lines; `python -m harness init` writes an example")
     document.values = values
     return document
-
-
-def _decode(raw: bytes, path: Path) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8", "gb18030"]
-    for encoding in encodings:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        # Western code pages often decode as GB18030 too, but to characters outside everyday Chinese.
-        if encoding != "gb18030" or not re.search(rb"(?<![\x81-\xfe])[\x81-\xfe][\x40-\x7e]", raw):
-            return text.lstrip("\ufeff").rstrip("\x1a")
-    raise InputError(f"{path}: this is not UTF-8, UTF-16 or GB18030 text; save it as UTF-8")
 
 
 class _Reader:

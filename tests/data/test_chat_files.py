@@ -132,11 +132,10 @@ def test_several_broken_records_are_named_at_once_up_to_a_limit(tmp_path):
 UNREADABLE = {
     "no records": b" \n",
     "cut off or damaged": gzip.compress(CLEAN.encode())[:-12],
-    "Parquet": b"PAR1\0\0",
+    "Parquet": gzip.compress(b"PAR1\0\0"),
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
     "Markdown fence": f"```json\n{CLEAN}```",
     ":2: these bytes are not UTF-8": json_lines([chat("a", "b"), chat("Résumé", "déjà vu")]).encode("cp1252"),
-    ":1: these bytes are not UTF-8": json_lines([chat("請問臺灣的天氣怎麼樣", "今天很熱")]).encode("big5"),
     ":4: these bytes are not UTF-8": CLEAN.encode() + '{"src": "中'.encode()[:-1] + b"\n",
     ":3: not valid JSON.*single quotes": f"[\n{GOOD},\n{chat('a', 'b')}\n]",
     ":3: a comma is missing between two records": f"[\n{GOOD}\n{GOOD}\n]",

@@ -2,15 +2,13 @@
 
 import csv
 import re
-from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain
 
 from harness.data.readers.text import MAX_RECORD_BYTES
 from harness.models.tokenizers.conversation import BadRecord
 
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
-_MOST_LINES_OF_A_TSV_ROW = 1000
 _BLANK = " \t\n\x1a"  # Ctrl-Z ends the files of some Windows tools.
 
 
@@ -43,32 +41,22 @@ def _csv_rows(lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[tu
             yield line, row
 
 
-def _tab_rows(lines: Iterator[str], number: int, width: int | None) -> Iterator[tuple[int, list[str]]]:
-    """Most TSV files quote nothing, and a stray quote must not swallow the next rows.
+def _tab_rows(lines: Iterator[str], number: int, width: int | None) -> Iterator[tuple[int, list[str] | BadRecord]]:
+    """A line that has all its columns is a row. Any other is read by CSV's rules, where quotes hide tabs and newlines.
 
-    So quotes count only round a whole cell, and hide a tab or a line break only in a row that is otherwise broken.
+    Most TSV files quote nothing, so CSV's rules for every line would let a text that starts with a quote swallow rows.
     """
-    ahead: deque[str] = deque()
-    while (line := ahead.popleft() if ahead else next(lines, None)) is not None:
+    for line in lines:
         number += 1
         if not line.strip(_BLANK):
             continue
         cells = line.rstrip("\n").split("\t")
-        if width and '"' in line and not len(without_empty_end(cells)) <= width <= len(cells):
-            ahead.extend(islice(lines, _MOST_LINES_OF_A_TSV_ROW - len(ahead)))
-            if quoted := _quoted_row([line, *ahead], width):
-                yield number, quoted[0]
-                for _ in range(quoted[1] - 1):
-                    ahead.popleft()
-                    number += 1
-                continue
-        yield number, [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]
-
-
-def _quoted_row(lines: list[str], width: int) -> tuple[list[str], int] | None:
-    reader = csv.reader(lines, delimiter="\t", strict=True)
-    try:
-        row = next(reader)
-    except csv.Error:
-        return None
-    return (row, reader.line_num) if len(without_empty_end(row)) == width else None
+        if not width or '"' not in line or len(without_empty_end(cells)) <= width <= len(cells):
+            yield number, [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]
+            continue
+        reader = csv.reader(chain([line], lines), csv.excel_tab, strict=True)
+        try:
+            yield number, next(reader)
+        except csv.Error:
+            yield number, BadRecord(f"the row has {len(cells)} columns, not {width}, or a double quote is not closed.")
+        number += reader.line_num - 1

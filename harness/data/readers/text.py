@@ -4,28 +4,21 @@ import codecs
 import contextlib
 import gzip
 import io
-import os
-import re
 import zlib
 from collections.abc import Iterator
 from typing import IO, cast
 
+from harness.data.readers.source import RecordFile
+from harness.recipe.encoding import BYTE_ORDER_MARKS, UTF_8, guess_encoding
 from netprobe.support.errors import InputError
 
 MAX_RECORD_BYTES = 64 << 20
 BLOCK_BYTES = 1 << 18
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # starts like UTF-16's, so it comes first
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    b"PAR1": "a Parquet file. Convert it to JSON lines",
+    b"PAR1": "a Parquet file inside gzip. Unpack it",
     b"ARROW1": "an Arrow file. Convert it to JSON lines",
     b"\xff\xff\xff\xff": "an Arrow file. Convert it to JSON lines",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
@@ -33,34 +26,32 @@ _NOT_TEXT = {
     b"BZh9": "compressed with bzip2. Unpack it, or use gzip",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
 }
-_GB_CHARACTER = re.compile(rb"[\x81-\xfe](?:[0-9][\x81-\xfe][0-9]|[\x40-\xfe])")
-_COMMON_GB_CHARACTER = re.compile(rb"[\xa1-\xa3\xa8\xb0-\xd7][\xa1-\xfe]|[\x81-\xfe][0-9][\x81-\xfe][0-9]")
 # What the decoder leaves for a byte that it cannot read, so that the error can name its line.
 _UNDECODED = "\udcff"
 codecs.register_error("harness-mark", lambda error: (_UNDECODED, cast(UnicodeDecodeError, error).end))
 
 
-class TextFile:
-    """Lines and blocks with any line ending read as a newline, and how far into the file they are."""
+class TextFile(RecordFile):
+    """A text file, read by lines or by blocks. Every kind of line ending becomes a newline."""
 
     def __init__(self, path: str, raw: IO[bytes], content: IO[bytes], encoding: str) -> None:
-        self.path, self._raw, self._encoding = path, raw, encoding
+        super().__init__(path, raw)
+        self._encoding = encoding
         self._text = io.TextIOWrapper(content, encoding, errors="harness-mark")
-        self.size = os.fstat(raw.fileno()).st_size
-
-    @property
-    def position(self) -> int:
-        return self._raw.tell()
 
     def rewind(self) -> None:
         self._text.seek(0)
 
-    def head(self) -> str:
-        """The first text in the file."""
+    def start(self) -> str:
+        """Return the first block of text that is not blank. Reading then starts from the top again."""
         while (block := self._text.read(BLOCK_BYTES)) and not (block := block.lstrip("\ufeff \t\n")):
             pass
         self.rewind()
-        if block.startswith("```"):
+        return block
+
+    def head(self) -> str:
+        """Like `start`, for a file that must hold records."""
+        if (block := self.start()).startswith("```"):
             raise InputError(f"{self.path}:1: the file starts with a Markdown fence. Remove the lines with ```.")
         return block
 
@@ -71,6 +62,14 @@ class TextFile:
             self._check_decoded(line, number)
             # Files joined with `cat` keep a byte order mark each.
             yield line.lstrip("\ufeff")
+
+    def line_parts(self, size: int) -> Iterator[tuple[int, str]]:
+        """Yield each line with its number. A line of more than `size` characters comes in several parts."""
+        number = 1
+        while part := self._text.readline(size):
+            self._check_decoded(part, number)
+            yield number, part.lstrip("\ufeff").rstrip("\x1a")
+            number += part.endswith("\n")
 
     def block(self, size: int, line: int) -> str:
         text = self._text.read(size)
@@ -89,20 +88,25 @@ class TextFile:
             )
 
 
+def open_binary(path: str) -> IO[bytes]:
+    try:
+        return open(path, "rb")
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+
+
 @contextlib.contextmanager
-def open_text(path: str, encoding: str = "auto") -> Iterator[TextFile]:
+def open_text(path: str, encoding: str = "auto", *, legacy: bool = False) -> Iterator[TextFile]:
     with contextlib.ExitStack() as stack:
-        try:
-            raw = content = cast(IO[bytes], stack.enter_context(open(path, "rb")))
-        except OSError as error:
-            raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+        raw = content = stack.enter_context(open_binary(path))
         try:
             if _start(raw).startswith(b"\x1f\x8b"):
                 content = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=raw)))
-            start = _start(content)
-            _refuse_other_formats(path, start)
-            marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
-            yield TextFile(path, raw, content, marked or (_detect(content) if encoding == "auto" else encoding))
+            _refuse_other_formats(path, _start(content))
+            encoding, warnings = _choose_encoding(path, content, encoding, legacy)
+            file = TextFile(path, raw, content, encoding)
+            file.warnings, file.legacy = warnings, legacy
+            yield file
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(f"{path}: the gzip file is cut off or damaged ({error}). Copy it again.") from None
         except UnicodeError as error:
@@ -123,23 +127,19 @@ def _refuse_other_formats(path: str, start: bytes) -> None:
         raise InputError(f"{path}: this is a tar archive. Unpack it, and name the files in it.")
 
 
-def _detect(content: IO[bytes]) -> str:
-    """UTF-8, unless the first text beyond ASCII is clearly something else."""
-    start = _start(content)
-    if start.count(0) > len(start) // 50:
-        # UTF-16 without a mark: the zero byte of tabs, commas and newlines shows the order.
-        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    sample = b""
-    while len(sample) < BLOCK_BYTES and (block := content.read(BLOCK_BYTES) + content.readline(BLOCK_BYTES)):
-        if not block.isascii():
-            sample += block
+def _choose_encoding(path: str, content: IO[bytes], named: str, legacy: bool) -> tuple[str, list[str]]:
+    """Return the encoding to read with, and the warnings about it. A byte order mark wins over `data.encoding`."""
+    if named != "auto" and not _start(content).startswith(BYTE_ORDER_MARKS):
+        return named, []
+    encoding = guess_encoding(iter(lambda: content.read(BLOCK_BYTES) + content.readline(MAX_RECORD_BYTES), b""))
     content.seek(0)
-    as_utf8 = sample.decode("utf-8", "harness-mark")
-    damaged = as_utf8.count(_UNDECODED)
-    readable = len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) - damaged
-    if damaged <= readable:
-        return "utf-8"
-    # Latin-1 and Big5 often decode as GB18030 too, but to rare characters.
-    characters = _GB_CHARACTER.findall(sample)
-    common = sum(bool(_COMMON_GB_CHARACTER.fullmatch(character)) for character in characters)
-    return "gb18030" if 2 * common > len(characters) else "utf-8"
+    if encoding == UTF_8:
+        return encoding, []
+    if legacy and not encoding.startswith(("utf", "gb18030")):
+        return "gb18030", [
+            f"{path}: THIS RUN MAY TRAIN ON GARBLED TEXT. The file looks like {encoding.upper()}, but the release that "
+            "began the run read it as GB18030, and a resumed run must too. Set data.encoding, and use a new output_dir."
+        ]
+    return encoding, [
+        f"{path}: this file is not UTF-8, and was read as {encoding.upper()}. If that is wrong, set data.encoding."
+    ]

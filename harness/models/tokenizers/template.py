@@ -11,6 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from harness.models.tokenizers.conversation import BadRecord, Conversation, Message
 from harness.models.tokenizers.vocabulary import named_tokens, tokenizer_settings
+from harness.recipe.encoding import read_text
 from netprobe.support.errors import InputError
 
 _PROBE = "probe7391"
@@ -29,7 +30,7 @@ def _find_source(folder: Path, settings: dict[str, Any], override: str | None) -
     file = Path(override) if override else folder / "chat_template.jinja"
     if override or file.exists():
         try:
-            return file, file.read_text(encoding="utf-8-sig")
+            return file, read_text(file)
         except (OSError, UnicodeError) as error:
             raise InputError(f"{file}: the chat template cannot be read ({error}).") from None
     source = settings.get("chat_template")
