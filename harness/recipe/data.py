@@ -29,10 +29,10 @@ def _as_files(value: object) -> object:
 
 
 class DataFile(Section):
-    """One file of records. A plain path stands for `{path: ...}`."""
+    """One file of records, or several. A plain path stands for `{path: ...}`."""
 
     path: InputPath
-    """JSON lines or a JSON array; for classification also CSV or TSV. It may be gzipped."""
+    """A file, a folder, or a pattern such as `parts/*.jsonl`. [Data](data.md) lists the formats."""
     weight: float = Field(default=1, gt=0, le=1000)
     """How often an epoch holds each record: 2 is twice, 0.5 is a seeded half of the records."""
 
@@ -41,14 +41,26 @@ DataFiles = Annotated[list[DataFile], Field(min_length=1), BeforeValidator(_as_f
 
 
 class Columns(Section):
-    """Classification: the columns or JSON fields to read, where their names are not among the usual ones."""
+    """The columns or JSON fields to read, where their names are not among the usual ones."""
 
     text: str | None = None
-    """The text."""
+    """Classification and pretraining: the text."""
     text_pair: str | None = None
-    """The second text of a pair."""
+    """Classification: the second text of a pair."""
     label: str | None = None
-    """The class."""
+    """Classification: the class."""
+    system: str | None = None
+    """Chat: the system text."""
+    prompt: str | None = None
+    """Chat: what the user says, or a list of messages."""
+    context: str | None = None
+    """Chat: a text that belongs to the prompt. It is put after the prompt, on a new line."""
+    response: str | None = None
+    """Chat: the reply to train on."""
+    chosen: str | None = None
+    """DPO: the better reply."""
+    rejected: str | None = None
+    """DPO: the worse reply."""
 
 
 class Data(Section):
@@ -67,9 +79,12 @@ class Data(Section):
     shuffle: bool = True
     """Shuffle in each epoch."""
     encoding: Annotated[str, AfterValidator(_check_encoding)] = "auto"
-    """The files' text encoding. `auto` recognises UTF-8, UTF-16, UTF-32 and GB18030."""
+    """The files' text encoding. `auto` recognises UTF-8, UTF-16, UTF-32, GB18030 (GBK), Big5, cp949 and cp932."""
     chat_template: InputPath | None = None
     """A Jinja file to use in place of the model's chat template."""
     columns: Columns = Field(default_factory=Columns)
-    labels: Annotated[list[str], Field(min_length=2), AfterValidator(_check_labels)] | None = None
-    """Classification: the class names in order. Unless given: the model's if they fit, else those of `train`."""
+    ignore_fields: list[str] = Field(default_factory=list)
+    """Fields of records or messages that do not matter for training. They are not read, and get no warning."""
+    labels: Annotated[list[str], Field(min_length=2), AfterValidator(_check_labels)] | InputPath | None = None
+    """Classification: the class names in order, or a file with one name on each line. Unless given: the model's classes
+    if they fit, else those of `train`."""

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.data.readers import json_records, text
-from harness.data.readers.conversations import parse_conversation, read_conversations
+from harness.data.readers.conversations import read_conversations
 from harness.data.readers.text import open_text
-from harness.models.tokenizers.conversation import BadRecord, Conversation
+from harness.models.tokenizers.conversation import Conversation
 from netprobe.support.errors import InputError
 from tests.data.rig import chat, json_lines
 
@@ -78,14 +78,14 @@ def test_a_variant_gives_the_clean_result(tmp_path, variant):
         },
     ],
 )
-def test_a_reply_labelled_0_is_context(record):
+def test_a_reply_labelled_0_is_context(tmp_path, record):
     messages = [{"role": "system", "content": "s"}, *chat("a", "b", "c", "d")["messages"]]
-    assert parse_conversation(record) == Conversation(messages, [4])
+    assert read(tmp_path, json.dumps(record)) == [(1, Conversation(messages, [4]))]
 
 
-def test_alpaca_joins_its_input_and_keeps_its_history():
+def test_alpaca_joins_its_input_and_keeps_its_history(tmp_path):
     record = {"instruction": "Add", "input": "1 2", "output": 3, "history": [["a", "b"]]}
-    assert parse_conversation(record) == Conversation(chat("a", "b", "Add\n1 2", "3")["messages"], [1, 3])
+    assert read(tmp_path, json.dumps(record))[0][1] == Conversation(chat("a", "b", "Add\n1 2", "3")["messages"], [1, 3])
 
 
 BROKEN = {
@@ -194,10 +194,10 @@ VALUES = st.recursive(
 
 
 @given(VALUES)
-def test_any_json_value_is_a_conversation_or_a_named_fault(value):
+def test_any_json_value_is_a_conversation_or_a_named_fault(tmp_path_factory, value):
     try:
-        conversation = parse_conversation(value)
-    except BadRecord as fault:
+        conversation = read(tmp_path_factory.getbasetemp(), f"{GOOD}\n{json.dumps(value)}")[1][1]
+    except InputError as fault:
         assert str(fault).endswith(".")
     else:
         assert all(isinstance(message["content"], str) for message in conversation.messages)

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from harness.data.readers.conversations import parse_conversation
 from harness.examples.tiny_model import write_tiny_model
 from harness.examples.tiny_tokenizer import CHAT_TEMPLATE
 from harness.models.tokenizers.chat import ChatTokenizer
 from harness.models.tokenizers.conversation import BadRecord
 from netprobe.support.errors import InputError
+from tests.data.reading import parse_conversation
 from tests.data.rig import chat
 
 pytestmark = pytest.mark.xdist_group("reply-tokens")

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from harness.data.readers.fields import plain_name
+from harness.data.readers.messages import PAIRS
 from harness.data.readers.records import Record
 from harness.data.readers.text import BLOCK_BYTES, MAX_RECORD_BYTES, TextFile
 from harness.models.tokenizers.conversation import BadRecord
@@ -31,13 +33,42 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
 
 
-def read_json(file: TextFile) -> Iterator[Record]:
+def read_json(file: TextFile, *, lines_of_turns: bool = False) -> Iterator[Record]:
+    """With `lines_of_turns`, a line that is a list may be one conversation, and not a list of records."""
     head = file.head()
     if head.startswith(_COMMENT_MARKS):
         raise InputError(f"{file.path}:1: the file starts with a comment, which JSON does not have. Remove it.")
-    is_array = head.startswith("[") and not re.match(r'\[ *\{ *"(role|from|content)"[^\n]*\] *(\n|$)', head)
+    is_array = head.startswith("[") and not (lines_of_turns and _starts_with_conversation(file, head))
     is_indented = re.match(r"\{[^\n]*[\[{,] *\n[ \t]+[\"{]|\{ *\n", head)
-    return _Stream(file).records() if is_array or is_indented else _read_lines(file)
+    return _Stream(file, lines_of_turns).records() if is_array or is_indented else _read_lines(file)
+
+
+def _starts_with_conversation(file: TextFile, head: str) -> bool:
+    if re.match(r'\[ *\{ *"(role|from|content)"[^\n]*\] *(\n|$)', head):
+        return True
+    line, _, rest = head.partition("\n")
+    try:
+        turns = json.loads(line, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    if not turns or not all(map(_is_turn, turns)):
+        return False
+    # One line alone may also be an array of records. Only Qianfan's turns have their response in a list.
+    if any(isinstance(turn.get("response"), list) for turn in turns) or not any(map(_is_record, turns)):
+        return True
+    if rest.strip() and file.legacy:
+        file.refuse(f"{file.path}: each line is one conversation, but its turns are trained as unrelated records.")
+    return bool(rest.strip()) and not file.legacy
+
+
+def _is_turn(value: object) -> bool:
+    return _is_record(value) or (isinstance(value, dict) and {"role", "content"} <= set(map(plain_name, value)))
+
+
+def _is_record(value: object) -> bool:
+    """Whether this is a turn that could also be a whole record: a prompt with its reply."""
+    pairs = (*PAIRS, ("prompt", "chosen"))
+    return isinstance(value, dict) and any(set(map(plain_name, value)).issuperset(pair) for pair in pairs)
 
 
 def _read_lines(file: TextFile) -> Iterator[Record]:
@@ -95,10 +126,11 @@ def _is_python(record: str) -> bool:
 
 
 class _Stream:
-    """Values that may span lines. After a fault nothing says where the next record starts, so reading ends there."""
+    """Reads records that may span lines. It stops at the first fault, as the next record cannot be found then."""
 
-    def __init__(self, file: TextFile) -> None:
-        self._file = file
+    def __init__(self, file: TextFile, may_hold_turns: bool) -> None:
+        self._file, self._may_hold_turns = file, may_hold_turns and not file.legacy
+        self._arrays = 0
         self._text, self._at, self._line = "", 0, 1
 
     def records(self) -> Iterator[Record]:
@@ -113,10 +145,17 @@ class _Stream:
 
     def _array(self) -> Iterator[Record]:
         self._advance(self._at + 1)
+        self._arrays += 1
         while (character := self._peek()) != "]":
             if not character:
                 raise BadRecord("the file ends before its closing ]. It was probably cut off.")
-            yield self._value()
+            record = self._value()
+            if self._arrays > 1 and self._may_hold_turns and _is_record(record[1]):
+                raise BadRecord(
+                    "a second list of prompts starts here. If each list is one conversation, write it as "
+                    '{"messages": [...]}. If they are lists of records, save each in a file of its own.'
+                )
+            yield record
             if (character := self._peek()) == ",":
                 self._advance(self._at + 1)
             elif character not in ("]", ""):

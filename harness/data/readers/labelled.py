@@ -4,12 +4,15 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
 from typing import NamedTuple
 
+from harness.data.readers.classes import check_labels
+from harness.data.readers.fields import FieldCheck, plain_name
 from harness.data.readers.json_records import read_json
-from harness.data.readers.records import Record, as_text, describe, list_names, parse_all
-from harness.data.readers.tables import read_rows, without_empty_end
+from harness.data.readers.parquet import ParquetRows
+from harness.data.readers.records import Record, as_text, describe, is_empty, list_names
+from harness.data.readers.source import RecordFile
+from harness.data.readers.tables import read_table, readable_rows, without_empty_end
 from harness.data.readers.text import TextFile
 from harness.models.tokenizers.conversation import BadRecord
 from harness.recipe.data import Columns
@@ -28,8 +31,10 @@ _PAIRS = (
 _TEXTS = ("text", "text_a", "sentence", "review", "content", "comment", "query", "title", "文本", "内容", "评论")
 _LABELS = ("label", "labels", "class", "category", "target", "sentiment", "标签", "类别")
 _DELIMITERS = "\t,;|"
-_SAMPLE_LINES = 200
-_TITLE_ROWS = 10
+# Half of a pair, whose other half has an unusual name.
+_SERIOUS = re.compile(r"text_(b|pair)|(text|sentence|question)_?2|hypothesis")
+_MOST_CHECKED_LABELS = 100_000
+_LONGEST_CHECKED_LABEL = 200
 _NO_VALUE = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)|NaN|nan|-?inf|NULL|null|n/a|N/A|\\N")
 _FLOAT = re.compile(r"-?\d{1,15}(\.\d+|(\.\d+)?[eE][-+]\d\d?)")
 
@@ -46,26 +51,53 @@ class _Fields(NamedTuple):
     label: str
 
 
-def read_labelled(file: TextFile, columns: Columns) -> Iterator[tuple[int, Labelled]]:
-    named = file.path.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
-    is_json = re.match(r"""\[?\s*\{\s*["']""", file.head()) or named
-    records = read_json(file) if is_json else _read_table(file, columns)
-    return parse_all(file.path, records, lambda record: _parse(record, columns))
+def read_labelled(file: RecordFile, columns: Columns | None = None) -> Iterator[tuple[int, Labelled]]:
+    """Yield each record's line, text and label. A numbered label is replaced by its name in `data.labels`."""
+    chosen = columns or file.columns
+    check = FieldCheck(file, _SERIOUS, lambda name: "label" if name.startswith(_LABELS) else "text_pair")
+    listed = [_class_name(name) for name in file.classes]
+    numbered = {} if any(name.isdecimal() for name in listed) else {str(n): name for n, name in enumerate(listed)}
+    first_lines: dict[str, int] = {}
+    for line, record in check.parse_all(_records(file, chosen), lambda record: _parse(record, chosen, check)):
+        if record.label in numbered:
+            record = record._replace(label=numbered[record.label])
+        if len(first_lines) < _MOST_CHECKED_LABELS:
+            first_lines.setdefault(record.label[:_LONGEST_CHECKED_LABEL], line)
+        yield line, record
+    check_labels(file, first_lines, set(listed))
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+def _class_name(name: str) -> str:
+    try:
+        return label_name(name)
+    except BadRecord:
+        raise InputError(f"data.labels: {name!r} cannot name a class: it stands for a missing value.") from None
+
+
+def _records(file: RecordFile, columns: Columns) -> Iterator[Record]:
+    if isinstance(file, ParquetRows):
+        return file.records()
+    assert isinstance(file, TextFile)
+    if re.match(r"""\[?\s*\{\s*["']""", file.head()) or file.has_suffix(".json", ".jsonl", ".ndjson"):
+        return read_json(file)
+    ignored = set(map(plain_name, file.ignored_fields))
+    return read_table(
+        file,
+        _DELIMITERS,
+        lambda names: _choose(set(names) - ignored, columns),
+        lambda sample: _guess_columns(file.path, sample, columns),
+    )
 
 
 def _choose(names: Iterable[str], columns: Columns) -> _Fields | None:
     known = set(names)
-    label = _plain(columns.label) if columns.label else next((name for name in _LABELS if name in known), None)
+    label = plain_name(columns.label) if columns.label else next((name for name in _LABELS if name in known), None)
     if columns.text:
-        text, pair = _plain(columns.text), None
+        text, pair = plain_name(columns.text), None
     else:
         pairs = (candidate for candidate in _PAIRS if known.issuperset(candidate))
         text, pair = next(pairs, (next((name for name in _TEXTS if name in known), ""), None))
-    pair = _plain(columns.text_pair) if columns.text_pair else pair
+    pair = plain_name(columns.text_pair) if columns.text_pair else pair
     return _Fields(text, pair, label) if label in known and text in known and (not pair or pair in known) else None
 
 
@@ -74,16 +106,18 @@ def _unknown_columns(names: Iterable[str], columns: Columns) -> str:
     return f"looked for {wanted}, and found {list_names(names)}. Name the right ones in data.columns (text, label)."
 
 
-def _parse(record: object, columns: Columns) -> Labelled:
+def _parse(record: object, columns: Columns, check: FieldCheck) -> Labelled:
     if not isinstance(record, dict):
         raise BadRecord(f'the record is {describe(record)}, but must be an object such as {{"text": .., "label": ..}}.')
-    values = {_plain(name): value for name, value in record.items()}
+    values = {plain_name(name): value for name, value in record.items() if plain_name(name) not in check.ignored}
     if not (fields := _choose(values, columns)):
         raise BadRecord(_unknown_columns(record, columns))
+    if len(values) > 2:
+        check.unused({name: value for name, value in values.items() if name not in fields})
     pair = values[fields.pair] if fields.pair else None
     return Labelled(
         as_text(values[fields.text], fields.text).strip(),
-        None if pair is None else as_text(pair, str(fields.pair)).strip() or None,
+        None if is_empty(pair) else as_text(pair, str(fields.pair)).strip() or None,
         label_name(values[fields.label]),
     )
 
@@ -93,7 +127,9 @@ def label_name(value: object) -> str:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, list | dict):
-        raise BadRecord(f"the label is {describe(value)}, but a record has exactly one class.")
+        raise BadRecord(
+            f"the label is {describe(value)}, but a record has exactly one class. Multi-label data is not supported."
+        )
     name = "" if value is None else as_text(str(value), "the label").strip()
     if not name or _NO_VALUE.fullmatch(name):
         raise BadRecord(f"the label is missing{f' ({name})' if name else ''}. Fill it in, or remove the record.")
@@ -104,47 +140,12 @@ def label_name(value: object) -> str:
     return name.lower() if name.lower() in ("true", "false") else name
 
 
-def _read_table(file: TextFile, columns: Columns) -> Iterator[Record]:
-    lines = file.lines()
-    sample = list(islice(lines, _SAMPLE_LINES))
-    if not "".join(sample).strip():
-        return
-    delimiter, header_line, names = _find_header(sample, columns) or _guess_columns(file.path, sample, columns)
-    plain = list(map(_plain, names))
-    if repeated := [name for name in _choose(plain, columns) or () if name and plain.count(name) > 1]:
-        raise InputError(f"{file.path}:{header_line}: two columns are named {repeated[0]!r}. Rename one.")
-    width = len(without_empty_end(names))
-    for line, row in read_rows(chain(sample[header_line:], lines), delimiter, header_line, width):
-        if isinstance(row, BadRecord):
-            yield line, row
-        elif len(row) < width:
-            yield line, BadRecord(f"the row has {len(row)} of {width} columns. It is cut, or has another separator.")
-        elif (count := len(without_empty_end(row))) > width:
-            yield line, BadRecord(f"the row has {count} columns, not {width}. Put a text with {delimiter!r} in quotes.")
-        elif [cell.strip() for cell in row] != names:  # Joined files repeat their header.
-            yield line, dict(zip(names, row, strict=False))
-
-
-def _readable_rows(lines: list[str], delimiter: str) -> list[list[str]]:
-    return [row for _, row in read_rows(iter(lines), delimiter) if isinstance(row, list)]
-
-
-def _find_header(sample: list[str], columns: Columns) -> tuple[str, int, list[str]] | None:
-    """The first row that names a text and a label; titles and Excel's `sep=` may stand above it."""
-    for number, line in enumerate(sample[:_TITLE_ROWS], 1):
-        for delimiter in _DELIMITERS:
-            for row in _readable_rows([line], delimiter):
-                if _choose(map(_plain, row), columns):
-                    return delimiter, number, [cell.strip() for cell in row]
-    return None
-
-
 def _widest_agreement(sample: list[str]) -> tuple[str, list[list[str]]]:
     """The separator under which most rows have the same number of columns, and those rows."""
     best: tuple[str, list[list[str]]] = ("\t", [])
     for delimiter in _DELIMITERS:
         by_width = defaultdict(list)
-        for row in map(without_empty_end, _readable_rows(sample, delimiter)):
+        for row in map(without_empty_end, readable_rows(sample, delimiter)):
             if len(row) > 1:
                 by_width[len(row)].append(row)
         if len(rows := max(by_width.values(), key=len, default=[])) > len(best[1]):
@@ -163,7 +164,7 @@ def _guess_columns(path: str, sample: list[str], columns: Columns) -> tuple[str,
     others = set(labels) - {own}
     only_word = not own.lstrip("-").isdigit() and others and all(label.lstrip("-").isdigit() for label in others)
     only_single = len(rows) >= 4 * len(labels) and all(labels[label] > 1 for label in others)
-    named = any(_plain(cell) in (*_LABELS, *_TEXTS) for cell in rows[0])
+    named = any(plain_name(cell) in (*_LABELS, *_TEXTS) for cell in rows[0])
     if labels[own] == 1 and (only_word or only_single or named):
         raise InputError(
             f"{path}:1: {own[:40]!r} is no other row's label. If this row is a record, check it, and put a header "

@@ -1,5 +1,6 @@
 """What all formats share: a record with its line, and the collection of a file's faults."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -7,6 +8,8 @@ from harness.models.tokenizers.conversation import BadRecord
 from netprobe.support.errors import InputError
 
 MAX_FAULTS = 10
+_YES = (1, "1", "true", "True", "TRUE")
+FLAG_VALUES = (*_YES, 0, "0", "false", "False", "FALSE")
 Parsed = TypeVar("Parsed")
 
 
@@ -15,7 +18,7 @@ Record = tuple[int, Any]
 
 
 def parse_all(path: str, records: Iterable[Record], parse: Callable[[Any], Parsed]) -> Iterator[tuple[int, Parsed]]:
-    """Goes on after a fault, so that one run names several; raises at the end if there was any."""
+    """Parse each record. After a fault, read on to name more of them, then raise InputError."""
     faults: list[str] = []
     empty = True
     for line, value in records:
@@ -41,7 +44,9 @@ def parse_all(path: str, records: Iterable[Record], parse: Callable[[Any], Parse
 def describe(value: object) -> str:
     """A JSON value's kind, for messages."""
     kinds = {dict: "an object", list: "a list", str: "text", bool: "true or false", type(None): "null"}
-    return kinds.get(type(value), "a number")
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return "a number" if value == value else "NaN"
+    return kinds.get(type(value), type(value).__name__)
 
 
 def list_names(names: Iterable[object]) -> str:
@@ -61,3 +66,26 @@ def as_text(value: object, name: str) -> str:
             half = f"\\u{ord(value[error.start]):x}"
             raise BadRecord(f"{name} holds half a character ({half}), probably a cut emoji. Remove it.") from None
     return value
+
+
+def as_list(value: object, name: str) -> list[Any]:
+    """Return a list, also where an export has stored it as JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise BadRecord(f"{name} is text that does not hold a valid JSON list.") from None
+    if not isinstance(value, list):
+        raise BadRecord(f"{name} is {describe(value)}, but must be a list.")
+    return value
+
+
+def as_flag(value: object, name: str) -> bool:
+    if value not in FLAG_VALUES:
+        raise BadRecord(f"{name} is {str(value)[:40]!r}, but must be 1 (train on this reply) or 0 (do not).")
+    return value in _YES
+
+
+def is_empty(value: object) -> bool:
+    """Whether a value says nothing: null, NaN, blank text, or an empty list or object."""
+    return not value.strip() if isinstance(value, str) else value in (None, [], {}) or value != value

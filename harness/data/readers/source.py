@@ -4,6 +4,7 @@ import os
 from typing import IO
 
 from harness.recipe.data import Columns
+from netprobe.support.errors import InputError
 
 
 class RecordFile:
@@ -20,6 +21,7 @@ class RecordFile:
         """The names in `data.labels`."""
         self.legacy = False
         """Read as the first release did, so that a run which it began can resume."""
+        self._refusals: list[str] = []
 
     @property
     def position(self) -> int:
@@ -28,3 +30,15 @@ class RecordFile:
 
     def has_suffix(self, *suffixes: str) -> bool:
         return self.path.lower().removesuffix(".gz").endswith(suffixes)
+
+    def refuse(self, message: str) -> None:
+        """Note a fault that the first release did not see. For a run that it began, this is only a warning."""
+        message = message.encode(errors="backslashreplace").decode()
+        if self.legacy:
+            self.warnings.append(f"THIS RUN MAY TRAIN ON MISREAD RECORDS, as the release that began it did. {message}")
+        else:
+            self._refusals.append(message)
+
+    def raise_refusals(self) -> None:
+        if self._refusals:
+            raise InputError("\n".join(self._refusals))

@@ -1,0 +1,237 @@
+"""The parts of one chat record: its turns, its system text and its tools. SFT and DPO both build on them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from harness.data.readers.fields import FieldCheck, may_hold_text, plain_name
+from harness.data.readers.json_records import read_json
+from harness.data.readers.messages import Turn, add_reasoning, present_fields, read_turns, say, take
+from harness.data.readers.parquet import ParquetRows
+from harness.data.readers.records import Record, as_flag, as_list, as_text, describe, is_empty, list_names
+from harness.data.readers.source import RecordFile
+from harness.data.readers.text import TextFile
+from harness.models.tokenizers.conversation import BadRecord, Conversation
+from netprobe.support.errors import InputError
+
+TURN_LISTS = ("messages", "conversations", "conversation")
+_PROMPTS = ("instruction", "prompt", "query", "question", "problem", "input", "inputs", "human", "user")
+_REPLIES = ("response", "output", "completion", "solution", "answer", "target", "targets", "assistant")
+_USUAL_REPLY = {"prompt": "completion", "question": "answer"}
+_SYSTEMS = ("system", "system_prompt", "system_message")
+_MEDIA = frozenset(("images", "image", "videos", "video", "audios", "audio", "image_info", "video_info"))
+_CONTEXTS = "contexts?|documents?|passages?|knowledge|background|evidence|options|choices|schema|table"
+_SERIOUS = re.compile(
+    "|".join((*TURN_LISTS, *_PROMPTS, *_REPLIES, _CONTEXTS))
+    + "|content|value|role|from|src|tgt|history|(.*_)?system(_.*)?|sys(_prompt)?|tools?|functions?|tool_calls?|"
+    "(.*_)?(reasoning|thoughts?|think(ing)?|cot)(_content)?|(chosen|rejected)(_responses?|_messages)?|sort|"
+    "chat_template_kwargs|images?|audios?|videos?|is_(good|bad|correct)|(un)?desirable"
+)
+
+
+def _column_for(name: str) -> str | None:
+    if name in (*_REPLIES, "tgt"):
+        return "response"
+    if name in (*TURN_LISTS, *_PROMPTS) and not name.startswith("input"):
+        return "prompt"
+    if "system" in name or name.startswith("sys"):
+        return "system"
+    return (
+        "context" if name.startswith("input") or re.fullmatch(_CONTEXTS, name) or not _SERIOUS.fullmatch(name) else None
+    )
+
+
+def chat_records(file: RecordFile) -> Iterator[Record]:
+    if isinstance(file, ParquetRows):
+        return file.records()
+    assert isinstance(file, TextFile)
+    if file.has_suffix(".csv", ".tsv") and not file.head().startswith(("{", "[")):
+        raise InputError(f"{file.path}: CSV and TSV are for classification. A chat model needs JSON lines.")
+    return read_json(file, lines_of_turns=True)
+
+
+class ChatReading:
+    """What the records of one file share."""
+
+    def __init__(self, file: RecordFile) -> None:
+        self.check = FieldCheck(file, _SERIOUS, _column_for)
+        self.columns = {key: plain_name(name) for key, name in file.columns if name}
+
+
+class ChatRecord:
+    """Each method removes from `fields` what it uses, so that the fields that are left can be reported."""
+
+    def __init__(self, record: object, reading: ChatReading) -> None:
+        if isinstance(record, list):
+            record = {"messages": record}
+        if not isinstance(record, dict):
+            raise BadRecord(f'the record is {describe(record)}, but must be an object such as {{"messages": [...]}}.')
+        self._record, self.check = record, reading.check
+        self.fields = present_fields(record, self.check)
+        if not _MEDIA.isdisjoint(self.fields) and any(self.fields.get(name) for name in _MEDIA):
+            raise BadRecord("the record refers to images, video or audio, but only text is trained.")
+        # A file may mix formats, so a record that lacks a column of the recipe is read by the usual names.
+        self.named = {key: self.fields.pop(name) for key, name in reading.columns.items() if name in self.fields}
+        self._columns = reading.columns
+
+    def take(self, column: str, *usual: str) -> tuple[str, Any]:
+        """Remove the field that `data.columns` names, or else a usual one. Return its name and its value."""
+        if column in self.named:
+            return self._columns[column], self.named.pop(column)
+        return take(self.fields, *usual)
+
+    def turns(self, *, open_ended: bool = False) -> list[Turn]:
+        """Return all turns. If `open_ended`, the replies are a pair that the caller adds, so there may be none."""
+        if "prompt" not in self.named:
+            name, listed = take(self.fields, *TURN_LISTS)
+            if name:
+                return self._with_reply(read_turns(listed, name, self.check), *self.take("response"))
+            if "src" in self.fields:
+                return self._ernie_turns(open_ended)
+        return self._one_turn(open_ended)
+
+    def _ernie_turns(self, open_ended: bool) -> list[Turn]:
+        users, replies = _texts(self.fields.pop("src"), "src"), _texts(self.take("response", "tgt")[1], "tgt")
+        if replies and len(users) != len(replies) and not (open_ended and len(users) == len(replies) + 1):
+            raise BadRecord(f"src has {len(users)} turns and tgt has {len(replies)}, but they must pair up.")
+        replies = replies if replies or open_ended else [""] * len(users)
+        turns = []
+        for index, user in enumerate(users):
+            turns += [say("user", user), *(say("assistant", reply) for reply in replies[index : index + 1])]
+        if as_flag(self.fields.pop("is_system", 0), "is_system") and users:
+            label = self.fields.get("label")
+            if isinstance(label, list) and len(label) == len(users):
+                self.fields["label"] = label[1:]
+            return [say("system", users[0]), *turns[1 + bool(replies) :]]
+        return turns
+
+    def _one_turn(self, open_ended: bool) -> list[Turn]:
+        # `instruction` may be empty or stand alone; the other names need a reply to be a format.
+        name, prompt = self.take("prompt", *_PROMPTS)
+        reply = self.take("response", _USUAL_REPLY.get(name, "response"), *_REPLIES)
+        is_list = isinstance(prompt, list) and _all_objects(prompt)
+        if not name and open_ended:
+            return []
+        if not name or not (reply[0] or open_ended or is_list or self._reply_is_null(name)):
+            raise self._unknown_format()
+        if is_list:
+            turns = read_turns(prompt, name, self.check)
+            return self._with_reply([Turn(turn.message, False) for turn in turns] if reply[0] else turns, *reply)
+        parts = [as_text(prompt, name), as_text(self.fields.pop("input", ""), "input")]
+        if "context" in self.named or not isinstance(self.fields.get("context"), dict):
+            name, context = self.take("context", "context")
+            parts += [text for text in _texts(context, name) if text not in parts]
+        turns = [*self._history(), say("user", "\n".join(filter(None, parts)))]
+        return self._with_reply(turns, *reply) if reply[0] or open_ended else [*turns, say("assistant", "")]
+
+    def _reply_is_null(self, prompt: str) -> bool:
+        names = set(map(plain_name, self._record))
+        if not names.isdisjoint((*_REPLIES, self._columns.get("response"))):
+            return True
+        return prompt == "instruction" and not any(isinstance(value, str) and value for value in self.fields.values())
+
+    def _history(self) -> list[Turn]:
+        history = self.fields.pop("history", None)
+        history = [] if is_empty(history) else as_list(history, "history")
+        if _all_objects(history):
+            return read_turns(history, "history", self.check)
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise BadRecord("history must be a list of [user, reply] pairs.")
+        roles = ("user", "assistant")
+        return [say(role, as_text(text, "history")) for pair in history for role, text in zip(roles, pair, strict=True)]
+
+    def _with_reply(self, turns: list[Turn], name: str, reply: object) -> list[Turn]:
+        if not name:
+            return turns
+        added = self.replies(reply, name)
+        if added and [turn.message for turn in added[: len(turns)]] == [turn.message for turn in turns]:
+            added = added[len(turns) :]  # The field repeats the prompt.
+        if len(added) == 1 and "reasoning_content" not in added[0].message:
+            add_reasoning(added[0].message, self.fields)
+        return turns + added
+
+    def replies(self, value: object, name: str) -> list[Turn]:
+        """Read a reply that is a text, a message or a list of messages."""
+        if isinstance(value, dict) or (isinstance(value, list) and _all_objects(value)):
+            return read_turns(value if isinstance(value, list) else [value], name, self.check)
+        return [say("assistant", as_text(value, name))]
+
+    def _unknown_format(self) -> BadRecord:
+        if wrapped := [name for name, value in self._record.items() if isinstance(value, list) and _all_objects(value)]:
+            return BadRecord(
+                f"if {wrapped[0][:40]!r} holds the records, save that list alone. If it holds turns, set "
+                f"data.columns: {{prompt: {wrapped[0][:40]}}}."
+            )
+        texts = [name[:40] for name, value in self._record.items() if isinstance(value, str) and may_hold_text(name)]
+        advice = ""
+        if len(texts) > 1:
+            advice = f" If the names are right, set data.columns: {{prompt: {texts[0]}, response: {texts[-1]}}}."
+        elif "text" in self.fields:
+            advice = " To train on documents, set train.objective: pretrain."
+        return BadRecord(
+            "no known chat format: a record needs 'messages', 'src' and 'tgt', 'instruction' and 'output', or "
+            f"'conversations', and this one has {list_names(self._record)}.{advice}"
+        )
+
+    def conversations(self, *versions: list[Turn]) -> list[Conversation]:
+        """Add the record's system text, context and tools to each list of turns, and report the unused fields."""
+        tools, system, context = None, "", ""
+        if self.fields or self.named:
+            tools, system = self._tools(), self._system()
+            context = "\n".join(_texts(*reversed(self.take("context"))))
+        conversations = []
+        for turns in versions:
+            if system and not (turns and turns[0].message["role"] == "system"):
+                turns = [say("system", system), *turns]
+            elif system:
+                self.fields["system"] = system  # A second system text is reported, unless it repeats the first.
+            messages = [turn.message for turn in turns]
+            if context:
+                first = next((index for index, message in enumerate(messages) if message["role"] == "user"), None)
+                if first is None:
+                    raise BadRecord("the record has a context, but no turn of the user to add it to.")
+                messages[first] = messages[first] | {"content": f"{messages[first]['content']}\n{context}"}
+            trained = [
+                index
+                for index, (message, wanted) in enumerate(turns)
+                if wanted and message["role"] == "assistant" and (message["content"].strip() or "tool_calls" in message)
+            ]
+            conversations.append(Conversation(messages, trained, tools))
+        if self.fields or self.named:
+            self._report_unused(conversations)
+        return conversations
+
+    def _tools(self) -> list[Any] | None:
+        name, tools = take(self.fields, "tools", "functions")
+        return None if not tools or is_empty(tools) else as_list(tools, name) or None
+
+    def _system(self) -> str:
+        # PaddleNLP keeps the system text in `context`.
+        if isinstance(self.fields.get("context"), dict):
+            inner = present_fields(self.fields.pop("context"), self.check)
+            if "system" in inner and not self.fields.get("system"):
+                self.fields["system"] = inner.pop("system")
+            if not all(map(is_empty, inner.values())):
+                self.fields["context"] = inner
+        name, system = self.take("system", *(name for name in _SYSTEMS if self.fields.get(name, "") != ""))
+        return as_text(system, name) if name else ""
+
+    def _report_unused(self, conversations: list[Conversation]) -> None:
+        """Data sets often repeat the prompt or the answer in a field of its own. Nothing is lost with such a field."""
+        left = self.fields | {self._columns[key]: value for key, value in self.named.items()}
+        messages = [message for conversation in conversations for message in conversation.messages]
+        for name, value in left.items():
+            comparable = _SERIOUS.fullmatch(name) and type(value) in (str, int, float)
+            if comparable and any(str(value).strip() in message["content"] for message in messages):
+                left[name] = None
+        self.check.unused(left)
+
+
+def _all_objects(items: list[Any]) -> bool:
+    return bool(items) and all(isinstance(item, dict) for item in items)
+
+
+def _texts(value: object, name: str) -> list[str]:
+    if isinstance(value, list):
+        return [as_text(item, f"{name}[{index}]") for index, item in enumerate(value)]
+    return [] if value is None else [as_text(value, name)]

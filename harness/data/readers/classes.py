@@ -1,0 +1,47 @@
+"""Checks of a file's labels as a whole: several labels in one cell, and different spellings of one class."""
+
+import re
+import unicodedata
+from collections import Counter
+
+from harness.data.readers.source import RecordFile
+
+_SEPARATOR = re.compile(r"[,，;；|、]|(?<=\d) +(?=\d)")
+
+
+def check_labels(file: RecordFile, first_lines: dict[str, int], listed: set[str]) -> None:
+    """`first_lines` has each label's first line. A label that the user has `listed` in the recipe is meant as it is."""
+    parts = {label: _parts(label) for label in first_lines}
+    uses = Counter(part for found in parts.values() for part in found)
+    for label, line in first_lines.items():
+        # "Arts, Culture" is one class, unless both words also occur in other labels.
+        if len(parts[label]) > 1 and all(uses[part] > 1 for part in parts[label]) and label not in listed:
+            file.refuse(
+                f"{file.path}:{line}: the label {label[:40]!r} lists several classes. This is multi-label data, but a "
+                "record can have only one class. If each combination is a class of its own, list them in data.labels."
+            )
+            break
+    spellings: dict[str, str] = {}
+    for label, line in first_lines.items():
+        other = spellings.setdefault(_appearance(label).casefold(), label)
+        if other != label and not {label, other} <= listed:
+            message = (
+                f"{file.path}:{line}: the label {label[:40]!r} looks like {other[:40]!r} (line {first_lines[other]}), "
+                "but is another class. Spell them alike, or list both in data.labels."
+            )
+            if _appearance(label) == _appearance(other):
+                file.refuse(message)
+            else:  # Upper and lower case may be meant.
+                file.warnings.append(message)
+            break
+    file.raise_refusals()
+
+
+def _parts(label: str) -> set[str]:
+    return {part.strip(" []'\"") for part in _SEPARATOR.split(label)} - {""}
+
+
+def _appearance(label: str) -> str:
+    """The label without full-width forms, invisible characters and repeated spaces."""
+    visible = (letter for letter in unicodedata.normalize("NFKC", label) if unicodedata.category(letter) != "Cf")
+    return " ".join("".join(visible).split())
