@@ -33,8 +33,9 @@ class ProgressReporter:
                 self._total_steps = event.total_steps
                 self._writer.timeline("begin", step=event.step)
             case StepDone():
-                self._writer.metric(vars(event))
-                postfix = f"loss {event.loss:.4f}, {event.tokens / max(event.seconds, 1e-9):,.0f} tokens/s"
+                self._writer.metric({name: v for name, v in vars(event).items() if name != "figures"} | event.figures)
+                others = "".join(f"{name} {value:.3f}, " for name, value in event.figures.items())
+                postfix = f"loss {event.loss:.4f}, {others}{event.tokens / max(event.seconds, 1e-9):,.0f} tokens/s"
                 self._console.progress("training", event.step, self._total_steps, "step", postfix)
             case Evaluation():
                 self._writer.metric({"step": event.step, **event.figures})

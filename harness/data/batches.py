@@ -1,17 +1,21 @@
-"""The global batch of each step, as a pure function of data, seed and step, so that no layout or resume changes it."""
+"""The global batch of each step. It depends only on data, seed and step, so no layout or resume changes it."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import lru_cache
+from itertools import accumulate, zip_longest
 from pathlib import Path
 
 import numpy as np
 
 from harness.data.store import MARK, Array, TokenFolder, map_array, read_summary
+from harness.data.tokenise import Fork
 from harness.protocol.job import Job
 
 NO_LOSS = -100
+MOST_OPEN_FOLDERS = 64
+"""An open token folder holds four file descriptors. A corpus may have thousands of files, and a process only 1,024."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,10 @@ class Sequence:
     reply_tokens: int = 0
     label: int = NO_LOSS
     """The class, for classification."""
+    members: tuple[int, ...] = ()
+    """Each example's number in its data set."""
+    forks: tuple[Fork, ...] = ()
+    """One for each example, if the examples are pairs of replies."""
 
 
 class DataSet:
@@ -30,24 +38,33 @@ class DataSet:
 
     def __init__(self, folder: Path) -> None:
         self.summary = read_summary(folder)
-        self._files = [TokenFolder(folder.parent / name) for name in self.summary["token_folders"]]
-        self._firsts = list(accumulate(map(len, self._files), initial=0))
+        names = self.summary["token_folders"]
+        self._open = lru_cache(MOST_OPEN_FOLDERS)(lambda file: TokenFolder(folder.parent / names[file]))
+        self._firsts = list(accumulate(self.summary["counts"], initial=0))
         self._members = map_array(folder / "members", "<i8")
         self._ends = map_array(folder / "ends", "<i8")
+        self.examples: int = self._firsts[-1]
+        """How many the files hold. Each has a number below this."""
 
     def __len__(self) -> int:
         return len(self._ends)
 
     def __getitem__(self, index: int) -> Sequence:
-        examples, targets = [], 0
-        for member in self._members[self._ends[index - 1] if index else 0 : self._ends[index]].tolist():
+        members = tuple(self._members[self._ends[index - 1] if index else 0 : self._ends[index]].tolist())
+        examples, forks, targets = [], [], 0
+        for member in members:
             file = bisect_right(self._firsts, member) - 1
-            examples.append(self._files[file].example(member - self._firsts[file]))
-            targets += int(self._files[file].targets[member - self._firsts[file]])
+            folder, number = self._open(file), member - self._firsts[file]
+            example = folder.example(number)
+            # An example that is not copied keeps its file open.
+            examples.append(example.copy() if len(self.summary["counts"]) > MOST_OPEN_FOLDERS else example)
+            targets += int(folder.targets[number])
+            if fork := folder.fork(number):
+                forks.append(fork)
         length = sum(map(len, examples))
         if classes := self.summary["classes"]:
-            return Sequence(tuple(examples), length, label=classes[file][targets])
-        return Sequence(tuple(examples), length, reply_tokens=targets)
+            return Sequence(tuple(examples), length, label=classes[file][targets], members=members)
+        return Sequence(tuple(examples), length, reply_tokens=targets, members=members, forks=tuple(forks))
 
     def batch(self, indices: Iterable[int], size: int) -> list[Sequence]:
         sequences = [self[index] for index in indices]
@@ -65,6 +82,7 @@ class TrainingBatches:
         self.total_steps: int = job.prepared["total_steps"]
         self.steps_per_epoch = -(-len(self._data) // self._size)
         self.longest: int = self._data.summary["longest"]
+        self.examples = self._data.examples
 
     def sequences(self, step: int) -> list[Sequence]:
         """The global batch of a step, counted from 1. Empty sequences fill an epoch's last one."""
@@ -82,6 +100,7 @@ class EvaluationBatches:
         self._data = DataSet(Path(job.prepared["eval"])) if job.prepared["eval"] else None
         self._size = job.recipe.train.global_batch_size
         self.longest: int = self._data.summary["longest"] if self._data else 0
+        self.examples = self._data.examples if self._data else 0
 
     def __len__(self) -> int:
         return -(-len(self._data) // self._size) if self._data else 0
@@ -92,7 +111,7 @@ class EvaluationBatches:
 
 
 def collate(sequences: list[Sequence], length: int) -> dict[str, Array]:
-    """A causal model's inputs. Labels are shifted here, because the model does not shift them."""
+    """Build a causal model's inputs. Labels are shifted here, because the model does not shift them."""
     shape = (len(sequences), length)
     input_ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
     labels = np.full(shape, NO_LOSS, np.int64)
@@ -100,12 +119,16 @@ def collate(sequences: list[Sequence], length: int) -> dict[str, Array]:
     hidden_from = np.full(shape, length, np.int32)
     for row, sequence in enumerate(sequences):
         start = 0
-        for example in sequence.examples:
+        for example, fork in zip_longest(sequence.examples, sequence.forks):
             end = start + len(example)
             input_ids[row, start:end] = example & (MARK - 1)
             labels[row, start : end - 1] = np.where(example[1:] >= MARK, input_ids[row, start + 1 : end], NO_LOSS)
             positions[row, start:end] = np.arange(len(example))
             hidden_from[row, start:end] = end
+            if fork:
+                # The second text goes on from the shared tokens, and does not see the rest of the first.
+                positions[row, start + fork.second_start : end] -= fork.second_start - fork.shared
+                hidden_from[row, start + fork.shared : start + fork.second_start] = start + fork.second_start
             start = end
     return {
         "input_ids": input_ids,
@@ -115,8 +138,24 @@ def collate(sequences: list[Sequence], length: int) -> dict[str, Array]:
     }
 
 
+def locate_replies(sequences: list[Sequence], length: int) -> tuple[Array, Array]:
+    """Return the reply that each position of a micro-batch of pairs belongs to, and each pair's two token counts.
+
+    Pair n has the replies 2n and 2n + 1. A prompt has no labels, and counts as part of the first. Padding has -1.
+    """
+    reply_of, tokens = np.full((len(sequences), length), -1, np.int32), []
+    for row, sequence in enumerate(sequences):
+        start = 0
+        for example, fork in zip(sequence.examples, sequence.forks, strict=True):
+            for text in np.split(example, [fork.second_start]):
+                reply_of[row, start : start + len(text)] = len(tokens)
+                tokens.append(np.count_nonzero(text >= MARK))
+                start += len(text)
+    return reply_of, np.reshape(tokens, (-1, 2))
+
+
 def collate_classification(sequences: list[Sequence]) -> dict[str, Array]:
-    """An encoder's inputs, padded to the longest row. A filling row attends to one token and has no label."""
+    """Build an encoder's inputs, padded to the longest row. A filling row attends to one token and has no label."""
     shape = (len(sequences), max(1, *(sequence.length for sequence in sequences)))
     marked, mask = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
     for row, sequence in enumerate(sequences):

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from harness.data.readers.text import TextFile
+from harness.data.readers import RecordFile
 from harness.protocol.events import Alive, Progress, emit
 
 MARK = 1 << 31
@@ -17,7 +17,16 @@ Parts = list[list[int]]
 """The tokens of one example, in turns without and with the mark: context, reply, context, reply..."""
 
 
-def chunks(file: TextFile, items: Iterable[Item], characters_of: Callable[[Item], int]) -> Iterator[list[Item]]:
+class Fork(NamedTuple):
+    """How an example holds two texts with one beginning. Both numbers count tokens from the example's start."""
+
+    shared: int
+    """The first text is stored whole. The second has the same tokens up to here."""
+    second_start: int
+    """Where the first text ends, and the rest of the second begins."""
+
+
+def chunks(file: RecordFile, items: Iterable[Item], characters_of: Callable[[Item], int]) -> Iterator[list[Item]]:
     """Group a file's items into lists that are small enough to tokenise at once, and report the progress."""
     chunk: list[Item] = []
     characters = 0

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.data.tokenise import MARK, Parts
+from harness.data.tokenise import MARK, Fork, Parts
 from harness.recipe.data import Data
 from netprobe.support.errors import InputError
 
@@ -17,7 +17,7 @@ class ExampleWriter:
     """Appends examples, and counts the records that were cut or skipped."""
 
     def __init__(self, folder: Path, path: str, data: Data, limit: int, *, adds_eos: bool) -> None:
-        self.data = data
+        self._too_long = data.too_long
         self.limit = limit
         """The most tokens that an example may have."""
         self.adds_eos = adds_eos
@@ -26,12 +26,15 @@ class ExampleWriter:
         self._folder, self._path = folder, path
         self._examples: list[Parts] = []
         self._targets: list[int] = []
+        self._forks: list[Fork] = []
         self._tokens = 0
 
-    def add(self, parts: Parts, target: int) -> None:
-        """Add an example. The tokens of every second part get the mark."""
+    def add(self, parts: Parts, target: int, fork: Fork | None = None) -> None:
+        """Add an example. The tokens of every second part get the mark. All of a file's examples fork, or none."""
         self._examples.append(parts)
         self._targets.append(target)
+        if fork:
+            self._forks.append(fork)
 
     def note(self, what: str, line: int) -> None:
         """Count a record that was cut or skipped. `harness.prepare.data_warnings` has the words for `what`."""
@@ -44,9 +47,9 @@ class ExampleWriter:
         """Apply `data.too_long`, and return whether the example is kept. The caller cuts one that is too long."""
         if length > self.summary["longest_record"]:
             self.summary["longest_record"] = length
-        if length <= self.limit or self.data.too_long == "truncate":
+        if length <= self.limit or self._too_long == "truncate":
             return True
-        if self.data.too_long == "error":
+        if self._too_long == "error":
             raise InputError(
                 f"{self._path}:{line}: the record has at least {length} tokens, and a sequence holds {self.limit}. "
                 "Shorten it, raise data.max_length, or set data.too_long to truncate or skip."
@@ -66,9 +69,10 @@ class ExampleWriter:
             "tokens": tokens,
             "ends": (self._tokens + np.cumsum(sizes)[last_parts]).astype("<i8"),
             "targets": np.array(self._targets, "<i4"),
+            "forks": np.array(self._forks, "<i4"),
         }
         for name, array in arrays.items():
             with (self._folder / name).open("ab") as file:
                 file.write(array.tobytes())
         self._tokens += len(tokens)
-        self._examples, self._targets = [], []
+        self._examples, self._targets, self._forks = [], [], []

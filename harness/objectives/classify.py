@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.data.readers.labelled import read_labelled
+from harness.data.readers import RecordFile, read_labelled
 from harness.data.tokenise import MARK, chunks, enough_characters, record_length
 from harness.objectives.objective import Objective
 from harness.objectives.showing import visible
 from netprobe.support.errors import InputError
 
 if TYPE_CHECKING:
-    from harness.data.readers.text import TextFile
     from harness.data.store import TokenFolder
     from harness.data.writer import ExampleWriter
     from harness.models.tokenizers.wordpiece import WordPiece
@@ -28,12 +27,10 @@ def _load_tokenizer(model_dir: Path, data: Data) -> WordPiece:
     return WordPiece(model_dir)
 
 
-def _tokenise(file: TextFile, tokenizer: WordPiece, writer: ExampleWriter) -> dict[str, Any]:
+def _tokenise(file: RecordFile, tokenizer: WordPiece, writer: ExampleWriter) -> dict[str, Any]:
     labels: dict[str, dict[str, int]] = {}
     limit, enough = writer.limit, enough_characters(writer.limit)
-    for chunk in chunks(
-        file, read_labelled(file, writer.data.columns), lambda record: len(record[1].text) + len(record[1].pair or "")
-    ):
+    for chunk in chunks(file, read_labelled(file), lambda record: len(record[1].text) + len(record[1].pair or "")):
         firsts = tokenizer.encode([record.text[:enough] for _, record in chunk])
         seconds = tokenizer.encode([(record.pair or "")[:enough] for _, record in chunk])
         writer.summary["records"] += len(chunk)
@@ -82,7 +79,7 @@ def _figures(sums: Mapping[str, Any], count: int) -> dict[str, float]:
 
 CLASSIFY = Objective(
     name="classify",
-    read=lambda file, data: read_labelled(file, data.columns),
+    read=read_labelled,
     load_tokenizer=_load_tokenizer,
     tokenise=_tokenise,
     show_example=_show_example,

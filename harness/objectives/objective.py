@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from harness.data.batches import Sequence
     from harness.data.packing import Packing
-    from harness.data.readers.text import TextFile
+    from harness.data.readers import RecordFile
     from harness.data.store import TokenFolder
     from harness.data.writer import ExampleWriter
     from harness.recipe.data import Data
@@ -27,6 +28,32 @@ class Predictions(Protocol):
         """Return the sum of the cross entropy over all labels."""
 
 
+class Replies(NamedTuple):
+    """One side of a micro-batch's pairs. Each tensor has one float32 number for each pair."""
+
+    log_probability: Tensor
+    """The sum over the reply's tokens."""
+    reference: Tensor
+    """The same sum under the starting model, if the objective has `needs_reference`."""
+    tokens: Tensor
+
+
+class Pairs(NamedTuple):
+    chosen: Replies
+    rejected: Replies
+    weight: Tensor
+    """1 for each pair. A micro-batch without any has one made-up pair of weight 0."""
+
+
+class PairPredictions(Protocol):
+    """What the model predicts for a micro-batch of examples that fork into two replies."""
+
+    def pairs(self) -> Pairs: ...
+
+    def in_float32(self) -> AbstractContextManager[Any]:
+        """Turn mixed precision off, which would round the arithmetic to 16 bits."""
+
+
 def summed_cross_entropy(predictions: Predictions, train: Train) -> dict[str, Tensor]:
     return {"loss": predictions.cross_entropy()}
 
@@ -40,13 +67,15 @@ class Objective:
     """How records become tokens, batches, a loss and figures."""
 
     name: str
+    unit: str = "record"
+    """What messages call one example."""
 
     # From records to tokens
-    read: Callable[[TextFile, Data], Iterable[object]]
+    read: Callable[[RecordFile], Iterable[object]]
     """Parse a file's records. This needs no tokenizer."""
     load_tokenizer: Callable[[Path, Data], Any]
     """Load the tokenizer from the model's folder."""
-    tokenise: Callable[[TextFile, Any, ExampleWriter], dict[str, Any]]
+    tokenise: Callable[[RecordFile, Any, ExampleWriter], dict[str, Any]]
     """Give the writer a file's examples, and return what to add to the file's summary in the cache."""
     show_example: Callable[[Any, TokenFolder], str]
     """Describe a file's first example for `--dry-run`, with the tokenizer's help."""
@@ -56,6 +85,8 @@ class Objective:
     """Whether each example has a class, in place of tokens to predict."""
 
     # From examples to batches
+    sides: int = 1
+    """An example has this many texts, and each may have `data.max_length` tokens."""
     packing: Packing
     """How examples share a sequence if `data.packing` is on."""
 
@@ -65,6 +96,8 @@ class Objective:
     sums: tuple[str, ...] = ("loss",)
     """The keys of that result. Pipeline stages that compute no loss must know them too."""
     count: Callable[[Sequence], int]
-    """Count what a sequence adds to the loss's denominator: its trained tokens, or its records."""
+    """Count what a sequence adds to the loss's denominator: its trained tokens, or its examples."""
     figures: Callable[[Mapping[str, Any], int], dict[str, float]] = means
     """Turn the sums and the count of a whole evaluation into its figures."""
+    needs_reference: Callable[[Train], bool] = lambda train: False
+    """Whether `measure` reads the starting model's log-probabilities, which then are computed before the first step."""

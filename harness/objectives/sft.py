@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from harness.data.readers.conversations import read_conversations
+from harness.data.readers import RecordFile, read_conversations
 from harness.data.readers.records import parse_all
 from harness.data.tokenise import chunks, enough_characters
 from harness.objectives.chat_examples import ChatExample, encode_examples, load_chat_tokenizer, stop_ids
@@ -14,13 +14,12 @@ from harness.objectives.objective import Objective
 from harness.objectives.showing import with_trained_in_brackets
 
 if TYPE_CHECKING:
-    from harness.data.readers.text import TextFile
     from harness.data.store import TokenFolder
     from harness.data.writer import ExampleWriter
     from harness.models.tokenizers.chat import ChatTokenizer
 
 
-def _tokenise(file: TextFile, tokenizer: ChatTokenizer, writer: ExampleWriter) -> dict[str, Any]:
+def _tokenise(file: RecordFile, tokenizer: ChatTokenizer, writer: ExampleWriter) -> dict[str, Any]:
     render = partial(tokenizer.render, enough=enough_characters(writer.limit))
     rendered = parse_all(file.path, read_conversations(file), render)
     for chunk in chunks(file, rendered, lambda record: sum(map(len, chain.from_iterable(record[1])))):
@@ -54,7 +53,7 @@ def _show_example(tokenizer: ChatTokenizer, folder: TokenFolder) -> str:
 
 SFT = Objective(
     name="sft",
-    read=lambda file, data: read_conversations(file),
+    read=read_conversations,
     load_tokenizer=load_chat_tokenizer,
     tokenise=_tokenise,
     show_example=_show_example,

@@ -3,6 +3,7 @@
 from dataclasses import astuple, dataclass
 
 from harness.models.config import ModelShape
+from harness.objectives import objective_of
 from harness.planning.engines.paddleformers_settings import attention_of, stage_layers
 from harness.planning.layout import as_overrides, nearest, workable
 from harness.protocol.job import Shape, data_parallel, replicas
@@ -20,7 +21,7 @@ _MOST_NODES_SUGGESTED = 64
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes."""
+    """The memory of one card, in bytes."""
 
     weights: float
     gradients: float
@@ -40,13 +41,17 @@ class Estimate:
 
 
 def sequence_limit(recipe: Recipe, model: ModelShape) -> int:
-    """An encoder has no position beyond its table."""
+    """Return the most tokens of one text: `data.max_length`, but for an encoder no more than it has positions."""
     assert recipe.data
     return min(recipe.data.max_length, model.positions) if model.engine == "paddlenlp" else recipe.data.max_length
 
 
+def _longest_sequence(recipe: Recipe, model: ModelShape) -> int:
+    return sequence_limit(recipe, model) * objective_of(recipe, model.engine).sides
+
+
 def estimate(recipe: Recipe, shape: Shape, model: ModelShape) -> Estimate:
-    """For sequences of full length on a card, whatever the job's device."""
+    """Estimate the memory of the fullest card, for sequences of full length. The job's device does not matter."""
     stages = (_stage(recipe, shape, model, *stage) for stage in enumerate(_stages(recipe, model)))
     return max(stages, key=lambda one: one.total)
 
@@ -104,7 +109,7 @@ def _stage(recipe: Recipe, shape: Shape, model: ModelShape, stage: int, layers: 
     parameters, trained = _parameters(recipe, model, stage, layers)
     state = 0 if train.offload_optimizer else _state_width(recipe, model)
 
-    tokens = train.micro_batch_size * sequence_limit(recipe, model)
+    tokens = train.micro_batch_size * _longest_sequence(recipe, model)
     whole = [tokens * _activations_per_token(recipe, shape, model, layer) for layer in layers]
     kept = sum(whole)
     if train.recompute:
@@ -136,7 +141,7 @@ def _dispatched_rows_per_token(recipe: Recipe, model: ModelShape) -> float:
 
 
 def adapter_size(model: ModelShape, layer: int) -> int:
-    """Inputs plus outputs of all projections, which is LoRA's size for each unit of rank."""
+    """Count a layer's LoRA parameters at rank 1: the inputs plus the outputs of all its projections."""
     attention = 2 * model.hidden + 2 * model.head_dim * (model.heads + model.kv_heads)
     if layer in model.expert_layers:
         return attention + (model.experts + model.shared_experts) * (2 * model.hidden + 3 * model.expert_ffn)
@@ -153,12 +158,12 @@ def _activations_per_token(recipe: Recipe, shape: Shape, model: ModelShape, laye
         feed_forward = experts * (4 * model.expert_ffn + 2 * model.hidden)
     scores = 0.0
     if attention_of(recipe, shape.model_copy(update={"device": "xpu"})) == "eager" or model.engine == "paddlenlp":
-        scores = model.heads / tp * sequence_limit(recipe, model) * (width + _FLOAT32)
+        scores = model.heads / tp * _longest_sequence(recipe, model) * (width + _FLOAT32)
     return (norms + attention + feed_forward) * width + scores
 
 
 def suggest(recipe: Recipe, shape: Shape, model: ModelShape) -> str | None:
-    """Overrides for the nearest job that fits: another layout, then recompute, then offload, then more nodes."""
+    """Return overrides for the nearest job that fits. Tries other layouts, then recompute, offload and more nodes."""
     savings: list[dict[str, bool]] = [{}, {"recompute": True}, {"recompute": True, "offload_optimizer": True}]
     for nnodes in range(shape.nnodes, max(shape.nnodes, _MOST_NODES_SUGGESTED) + 1):
         larger = shape.model_copy(update={"nnodes": nnodes, "device": "xpu"})
@@ -175,7 +180,7 @@ def suggest(recipe: Recipe, shape: Shape, model: ModelShape) -> str | None:
 
 
 def memory_warnings(recipe: Recipe, shape: Shape, model: ModelShape) -> list[str]:
-    """Never a refusal: the estimate may be wrong."""
+    """Warn if the job does not seem to fit. It is not refused, because the estimate may be wrong."""
     if shape.device != "xpu" or (needed := estimate(recipe, shape, model)).fits:
         return []
     better = suggest(recipe, shape, model)

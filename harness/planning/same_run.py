@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from harness.data.files import class_names, expand
 from harness.models.config import read_shape
 from harness.models.folder import model_digest
 from harness.models.hub import is_hub_name
@@ -68,8 +69,9 @@ def identity(recipe: Recipe) -> dict[str, str]:
         values["model.path"] = f"content {model_digest(folder, read_shape(folder, recipe.model.config).engine)}"
     values["data.train"] = ", ".join(
         f"content {file_digest(file.path)}" + (f" x {file.weight:g}" if file.weight != 1 else "")
-        for file in recipe.data.train
+        for file in expand(recipe.data.train)
     )
+    values["data.labels"] = _as_json(class_names(recipe.data))
     if recipe.data.chat_template:
         values["data.chat_template"] = f"content {file_digest(recipe.data.chat_template)}"
     if recipe.train.max_steps:

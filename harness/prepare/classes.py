@@ -1,5 +1,6 @@
 """Choose a classifier's list of classes, and check the data's labels against it."""
 
+from harness.data.files import class_names
 from harness.data.readers.labelled import label_name
 from harness.data.readers.records import list_names
 from harness.models.config import ModelShape
@@ -12,8 +13,8 @@ from netprobe.support.errors import InputError
 def choose_classes(data: Data, model: ModelShape, train: list[Tokenised], evaluation: list[Tokenised]) -> list[str]:
     """Return `data.labels` if given, else the model's classes if they fit, else the training data's labels."""
     seen = {label for file in train for label in file.summary["labels"]}
-    if data.labels:
-        labels, source = [_label(label) for label in data.labels], "data.labels"
+    if listed := class_names(data):
+        labels, source = [_label(label) for label in listed], "data.labels"
     elif seen <= set(model.labels):
         labels, source = model.labels, "the model's labels"
     else:

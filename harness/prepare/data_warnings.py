@@ -1,4 +1,4 @@
-"""What the operator should know about the data: nothing is cut or left out in silence."""
+"""The warnings about the data. Every record that is cut or skipped is counted in one."""
 
 from collections import Counter
 from typing import Any
@@ -11,6 +11,8 @@ _NOTES = {
     "too-long": "too long for {limit} tokens (data.max_length), and skipped; the longest has at least {longest}",
     "prompt-too-long": "too long, and skipped: the prompt alone fills {limit} tokens (data.max_length)",
     "no-reply": "skipped: no reply to train on",
+    "same-replies": "skipped: the chosen and the rejected reply are the same",
+    "same-when-cut": "skipped: both replies are identical once truncated to {limit} tokens (data.max_length)",
     "no-text": "skipped: no text",
 }
 
@@ -34,7 +36,7 @@ def skipped_records(path: str, summary: dict[str, Any], limit: int) -> list[str]
 def summary_line(data: PreparedData) -> str:
     train = data.train.summary
     return (
-        f"data: {counted(train['examples'], 'record')}, {counted(train['tokens'], 'token')} in "
+        f"data: {counted(train['examples'], data.unit)}, {counted(train['tokens'], 'token')} in "
         f"{counted(train['sequences'], 'sequence')}; {counted(data.steps_per_epoch, 'step')} an epoch, "
         f"{data.total_steps:,} in all"
     )
@@ -43,12 +45,14 @@ def summary_line(data: PreparedData) -> str:
 def data_warnings(recipe: Recipe, data: PreparedData) -> list[str]:
     warnings = []
     for file in data.train.files + (data.eval.files if data.eval else []):
+        # The cache goes by content, so the file may have had another name when it was read.
+        warnings += [text.replace(file.summary["path"], file.file.path) for text in file.summary["warnings"]]
         warnings += skipped_records(file.file.path, file.summary, data.limit)
     train, size = data.train.summary, recipe.train.global_batch_size
     if train["sequences"] < size:
         packed = train["sequences"] < train["examples"]
         warnings.append(
-            f"The training data is less than one batch: {counted(train['examples'], 'record')}"
+            f"The training data is less than one batch: {counted(train['examples'], data.unit)}"
             f"{' packed into ' + counted(train['sequences'], 'sequence') if packed else ''}, and "
             f"train.global_batch_size is {size}. Each step trains on all of it. For more steps, lower the batch size"
             f"{', or set data.packing to false' if packed else ''}."

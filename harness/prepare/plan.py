@@ -5,7 +5,8 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness.data.readers.text import open_text
+from harness.data.files import expand
+from harness.data.readers import open_records
 from harness.models import hub
 from harness.models.config import ModelShape
 from harness.objectives import objective_of
@@ -13,6 +14,8 @@ from harness.planning import layout, memory
 from harness.planning.checks import find_shape
 from harness.prepare.data_warnings import counted
 from harness.protocol.job import Job, replicas
+from harness.runfolder.paths import RunFolder
+from harness.runfolder.state import expects_eos
 
 Rows = list[tuple[str, str]]
 
@@ -39,10 +42,11 @@ def _model_row(job: Job, model: ModelShape | None) -> tuple[str, str]:
         return "model", f"{job.recipe.model.path}: not downloaded yet, so its shape is not checked"
     size = f"{model.parameters / 1e9:.1f}B" if model.parameters >= 1e9 else f"{model.parameters / 1e6:.1f}M"
     experts = f", {model.experts} experts" if model.experts else ""
+    objective = objective_of(job.recipe, model.engine).name
     method = f"LoRA of rank {job.recipe.model.lora.rank}" if job.recipe.model.lora else "all weights trained"
     return "model", (
         f"{job.recipe.model.path}\n{size} parameters, {model.layers} layers, {model.heads} heads, {model.kv_heads} "
-        f"key/value heads{experts}; {method}; engine {model.engine}"
+        f"key/value heads{experts}; {method}; objective {objective}; engine {model.engine}"
     )
 
 
@@ -77,10 +81,11 @@ def _record_rows(job: Job, model: ModelShape | None) -> Rows:
     engine = model.engine if model else "paddlenlp" if hub.hub_of(recipe_model) == "paddlenlp" else recipe_model.engine
     if engine == "auto":
         return [("data", "not checked: set model.engine to say whether it holds conversations or labelled texts")]
+    objective, legacy = objective_of(job.recipe, engine), not expects_eos(RunFolder(job.recipe.run_dir))
     rows = []
     for name, files in (("train", data.train), ("eval", data.eval or [])):
-        for file in files:
-            with open_text(file.path, data.encoding) as text:
-                records = objective_of(job.recipe, engine).read(text, data)
-                rows.append((name, f"{file.path}: {counted(sum(1 for _ in records), 'record')}"))
+        for file in expand(files):
+            with open_records(file.path, data, legacy=legacy) as records:
+                rows.append((name, f"{file.path}: {counted(sum(1 for _ in objective.read(records)), 'record')}"))
+            rows += [("warning", warning) for warning in records.warnings]
     return rows

@@ -27,6 +27,8 @@ class DataSplit:
 class PreparedData:
     train: DataSplit
     eval: DataSplit | None
+    unit: str
+    """What messages call one example."""
     limit: int
     steps_per_epoch: int
     total_steps: int

@@ -15,27 +15,36 @@ from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import expects_eos
 
 _SHOWN_CLASSES = 20
+_SHOWN_FILES = 10
 
 
 def data_rows(recipe: Recipe, model: ModelShape, model_dir: Path, cache: Path) -> list[tuple[str, str]]:
     preparation = Preparation(recipe, model, model_dir, cache, adds_eos=expects_eos(RunFolder(recipe.run_dir)))
     data = preparation.run()
-    rows = [("train", _describe_file(file, data)) for file in data.train.files]
-    rows += [("eval", _describe_file(file, data)) for file in (data.eval.files if data.eval else ())]
+    rows = _file_rows("train", data.train.files, data) + _file_rows("eval", data.eval.files if data.eval else [], data)
     if data.labels:
         counts = class_counts(data)
         shown = ", ".join(f"{visible(label)} ({counts[label]:,})" for label in data.labels[:_SHOWN_CLASSES])
         rows.append(("classes", f"{len(data.labels)}: {shown}{', ...' * (len(data.labels) > _SHOWN_CLASSES)}"))
     train = data.train.summary
-    filled = train["tokens"] / (train["sequences"] * data.limit)
+    room = max(data.limit, train["longest"])
+    filled = train["tokens"] / (train["sequences"] * room)
     steps = (
         f"{data.total_steps:,} in all, {data.steps_per_epoch:,} an epoch; an epoch is "
-        f"{counted(train['examples'], 'record')} in {counted(train['sequences'], 'sequence')}, "
-        f"which fill {filled:.0%} of {data.limit:,} tokens"
+        f"{counted(train['examples'], data.unit)} in {counted(train['sequences'], 'sequence')}, "
+        f"which fill {filled:.0%} of {room:,} tokens"
     )
     example = preparation.objective.show_example(preparation.tokenizer, TokenFolder(data.train.files[0].folder))
     rows += [("steps", steps), ("example", example)]
     return rows + [("warning", warning) for warning in data_warnings(recipe, data)]
+
+
+def _file_rows(name: str, files: list[Tokenised], data: PreparedData) -> list[tuple[str, str]]:
+    rows = [(name, _describe_file(file, data)) for file in files[:_SHOWN_FILES]]
+    if others := files[_SHOWN_FILES:]:
+        records = sum(file.summary["records"] for file in others)
+        rows.append((name, f"and {counted(len(others), 'other file')} with {counted(records, 'record')}"))
+    return rows
 
 
 def _describe_file(file: Tokenised, data: PreparedData) -> str:

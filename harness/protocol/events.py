@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from netprobe.support.decoding import ProtocolError, decode
@@ -27,7 +27,7 @@ class Alive(Event):
 @dataclass(frozen=True)
 class Phase(Event):
     name: str
-    """load, card test, train, evaluate, save, export, or a part of the smoke test."""
+    """load, card test, reference, train, evaluate, save, export, or a part of the smoke test."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class StepDone(Event):
     """None if float16's loss scaler skipped the update."""
     tokens: int
     seconds: float
+    figures: dict[str, float] = field(default_factory=dict)
+    """The objective's other figures, such as DPO's `margin` and `accuracy`."""
 
 
 @dataclass(frozen=True)

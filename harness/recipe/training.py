@@ -62,15 +62,31 @@ class Model(Section):
     """Settings passed to the model's config."""
 
 
-class Train(Section):
-    """The optimisation."""
+class Dpo(Section):
+    """Settings of `objective: dpo`. [Objectives](objectives.md#dpo) has the formulas."""
 
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
+    """The loss of a pair. `simpo` and `orpo` do not compare with the starting model."""
+    beta: float = Field(default=0.1, gt=0)
+    """Scales the difference between the two replies. With `orpo`, the weight of the odds ratio."""
+    sft_weight: float = Field(default=0, ge=0)
+    """Adds the chosen reply's mean cross entropy to each pair's loss, times this weight."""
+    simpo_gamma: float = Field(default=0.5, ge=0)
+    """The margin that `simpo` aims for."""
+
+
+class Train(Section):
+    """What the model learns, and how its weights are updated."""
+
+    objective: Literal["sft", "dpo", "pretrain"] = "sft"
+    """ERNIE 4.5 learns replies (`sft`), preferences (`dpo`) or plain text (`pretrain`). ERNIE 3.0 always classifies."""
+    dpo: Dpo = Field(default_factory=Dpo)
     epochs: float = Field(default=1, gt=0)
     """Passes over the data."""
     max_steps: Count | None = None
     """Optimizer steps; wins over `epochs`."""
     global_batch_size: Count = 32
-    """Sequences in one step over all workers, packed ones if packing is on."""
+    """Sequences in one step over all workers, packed ones if packing is on. Unpacked, a DPO pair is one."""
     micro_batch_size: Count = 1
     """Sequences in one forward pass."""
     learning_rate: float = Field(default=1e-5, ge=0)

@@ -85,8 +85,8 @@ class Loop(ABC):
 
     def _after_step(self) -> None:
         session, step, grad_norm = self._session, self._last_step(), self._take_grad_norm()
-        loss = session.end_step(step.shares["loss"], step.learning_rate, grad_norm, step.tokens)
-        self._log(loss=loss, learning_rate=step.learning_rate, grad_norm=grad_norm or 0.0)
+        figures = session.end_step(step.shares, step.learning_rate, grad_norm, step.tokens)
+        self._log(**figures, learning_rate=step.learning_rate, grad_norm=grad_norm or 0.0)
         if session.save_is_due:
             self._saver.save(session.step, self._write_checkpoint)
             session.resume_training()

@@ -47,14 +47,20 @@ class StepTracker:
         self.stopping = requests > 0
         return sums
 
-    def end_step(self, loss_share: float, learning_rate: float, grad_norm: float | None, tokens: int) -> float:
-        """The loss is the sum of all ranks' shares. `grad_norm` is None if float16's loss scaler skipped the update."""
+    def end_step(
+        self, shares: dict[str, float], learning_rate: float, grad_norm: float | None, tokens: int
+    ) -> dict[str, float]:
+        """Report the step, and return its loss and other figures, each the sum of all ranks' `shares`.
+
+        `grad_norm` is None if float16's loss scaler skipped the update.
+        """
         stopping.defer()
         now = time.monotonic()
-        loss, seconds = self.add_up([loss_share, now - self._started if self.ranks.rank == 0 else 0.0])
+        *sums, seconds = self.add_up([*shares.values(), now - self._started if self.ranks.rank == 0 else 0.0])
+        figures = dict(zip(shares, sums, strict=True))
         self._started = now
         self.step += 1
-        for what, value in (("loss", loss), ("gradient's norm", grad_norm or 0.0)):
+        for what, value in (*figures.items(), ("gradient's norm", grad_norm or 0.0)):
             if not math.isfinite(value):
                 raise TrainingFailure(
                     "loss-not-finite",
@@ -65,14 +71,15 @@ class StepTracker:
         emit(
             StepDone(
                 step=self.step,
-                loss=loss,
+                loss=figures["loss"],
                 learning_rate=learning_rate,
                 grad_norm=grad_norm,
                 tokens=tokens,
                 seconds=seconds,
+                figures={name: value for name, value in figures.items() if name != "loss"},
             )
         )
-        return loss
+        return figures
 
     def report_evaluation(self, **figures: float) -> None:
         if not all(map(math.isfinite, figures.values())):

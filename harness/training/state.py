@@ -97,10 +97,19 @@ class TrainingState:
         self._scaler: Any = None
 
     def restore_weights(self) -> None:
+        """Load the checkpoint's weights, before or after fleet has wrapped the model. A new run has none to load."""
         if self._reader:
-            for weight in self._weights.values():
-                assign(weight.parameter, self._reader.read(weight.piece))
+            for name in self._weights:
+                piece, tensor = self._own_weight(name)
+                assign(tensor, self._reader.read(piece))
                 emit(Alive())
+
+    def _own_weight(self, name: str) -> tuple[Piece, Any]:
+        """Return what this rank holds of a parameter: all of it, or under sharding stage 3 a slice."""
+        weight = self._weights[name]
+        if hasattr(weight.parameter, "fw_storage"):
+            return self._own_range(SLICE_PREFIX + name), weight.parameter.fw_storage
+        return weight.piece, weight.parameter
 
     def attach(self, optimizer: Any, scaler: Any = None) -> None:
         """Each kind of sharding hands the optimizer its own parameters at the first update, so restore them there."""
@@ -165,12 +174,8 @@ class TrainingState:
         """Replicas that share a disk take turns, so each piece is written to it once."""
         weights, state = [], [(LOSS_SCALE, self._scaler._scale)] if self._scaler else []
         for turn, (name, weight) in enumerate(self._weights.items()):
-            if sliced := hasattr(weight.parameter, "fw_storage"):
-                entry = self._own_range(SLICE_PREFIX + name), weight.parameter.fw_storage
-            else:
-                entry = weight.piece, weight.parameter
-            if self._is_my_turn(turn, sharded=sliced):
-                weights.append(entry)
+            if self._is_my_turn(turn, sharded=hasattr(weight.parameter, "fw_storage")):
+                weights.append(self._own_weight(name))
             if self._is_my_turn(turn, sharded=True):
                 updated = [known for known in (name, SLICE_PREFIX + name) if known in self._updated]
                 state += [entry for known in updated for entry in self._optimizer_state(known)]

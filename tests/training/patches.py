@@ -29,6 +29,18 @@ def sigterm_in_step_2():
     finetuning.DecoderTraining._after_step = signalled
 
 
+def killed_after_step_3():
+    """Only in the first attempt, so that the restart goes on from the checkpoint before that step."""
+    after_step = finetuning.DecoderTraining._after_step
+
+    def then_killed(self):
+        after_step(self)
+        if self._session.step == 3 and not self._job.resume_step and self._session.ranks.rank == 0:
+            signal.raise_signal(signal.SIGKILL)
+
+    finetuning.DecoderTraining._after_step = then_killed
+
+
 def bfloat16_card():
     """Weights are bfloat16, with fleet's real master weights, float32 gradients and `split_param`.
 

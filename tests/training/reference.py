@@ -1,4 +1,4 @@
-"""The same finetuning in PyTorch and transformers, which share no code with Paddle or with the harness.
+"""The same training in PyTorch and transformers, which share no code with Paddle or with the harness.
 
 Run by .venv-reference as a server: a JSON request a line on stdin, a JSON answer a line on stdout.
 """
@@ -84,11 +84,73 @@ def add_lora(model, rank, alpha, seed):
 
 
 def finetune(model, train, eval, batch, settings, lora=None):
-    model, tokenizer = load(model)
-    if lora:
-        add_lora(model, lora["rank"], lora["alpha"], settings["seed"])
+    model, tokenizer = load_trainable(model, settings, lora)
     records = read(tokenizer, train)
     batches = [records[start : start + batch] for start in range(0, len(records), batch)]
+    result = optimise(model, lambda some: {"loss": mean_loss(model, some)}, batches, read(tokenizer, eval), settings)
+    for index, step in enumerate(result["steps"]):
+        step["tokens"] = sum(len(ids) for ids, _ in batches[index % len(batches)])
+    return result
+
+
+def read_pairs(tokenizer, path):
+    """Only the last reply of each side counts, and earlier turns are context."""
+
+    def side(prompt, reply):
+        ids, labels = encode(tokenizer, [*prompt, {"role": "assistant", "content": reply}])
+        labels[: (labels == -100).nonzero().max()] = -100
+        return ids, labels
+
+    records = map(json.loads, Path(path).read_text().splitlines())
+    return [[side(record["messages"], record[name]) for name in ("chosen", "rejected")] for record in records]
+
+
+def train_on_pairs(model, train, eval, batch, settings, dpo, lora=None):
+    from tests.training.reference_pairs import pair_figures
+
+    model, tokenizer = load_trainable(model, settings, lora)
+    pairs = read_pairs(tokenizer, train)
+    batches = [pairs[start : start + batch] for start in range(0, len(pairs), batch)]
+    return optimise(model, pair_figures(model, tokenizer, dpo), batches, read_pairs(tokenizer, eval), settings)
+
+
+def read_pieces(tokenizer, path, max_length):
+    pieces = []
+    for line in Path(path).read_text().splitlines():
+        text = tokenizer(json.loads(line)["text"], add_special_tokens=False)["input_ids"]
+        ids = torch.tensor([tokenizer.bos_token_id, *text, tokenizer.eos_token_id])
+        pieces += [ids[start : start + max_length] for start in range(0, len(ids) - 1, max_length - 1)]
+    return pieces
+
+
+def document_loss(model, pieces):
+    """From the model's own loss, which is the mean over one piece."""
+    total = sum(model(ids[None], labels=ids[None]).loss * (len(ids) - 1) for ids in pieces)
+    return {"loss": total / sum(len(ids) - 1 for ids in pieces)}
+
+
+def pretrain(model, train, eval, batch, settings, max_length, lora=None):
+    model, tokenizer = load_trainable(model, settings, lora)
+    pieces, evaluation = (read_pieces(tokenizer, path, max_length) for path in (train, eval))
+    batches = [pieces[start : start + batch] for start in range(0, len(pieces), batch)]
+    return optimise(model, lambda some: document_loss(model, some), batches, evaluation, settings)
+
+
+@torch.no_grad()
+def evaluate_documents(model, data, max_length):
+    model, tokenizer = load(model)
+    return document_loss(model, read_pieces(tokenizer, data, max_length))["loss"].item()
+
+
+def load_trainable(folder, settings, lora):
+    model, tokenizer = load(folder)
+    if lora:
+        add_lora(model, lora["rank"], lora["alpha"], settings["seed"])
+    return model, tokenizer
+
+
+def optimise(model, figures_of, batches, evaluation, settings):
+    """`figures_of` gives a batch's `loss`, and any other figures."""
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     optimizer = torch.optim.AdamW(
         [
@@ -104,14 +166,13 @@ def finetune(model, train, eval, batch, settings, lora=None):
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.zero_grad()
-        loss = mean_loss(model, batches[step % len(batches)])
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(trained.values(), settings["max_grad_norm"])
+        figures = figures_of(batches[step % len(batches)])
+        figures["loss"].backward()
+        figures["grad_norm"] = torch.nn.utils.clip_grad_norm_(trained.values(), settings["max_grad_norm"])
         optimizer.step()
-        tokens = sum(len(ids) for ids, _ in batches[step % len(batches)])
-        steps.append({"loss": loss.item(), "grad_norm": norm.item(), "learning_rate": rate, "tokens": tokens})
+        steps.append({name: value.item() for name, value in figures.items()} | {"learning_rate": rate})
     with torch.no_grad():
-        return {"steps": steps, "eval_loss": mean_loss(model, read(tokenizer, eval)).item()}
+        return {"steps": steps} | {f"eval_{name}": value.item() for name, value in figures_of(evaluation).items()}
 
 
 @torch.no_grad()
@@ -167,6 +228,7 @@ if __name__ == "__main__":
     answers, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         request = json.loads(line)
-        functions = {each.__name__: each for each in (finetune, evaluate, reply, serve, save_again)}
+        offered = (finetune, train_on_pairs, pretrain, evaluate, evaluate_documents, reply, serve, save_again)
+        functions = {each.__name__: each for each in offered}
         function = functions[request.pop("function")]
         print(json.dumps(function(**request)), file=answers, flush=True)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from harness.objectives import unused_settings
 from harness.planning.engines.arguments import RECIPE_KEYS, common_problems
 from harness.protocol.job import Shape, data_parallel
 from harness.recipe.schema import Recipe
@@ -143,7 +144,7 @@ def _model_problems(recipe: Recipe, config: dict[str, Any]) -> list[str]:
 
 def _warnings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> list[str]:
     assert recipe.model
-    parallel, warnings = recipe.parallel, []
+    parallel, warnings = recipe.parallel, unused_settings(recipe.train)
     if shape.device == "xpu":
         warnings.append(
             "training has been tested on CPU only, never on a P800 (docs/training.md lists what differs). Run --smoke "

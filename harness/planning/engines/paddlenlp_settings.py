@@ -45,6 +45,8 @@ def check(recipe: Recipe, shape: Shape) -> list[str]:
         "model.lora": model.lora,
         "model.attention": model.attention not in ("auto", "eager"),
         "data.chat_template": recipe.data.chat_template,
+        "train.objective": train.objective != Train().objective,
+        "train.dpo": train.dpo != Train().dpo,
         "train.sample_prompts": train.sample_prompts,
         "train.offload_optimizer": train.offload_optimizer,
         "parallel.sequence_parallel": recipe.parallel.sequence_parallel,

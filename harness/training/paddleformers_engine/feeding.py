@@ -21,12 +21,17 @@ class Feeder:
         self._size = job.recipe.train.micro_batch_size
         self._multiple = math.lcm(LENGTH_MULTIPLE[job.shape.device], ranks.degrees.tp)
 
-    def share(self, sequences: list[Sequence]) -> Iterator[MicroBatch]:
+    def split(self, sequences: list[Sequence]) -> list[list[Sequence]]:
+        """Return the sequences of each of this rank's micro-batches, longest first."""
         mine = self._ranks.share_of(sequences)
-        for start in range(0, len(mine), self._size):
+        return [mine[start : start + self._size] for start in range(0, len(mine), self._size)]
+
+    def share(self, sequences: list[Sequence]) -> Iterator[MicroBatch]:
+        """Yield this rank's micro-batches as the model's inputs."""
+        groups = self.split(sequences)
+        for group in groups:
             # A pipeline sends all micro-batches of a step in one shape.
-            longest = mine[0 if self._ranks.degrees.pp > 1 else start].length
-            yield self.micro_batch(mine[start : start + self._size], longest)
+            yield self.micro_batch(group, (groups[0] if self._ranks.degrees.pp > 1 else group)[0].length)
 
     def micro_batch(self, sequences: list[Sequence], longest: int) -> MicroBatch:
         length = math.ceil(max(longest, 1) / self._multiple) * self._multiple

@@ -12,7 +12,7 @@ from paddleformers.nn.moe import utils as moe_utils
 from paddleformers.trainer import set_seed
 
 from harness.checkpoints.folder import checkpoint_dir
-from harness.data.batches import EvaluationBatches, TrainingBatches
+from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches
 from harness.models.base_weights import SourceModel
 from harness.objectives import objective_of
 from harness.planning.engines import paddleformers_settings
@@ -25,6 +25,8 @@ from harness.training.paddleformers_engine import model as models
 from harness.training.paddleformers_engine.feeding import Feeder
 from harness.training.paddleformers_engine.final_model import write_final_model
 from harness.training.paddleformers_engine.loss import ObjectiveLoss
+from harness.training.paddleformers_engine.predictions import PredictionQueue
+from harness.training.paddleformers_engine.reference_scores import ReferenceScores
 from harness.training.paddleformers_engine.samples import show_samples
 from harness.training.paddleformers_engine.trainer import HarnessTrainer, MicroBatch, make_arguments
 from harness.training.saving import CheckpointSaver
@@ -61,18 +63,23 @@ class DecoderTraining(Loop):
         weights = models.weights_of(model, ranks)
         self._trained = trained = [weight for weight in weights if not weight.parameter.stop_gradient]
         resume_from = checkpoint_dir(recipe.run_dir, job.resume_step) if job.resume_step else None
-        from_source = [weight for weight in weights if weight.parameter.stop_gradient or not resume_from]
+        self._batches, self._evaluation = TrainingBatches(job), EvaluationBatches(job)
+        self._references = self._find_references()
+        # Missing reference scores come from the starting model, also in a resumed run. Its checkpoint then waits.
+        self._scores_first = not all(scores.complete for scores in self._references.values())
+        restores_now = resume_from and not self._scores_first
+        from_source = [weight for weight in weights if weight.parameter.stop_gradient or not restores_now]
         models.load_weights(from_source, source, recipe.train.seed)
         self._state = TrainingState(trained, ranks, resume_from)
-        self._state.restore_weights()
+        if restores_now:
+            self._state.restore_weights()
 
         self._saver = CheckpointSaver(job, ranks, self._export_details(source, trained))
         self._clip = GlobalNormClip(
             recipe.train.max_grad_norm, ranks, recipe.parallel.sharding_stage, models.on_two_stages(model)
         )
-        self._batches, self._evaluation = TrainingBatches(job), EvaluationBatches(job)
-        self._feeder = Feeder(job, ranks, model.config)
-        self._loss = ObjectiveLoss(model.config, self._objective, recipe.train)
+        self._feeder, self._queue = Feeder(job, ranks, model.config), PredictionQueue(model.config)
+        self._loss = ObjectiveLoss(self._queue, self._objective, recipe.train)
         self._has_dropout = bool(recipe.model.lora and recipe.model.lora.dropout) or any(
             value for key, value in model_settings.items() if "dropout" in key
         )
@@ -82,8 +89,17 @@ class DecoderTraining(Loop):
         self._tokens = self._count = 0
         self._learning_rate = 0.0
 
+    def _find_references(self) -> dict[str, ReferenceScores]:
+        """Return the stored reference scores for `train` and `eval`, if the objective needs any."""
+        if not self._objective.needs_reference(self._job.recipe.train):
+            return {}
+        references = {"train": ReferenceScores.for_training(self._session, self._batches)}
+        if len(self._evaluation):
+            references["eval"] = ReferenceScores.for_evaluation(self._session, self._evaluation)
+        return references
+
     def _export_details(self, source: SourceModel, trained: list[Weight]) -> dict[str, Any]:
-        """This is also where the ranks wait for the slowest to load."""
+        """Collect what a checkpoint records for export. The ranks also wait here for the slowest to load."""
         job, ranks = self._job, self._session.ranks
         model, run_dir, folder = job.recipe.model, job.recipe.run_dir, source.folder.absolute()
         assert model and job.recipe.data
@@ -105,6 +121,10 @@ class DecoderTraining(Loop):
         }
 
     def _before_training(self) -> None:
+        if self._scores_first:
+            for scores in self._references.values():
+                scores.compute(self._trainer, self._feeder, self._queue)
+            self._state.restore_weights()
         if not self._session.step:
             show_samples("before training", self._session, self._trainer, self._feeder)
 
@@ -126,7 +146,13 @@ class DecoderTraining(Loop):
                 # Seeded by the step, dropout is the same after a resume without any saved generator state.
                 get_rng_state_tracker().reset()
                 set_seed(zlib.crc32(f"{self._job.recipe.train.seed} {session.step}".encode()) >> 2)
-            yield from self._feeder.share(sequences)
+            yield from self._feed("train", sequences)
+
+    def _feed(self, split: str, sequences: list[Sequence]) -> Iterator[MicroBatch]:
+        """Return this rank's micro-batches of a global batch, and tell the loss what they hold."""
+        scores = self._references.get(split)
+        self._queue.expect(self._feeder.split(sequences), scores.table if scores else None)
+        return self._feeder.share(sequences)
 
     def _take_sums(self) -> dict[str, float]:
         """Return this rank's part of the objective's sums. The ranks of a tensor-parallel group all have the same."""
@@ -140,7 +166,7 @@ class DecoderTraining(Loop):
         sums, count = dict.fromkeys(self._objective.sums, 0.0), 0
         for index in range(len(self._evaluation)):
             sequences = self._evaluation.sequences(index)
-            self._trainer.forward_only(self._feeder.share(sequences))
+            self._trainer.forward_only(self._feed("eval", sequences))
             for name, total in zip(sums, self._session.add_up(list(self._take_sums().values())), strict=True):
                 sums[name] += total
             count += sum(map(self._objective.count, sequences))

@@ -3,43 +3,24 @@
 from typing import Any
 
 import paddle
-from paddleformers.nn.criterion.interface import CriterionLayer
 
 from harness.data.batches import NO_LOSS
 from harness.objectives import Objective
 from harness.recipe.training import Train
-
-
-def _logits(outputs: Any) -> Any:
-    return getattr(outputs, "logits", outputs)
-
-
-class TokenPredictions:
-    """The model's output for one micro-batch, as an objective sees it."""
-
-    def __init__(self, criterion: Any, outputs: Any, labels: Any) -> None:
-        self._criterion, self._outputs, self._labels = criterion, _logits(outputs), labels
-
-    def cross_entropy(self) -> Any:
-        count = (self._labels != NO_LOSS).sum()
-        # A micro-batch of filling has no mean, but must take part in the backward pass. It gets labels of no weight.
-        labels = paddle.where(count > 0, self._labels, paddle.zeros_like(self._labels))
-        mean, _ = self._criterion(self._outputs, labels)
-        with paddle.amp.auto_cast(enable=False):
-            return mean.astype("float32") * count.astype("float32")
+from harness.training.paddleformers_engine.predictions import PredictionQueue, logits_of
 
 
 class ObjectiveLoss(paddle.nn.Layer):
     """A micro-batch's summed loss times `scale`. The library's mean would let a short reply count as much as a long."""
 
-    def __init__(self, config: Any, objective: Objective, train: Train) -> None:
+    def __init__(self, queue: PredictionQueue, objective: Objective, train: Train) -> None:
         super().__init__()
-        self._criterion, self._objective, self._train = CriterionLayer(config), objective, train
+        self._queue, self._objective, self._train = queue, objective, train
         self._sums: dict[str, list[Any]] = {name: [] for name in objective.sums}
         self.scale = 1.0
 
     def forward(self, outputs: Any, labels: Any) -> Any:
-        sums = self._objective.measure(TokenPredictions(self._criterion, outputs, labels), self._train)
+        sums = self._objective.measure(self._queue.next_predictions(outputs, labels), self._train)
         for name, total in sums.items():
             self._sums[name].append(total.detach())
         with paddle.amp.auto_cast(enable=False):
@@ -52,7 +33,7 @@ class ObjectiveLoss(paddle.nn.Layer):
 
 
 class BestToken(paddle.nn.Layer):
-    """In place of a loss: at each labelled position, the best logit in this rank's part of the vocabulary."""
+    """Takes the place of the loss, and keeps each labelled position's best token in this rank's vocabulary."""
 
     def __init__(self, tp_rank: int) -> None:
         super().__init__()
@@ -60,7 +41,7 @@ class BestToken(paddle.nn.Layer):
         self.best: list[tuple[float, int]] = []
 
     def forward(self, outputs: Any, labels: Any) -> Any:
-        logits = paddle.gather_nd(_logits(outputs), paddle.nonzero(labels != NO_LOSS)).astype("float32")
+        logits = paddle.gather_nd(logits_of(outputs), paddle.nonzero(labels != NO_LOSS)).astype("float32")
         tokens = logits.argmax(-1) + self._tp_rank * logits.shape[-1]
         self.best = list(zip(logits.max(-1).tolist(), tokens.tolist(), strict=True))
         return paddle.zeros([], "float32")

@@ -1,0 +1,104 @@
+"""Continued pretraining: the model learns plain documents. The loss is the mean over all tokens but each first one.
+
+A document is the BOS, its text and the EOS. One that is longer than `data.max_length` is cut into pieces. Each piece
+starts with the last token of the one before it, so that every token is predicted exactly once.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from harness.data.readers import RecordFile, read_documents
+from harness.data.tokenise import chunks
+from harness.objectives.objective import Objective
+from harness.objectives.showing import with_trained_in_brackets
+
+if TYPE_CHECKING:
+    from harness.data.store import TokenFolder
+    from harness.data.writer import ExampleWriter
+    from harness.models.plain_tokenizer import PlainTokenizer
+    from harness.recipe.data import Data
+
+PASSAGE_CHARACTERS = 1 << 18
+"""A longer document is tokenised in passages, because a tokenizer needs some 100 bytes of memory for a character."""
+# Tokenizers nearly always start a new token after a line's end, and before a space between two words.
+_PASSAGE_ENDS = (re.compile(r".*\S\r?\n(?=\S)", re.DOTALL), re.compile(r".*\S(?= \S)", re.DOTALL))
+
+
+class _Passage(NamedTuple):
+    text: str
+    is_first: bool
+    is_last: bool
+
+
+def _load_tokenizer(model_dir: Path, data: Data) -> PlainTokenizer:
+    from harness.models.plain_tokenizer import PlainTokenizer
+
+    return PlainTokenizer(model_dir)
+
+
+def _passage_end(text: str, start: int) -> int:
+    end = start + PASSAGE_CHARACTERS
+    if end >= len(text):
+        return len(text)
+    matches = (pattern.match(text, start, end) for pattern in _PASSAGE_ENDS)
+    return next((match.end() for match in matches if match), end)
+
+
+def _passages(file: RecordFile, writer: ExampleWriter) -> Iterator[_Passage]:
+    for line, text in read_documents(file):
+        writer.summary["records"] += 1
+        if not text or text.isspace():
+            writer.note("no-text", line)
+            continue
+        start = 0
+        while start < len(text):
+            end = _passage_end(text, start)
+            yield _Passage(text[start:end], is_first=start == 0, is_last=end == len(text))
+            start = end
+
+
+def _tokenise(file: RecordFile, tokenizer: PlainTokenizer, writer: ExampleWriter) -> dict[str, Any]:
+    tokens: list[int] = []
+    for chunk in chunks(file, _passages(file, writer), lambda passage: len(passage.text)):
+        encoded = {
+            opening: iter(tokenizer.encode([one.text for one in chunk if one.is_first == opening], opening=opening))
+            for opening in (True, False)
+        }
+        for passage in chunk:
+            tokens = (tokenizer.bos_ids if passage.is_first else tokens) + next(encoded[passage.is_first])
+            if passage.is_last:
+                tokens.append(tokenizer.eos_id)
+            tokens = _add_pieces(writer, tokens, shortest=2 if passage.is_last else writer.limit)
+        writer.flush()
+    return {"stop_ids": tokenizer.stop_ids}
+
+
+def _add_pieces(writer: ExampleWriter, tokens: list[int], shortest: int) -> list[int]:
+    """Write pieces while `shortest` tokens or more are left, and return the tokens that the next piece starts with."""
+    start = 0
+    while len(tokens) - start >= shortest:
+        predicted = tokens[start + 1 : start + writer.limit]
+        writer.add([[tokens[start]], predicted], len(predicted))
+        start += len(predicted)
+    return tokens[start:]
+
+
+def _show_example(tokenizer: PlainTokenizer, folder: TokenFolder) -> str:
+    text = with_trained_in_brackets(tokenizer, folder.example(0).tolist())
+    return f"the first piece, with its trained tokens in [[ ]]:\n{text}"
+
+
+PRETRAIN = Objective(
+    name="pretrain",
+    unit="piece",
+    read=read_documents,
+    load_tokenizer=_load_tokenizer,
+    tokenise=_tokenise,
+    show_example=_show_example,
+    packing="tight",
+    count=lambda sequence: sequence.reply_tokens,
+)
