@@ -4,7 +4,6 @@ import glob
 import os
 import re
 from collections import Counter
-from pathlib import Path
 
 from harness.recipe.data import Data, DataFile
 from harness.recipe.encoding import read_text
@@ -19,8 +18,19 @@ _MAX_CLASS_FILE_BYTES = 16 << 20
 
 
 def is_pattern(path: str) -> bool:
-    """A file that exists is never a pattern, whatever its name."""
-    return bool(re.search(r"[*?]|\[.+\]", path)) and not os.path.lexists(path)
+    """A file or folder that exists is never a pattern, whatever its name."""
+    missing = []
+    while not os.path.lexists(path) and path != os.path.dirname(path):
+        path, name = os.path.split(path)
+        missing.append(name)
+    return any(re.search(r"[*?]|\[.+\]", name) for name in missing)
+
+
+def fixed_part(path: str) -> str:
+    """Return the folder in which a pattern starts to search. Any other path is returned as it is."""
+    while is_pattern(path):
+        path = os.path.dirname(path)
+    return path
 
 
 def expand(files: list[DataFile]) -> list[DataFile]:
@@ -36,9 +46,10 @@ def _paths_of(path: str) -> list[str]:
     if os.path.isdir(path):
         found, fault = _files_below(path), "the folder holds no data file"
     elif is_pattern(path):
-        # The recipe's own folder may have brackets in its name.
-        folder = next(parent for parent in Path(path).parents if parent.is_dir())
+        folder = fixed_part(path)
         matches = glob.glob(os.path.relpath(path, folder), root_dir=folder, recursive=True)
+        if path.endswith(("/*", "/**")):
+            matches = [match for match in matches if not _NOT_RECORDS.fullmatch(os.path.basename(match))]
         found = [file for match in matches for file in _files_below(os.path.join(folder, match))]
         fault = "no file matches this pattern"
     else:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import jinja2
 
-from harness.deploy.target import checked_shape, data_paths, object_name, seconds_to_stop, warn
+from harness.data.files import fixed_part
+from harness.deploy.target import checked_shape, data_entries, object_name, seconds_to_stop, warn
 from harness.recipe.load import load_recipe
 from harness.recipe.schema import Recipe
 from netprobe.support.errors import InputError
@@ -35,7 +36,8 @@ def slurm_script(
     arguments = [path, *(each for each in overrides if not each.startswith("cluster.nnodes="))]
     python = site.python or ("python" if image else sys.executable)
     agent = [python, "-m", "harness.run", *arguments, *["--preflight-only"] * preflight_only]
-    inputs = [*([recipe.model.path] if recipe.model and os.path.isabs(recipe.model.path) else []), *data_paths(recipe)]
+    inputs = [recipe.model.path] if recipe.model and os.path.isabs(recipe.model.path) else []
+    inputs += map(fixed_part, data_entries(recipe))
     requeues = site.max_requeues if site.max_requeues is not None else 0 if recipe.command else DEFAULT_REQUEUES
     template = jinja2.Template(
         Path(__file__).with_name("batch.sh.j2").read_text(),

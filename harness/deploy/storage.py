@@ -1,4 +1,4 @@
-"""The pods' volumes, and the recipe as the pods must read it."""
+"""Plan the pods' volumes, and change the recipe's paths into the paths inside the pods."""
 
 import os
 import re
@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from harness.deploy.target import data_paths
+from harness.data.files import fixed_part
+from harness.deploy.target import data_entries
 from harness.recipe.kubernetes import Volume
 from harness.recipe.schema import Recipe
 from netprobe.support.errors import InputError
@@ -72,7 +73,10 @@ class _Planner:
             self._storage.mounts.append({"name": shared, "mountPath": mount} | {k: v for k, v in options.items() if v})
 
     def _locate(self, path: str, role: str = "", role_folder: str = "") -> tuple[str, str] | None:
-        """The volume's name and the pods' path. The volume called `role` holds `role_folder`, unless it says else."""
+        """Return the volume that holds a path, and the path in the pods.
+
+        A volume that is called `role` and has no `local` folder is taken to hold `role_folder`.
+        """
         roots = [(volume.local, name) for name, volume in self._volumes.items() if volume.local]
         roots += [(mount, name) for name, mount in self._mount_of.items()]
         roots += [
@@ -116,16 +120,18 @@ class _Planner:
             )
 
     def _place_data(self) -> None:
-        if not (paths := data_paths(self._recipe)):
+        if not (paths := data_entries(self._recipe)):
             return
         data = self._storage.values["data"]
         homeless = [path for path in paths if not self._locate(path)] or paths
-        folder = os.path.commonpath([os.path.dirname(path) for path in homeless])
+        # A folder counts as a file does: the volume `data` holds its parent, whether or not it exists on this machine.
+        folder = os.path.commonpath([fixed_part(os.path.dirname(path)) for path in homeless])
         for key in ("train", "eval"):
             for file in data.get(key) or []:
                 file["path"] = self._place(f"data.{key}", file["path"], "data", folder)
-        if data.get("chat_template"):
-            data["chat_template"] = self._place("data.chat_template", data["chat_template"], "data", folder)
+        for key in ("chat_template", "labels"):
+            if isinstance(data.get(key), str):
+                data[key] = self._place(f"data.{key}", data[key], "data", folder)
 
     def _place_command(self) -> None:
         if not (words := self._storage.values.get("command")):

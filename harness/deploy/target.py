@@ -1,4 +1,4 @@
-"""What can be known of a job on a machine that will not run it."""
+"""Check and name a job on the machine that submits it, which may have neither its cards nor its files."""
 
 import hashlib
 import math
@@ -58,10 +58,12 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:6]
 
 
-def data_paths(recipe: Recipe) -> list[str]:
+def data_entries(recipe: Recipe) -> list[str]:
+    """Return every file, folder and pattern of the recipe's `data` section."""
     if not (data := recipe.data):
         return []
-    return [*(file.path for file in data.train + (data.eval or [])), *filter(None, [data.chat_template])]
+    others = [path for path in (data.chat_template, data.labels) if isinstance(path, str)]
+    return [*(file.path for file in data.train + (data.eval or [])), *others]
 
 
 def warn(warnings: Iterable[str]) -> None:

@@ -4,31 +4,44 @@ import os
 import tempfile
 from pathlib import Path
 
-from harness.data.readers.conversations import read_conversations
-from harness.data.readers.labelled import read_labelled
-from harness.data.readers.text import open_text
+from harness.data.readers import RecordFile, open_records, read_conversations, read_documents, read_labelled, read_preferences
 from harness.examples.tiny_encoder import write_tiny_encoder
 from harness.examples.tiny_model import write_tiny_model
-from harness.recipe.data import Data
 from harness.recipe.load import load_recipe
 from netprobe.support.errors import InputError, nearest_hint
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
 
 
-def _write_chat_model(folder: Path, data: Data) -> None:
-    with open_text(data.train[0].path) as file:
-        corpus = [turn["content"] for _, record in read_conversations(file) for turn in record.messages]
-    corpus += ["User", "Assistant"] * len(corpus)
+def _write_decoder(folder: Path, corpus: list[str]) -> None:
     write_tiny_model(folder, corpus=corpus, vocab_size=640, num_hidden_layers=2, initializer_range=0.05)
 
 
-def _write_encoder(folder: Path, data: Data) -> None:
-    with open_text(data.train[0].path) as file:
-        write_tiny_encoder(folder, corpus=[record.text for _, record in read_labelled(file, data.columns)])
+def _write_chat_model(folder: Path, file: RecordFile) -> None:
+    corpus = [turn["content"] for _, record in read_conversations(file) for turn in record.messages]
+    _write_decoder(folder, corpus + ["User", "Assistant"] * len(corpus))
 
 
-_DEMO_MODELS = {"demo": _write_chat_model, "ernie3-demo": _write_encoder}
+def _write_preference_model(folder: Path, file: RecordFile) -> None:
+    corpus = [turn["content"] for _, pair in read_preferences(file) for turn in pair.chosen.messages]
+    _write_decoder(folder, corpus + ["User", "Assistant"] * len(corpus))
+
+
+def _write_text_model(folder: Path, file: RecordFile) -> None:
+    _write_decoder(folder, [text for _, text in read_documents(file)])
+
+
+def _write_encoder(folder: Path, file: RecordFile) -> None:
+    write_tiny_encoder(folder, corpus=[record.text for _, record in read_labelled(file)])
+
+
+# Each demo's model gets a tokenizer that is learned from the demo's training file.
+_DEMO_MODELS = {
+    "demo": _write_chat_model,
+    "dpo-demo": _write_preference_model,
+    "pretrain-demo": _write_text_model,
+    "ernie3-demo": _write_encoder,
+}
 
 
 def names() -> list[str]:
@@ -45,6 +58,8 @@ def init(name: str, folder: Path) -> Path:
     source = SHIPPED / f"{name}.yaml"
     data = load_recipe(source, []).data
     files = [source, *(Path(file.path) for file in (data.train + (data.eval or []) if data else ()))]
+    files += [Path(data.chat_template)] if data and data.chat_template else []
+    files += [Path(data.chat_template)] if data and data.chat_template else []
     copies = {folder / file.resolve().relative_to(SHIPPED.resolve()): file.read_bytes() for file in files}
     try:
         if taken := [str(path) for path, content in copies.items() if _holds_other(path, content)]:
@@ -72,13 +87,14 @@ def _holds_other(path: Path, content: bytes) -> bool:
 def make_missing_model(recipe_file: Path) -> None:
     recipe = load_recipe(recipe_file, [])
     if recipe_file.stem not in _DEMO_MODELS or not recipe.model or not recipe.data:
-        raise InputError(f"{recipe_file}: only the recipes {' and '.join(_DEMO_MODELS)} have a model to make.")
+        raise InputError(f"{recipe_file}: only the recipes {', '.join(_DEMO_MODELS)} have a model to make.")
     target = Path(recipe.model.path)
     if os.path.lexists(target):
         return
     try:
         with tempfile.TemporaryDirectory(prefix=".model-", dir=target.parent) as scratch:
-            _DEMO_MODELS[recipe_file.stem](Path(scratch, "model"), recipe.data)
+            with open_records(recipe.data.train[0].path, recipe.data) as file:
+                _DEMO_MODELS[recipe_file.stem](Path(scratch, "model"), file)
             Path(scratch, "model").rename(target)
     except OSError as error:
         raise InputError(f"{target}: the demo's model cannot be written: {error.strerror}.") from None

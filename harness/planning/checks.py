@@ -1,4 +1,4 @@
-"""Everything that refuses a finetuning job before its nodes join."""
+"""Check a training job's files and settings before its nodes join."""
 
 import difflib
 import os
@@ -6,6 +6,7 @@ import re
 import stat
 from pathlib import Path
 
+from harness.data.files import class_names, expand
 from harness.models import hub
 from harness.models.config import ModelShape, config_file, published_shape, read_config, read_shape
 from harness.models.folder import check_weights
@@ -16,10 +17,15 @@ from harness.planning.installation import check_installation, check_logger
 from harness.planning.layout import check_layout, check_worker_count
 from harness.planning.memory import host_memory_warnings, memory_warnings
 from harness.protocol.job import Shape
-from harness.recipe.data import Data
+from harness.recipe.data import Data, DataFile
+from harness.recipe.encoding import UTF_8, encoding_notice, guess_encoding
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Model
 from netprobe.support.errors import InputError
+
+_MOST_FAULTS = 10
+_ENCODING_SAMPLE_BYTES = 16 << 20
+_HELD_OUT = re.compile(r"(test|dev|eval|val|valid|validation)[-_.]", re.IGNORECASE)
 
 
 def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool = True) -> list[str]:
@@ -38,6 +44,7 @@ def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool =
     if folder and model and files:
         check_weights(folder, model.engine)
     warnings = check_settings(recipe, shape, model, folder)
+    warnings += _data_warnings(recipe.data) + _encoding_warnings(recipe.data) if files else []
     if installed:
         engine = model.engine if model else "paddlenlp" if hub.hub_of(recipe.model) == "paddlenlp" else None
         warnings += check_installation(engine if recipe.model.engine == "auto" else recipe.model.engine, shape.device)
@@ -109,19 +116,62 @@ def _model_faults(model: Model) -> list[str]:
 
 
 def _data_faults(data: Data) -> list[str]:
-    paths = [("data.train", file.path) for file in data.train] + [("data.eval", file.path) for file in data.eval or ()]
-    faults = []
-    for key, path in paths + ([("data.chat_template", data.chat_template)] if data.chat_template else []):
-        try:
-            mode = os.stat(path).st_mode
-            if stat.S_ISREG(mode):
-                open(path, "rb").close()
-            else:
-                kind = "a folder. List the files in it" if stat.S_ISDIR(mode) else "not a regular file. Save it as one"
-                faults.append(f"{key}: {path} is {kind}.")
-        except FileNotFoundError:
-            hint = "Patterns are not expanded: list the files." if "*" in path else _similar(path)
-            faults.append(f"{key}: there is no file {path}. {hint}")
-        except OSError as error:
-            faults.append(f"{key}: {path} cannot be read: {error.strerror}.")
-    return faults
+    faults: list[str] = []
+    paths: list[tuple[str, str]] = []
+    for key, entries in (("data.train", data.train), ("data.eval", data.eval or [])):
+        for entry in entries:
+            try:
+                paths += [(key, file.path) for file in expand([entry])]
+            except InputError as error:
+                faults.append(f"{key}: {error}")
+    others = {"data.chat_template": data.chat_template, "data.labels": data.labels}
+    paths += [(key, path) for key, path in others.items() if isinstance(path, str)]
+    faults += [f"{key}: {fault}" for key, path in paths if (fault := _file_fault(path))]
+    if faults:
+        return faults[:_MOST_FAULTS]
+    class_names(data)
+    found = set(map(os.path.realpath, _found_by_search(data.train)))
+    return [
+        f"data.train: its folder or pattern includes {path}, which is {key}. Move that file, or narrow the pattern."
+        for key, path in paths
+        if found and key != "data.train" and os.path.realpath(path) in found
+    ][:_MOST_FAULTS]
+
+
+def _file_fault(path: str) -> str | None:
+    try:
+        mode = os.stat(path).st_mode
+        if not stat.S_ISREG(mode):
+            return (
+                f"{path} is {'a folder. Name a file' if stat.S_ISDIR(mode) else 'not a regular file. Save it as one'}."
+            )
+        open(path, "rb").close()
+    except FileNotFoundError:
+        return f"there is no file {path}. {_similar(path)}"
+    except OSError as error:
+        return f"{path} cannot be read: {error.strerror}."
+    return None
+
+
+def _found_by_search(entries: list[DataFile]) -> list[str]:
+    """Return the files that a folder or a pattern brought in, and that the recipe does not name itself."""
+    named = {entry.path for entry in entries}
+    return [file.path for file in expand(entries) if file.path not in named]
+
+
+def _data_warnings(data: Data) -> list[str]:
+    """A data set's download has its test files in the same folder as its training files."""
+    held_out = [path for path in _found_by_search(data.train) if _HELD_OUT.match(os.path.basename(path))]
+    return [
+        f"data.train includes {path}. If that is test data, narrow data.train to a pattern." for path in held_out[:1]
+    ]
+
+
+def _encoding_warnings(data: Data) -> list[str]:
+    warnings = []
+    for path in (data.chat_template, data.labels):
+        if isinstance(path, str):
+            with open(path, "rb") as file:
+                encoding = guess_encoding(iter([file.read(_ENCODING_SAMPLE_BYTES)]))
+            warnings += [] if encoding == UTF_8 else [encoding_notice(path, encoding)]
+    return warnings

@@ -16,7 +16,7 @@ _WORD_BEYOND_ASCII = re.compile(rb"[\x80-\xff][\x30-\xff]*")
 
 
 def guess_encoding(blocks: Iterator[bytes]) -> str:
-    """Return the encoding of a file, given as blocks that end at line ends. If none fits, return UTF-8."""
+    """Return the encoding of a file, given as blocks that end between characters. If none fits, return UTF-8."""
     head = next(blocks, b"")
     if b"\0" in head[:_SAMPLE_BYTES] or head.startswith(BYTE_ORDER_MARKS[1:]):
         sample, candidates = _whole_units(head), _UNICODE

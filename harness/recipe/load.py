@@ -1,4 +1,4 @@
-"""From a file and the command line to a valid recipe, or to all its mistakes at once."""
+"""Build a valid recipe from a file and the command line, or report all its mistakes at once."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +14,16 @@ from harness.recipe.schema import Recipe
 from netprobe.control.place import Given, Hints, Place, find_place
 from netprobe.support.errors import InputError
 
+_ERNIEKIT_KEYS = (
+    "model_name_or_path",
+    "train_dataset_path",
+    "train_dataset_type",
+    "fine_tuning",
+    "stage",
+    "max_seq_len",
+    "num_train_epochs",
+)
+
 
 def load_recipe(path: Path | str | None, overrides: Iterable[str] = (), command: Sequence[str] = ()) -> Recipe:
     return validate(assemble(path, overrides, command))
@@ -22,6 +32,7 @@ def load_recipe(path: Path | str | None, overrides: Iterable[str] = (), command:
 def assemble(path: Path | str | None, overrides: Iterable[str] = (), command: Sequence[str] = ()) -> Document:
     document = read_document(Path(path)) if path else Document("command line")
     values = document.values
+    _refuse_other_tools_config(document)
     if path and isinstance(values.get("command"), list):
         values["command"] = _find_script(values["command"], Path(path).absolute().parent)
     for override in overrides:
@@ -37,6 +48,16 @@ def assemble(path: Path | str | None, overrides: Iterable[str] = (), command: Se
     return document
 
 
+def _refuse_other_tools_config(document: Document) -> None:
+    """One message helps more here than an "unknown key" for each line."""
+    found = [key for key in _ERNIEKIT_KEYS if key in document.values]
+    if len(found) > 1 and not any(isinstance(document.values.get(key), dict) for key in ("model", "data")):
+        raise InputError(
+            f"{document.source}: this is a config of ERNIEKit or PaddleFormers ({', '.join(found[:3])}), not a recipe. "
+            "docs/from-erniekit.md translates its keys, and `python -m harness init` writes a recipe to start from"
+        )
+
+
 def validate(document: Document) -> Recipe:
     problems = [*document.problems, *_missing_or_mixed(document)]
     try:
@@ -49,12 +70,12 @@ def validate(document: Document) -> Recipe:
 
 
 def place_of(document: Document, env: Mapping[str, str]) -> Place:
-    """Also for a recipe with mistakes elsewhere, so that this node can tell its peers about them."""
+    """Find this node's place in the job. It works on a recipe with mistakes too, so that the peers can be told."""
     return find_place(env, *_hints(document))
 
 
 def node_count_of(document: Document, env: Mapping[str, str]) -> int:
-    """For a plan, which needs no rank and no master."""
+    """Find the number of nodes for a dry run, which needs no rank and no master."""
     command_line, in_file = _hints(document)
     anywhere = {"rank": Given("0", ""), "master": Given("localhost", "")}
     return find_place(env, command_line | anywhere, in_file).nnodes

@@ -52,7 +52,7 @@ def _unknown_key(path: KeyPath) -> str:
 
 
 def _written_path(location: KeyPath, values: Any) -> KeyPath:
-    """Without the names that pydantic gives to the branches of a union."""
+    """Return the key's path as the user wrote it, without pydantic's names for the branches of a union."""
     path: list[str | int] = []
     for part in location:
         if (isinstance(values, dict) and part in values) or (isinstance(values, list) and isinstance(part, int)):

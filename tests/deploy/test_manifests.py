@@ -134,6 +134,13 @@ def test_small_files_travel_in_the_config_map_and_large_ones_do_not(tmp_path, ca
     assert "large.csv is on no volume, so the image must hold it" in capsys.readouterr().err
 
 
+def test_a_pattern_a_folder_and_a_class_file_move_onto_the_data_volume(tmp_path):
+    paths = ["data.train=/sets/a/*/part-*.jsonl", "data.eval=/sets/dev", "data.labels=/sets/classes.txt"]
+    data = Printed(tmp_path, "kubernetes.volumes.data.claim=c", *paths).recipe.data
+    assert (data.train[0].path, data.eval[0].path) == ("/mnt/data/a/*/part-*.jsonl", "/mnt/data/dev")
+    assert data.labels == "/mnt/data/classes.txt"
+
+
 def test_a_script_and_its_arguments_move_onto_their_volume(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").touch()

@@ -60,7 +60,7 @@ def _apply_flags(record: ChatRecord, turns: list[Turn], has_label_of_replies: bo
         if len(labels) != len(replies):
             raise BadRecord(f"label has {len(labels)} entries for {len(replies)} replies, but needs one for each.")
         flags = [as_flag(item, "label") and flag for item, flag in zip(labels, flags, strict=True)]
-    if flags and not any(flags):
+    if flags and not any(flags) and not record.check.legacy:
         record.check.remark("a record whose label, kto_tag or weight is 0 or false is not trained")
     for index, flag in zip(replies, flags, strict=True):
         if not flag:

@@ -46,6 +46,7 @@ class FieldCheck:
         `column_for` returns the key of `data.columns` that would use a field, if there is one.
         """
         self._file, self._serious, self._column_for = file, serious, column_for
+        self.legacy = file.legacy
         self.ignored = frozenset(map(plain_name, file.ignored_fields))
         self._errors: dict[str, _Sightings] = {}
         self._others: dict[str, _Sightings] = {}
@@ -57,7 +58,7 @@ class FieldCheck:
         for name, value in fields.items():
             if is_empty(value) or name in self.ignored or f"{inside}.{name}" in self.ignored:
                 continue
-            weighs = _WEIGHTS.fullmatch(name) and value not in (1, "1")
+            weighs = _WEIGHTS.fullmatch(name) and not (name.endswith("weight") and value in (1, "1"))
             if weighs or not _HARMLESS.fullmatch(name):
                 found = self._errors if weighs or self._serious.fullmatch(name) else self._others
                 self._count(found, f"{inside}.{name}" if inside else name)
@@ -78,7 +79,7 @@ class FieldCheck:
 
         for parsed in parse_all(self._file.path, noting_lines(), parse):
             # The file will be refused, so the rest of it is only counted.
-            if not self._errors or self._file.legacy:
+            if not self._errors or self.legacy:
                 yield parsed
         self._report()
 

@@ -1,4 +1,4 @@
-"""Opening a data file as text, whatever compression and encoding it was saved with."""
+"""Open a data file as text, whatever compression and encoding it was saved with."""
 
 import codecs
 import contextlib
@@ -127,11 +127,19 @@ def _refuse_other_formats(path: str, start: bytes) -> None:
         raise InputError(f"{path}: this is a tar archive. Unpack it, and name the files in it.")
 
 
+def _blocks(content: IO[bytes]) -> Iterator[bytes]:
+    """End each block at a space, a comma or a newline, which no encoding has in the middle of a character."""
+    while block := bytearray(content.read(BLOCK_BYTES)):
+        while block[-1] >= ord("0") and len(block) < 4 * BLOCK_BYTES and (byte := content.read(1)):
+            block += byte
+        yield bytes(block)
+
+
 def _choose_encoding(path: str, content: IO[bytes], named: str, legacy: bool) -> tuple[str, list[str]]:
     """Return the encoding to read with, and the warnings about it. A byte order mark wins over `data.encoding`."""
     if named != "auto" and not _start(content).startswith(BYTE_ORDER_MARKS):
         return named, []
-    encoding = guess_encoding(iter(lambda: content.read(BLOCK_BYTES) + content.readline(MAX_RECORD_BYTES), b""))
+    encoding = guess_encoding(_blocks(content))
     content.seek(0)
     if encoding == UTF_8:
         return encoding, []

@@ -1,4 +1,4 @@
-"""Conversations to tokens, with the replies marked.
+"""Turn conversations into tokens, and keep the replies apart from their context.
 
 Context and replies are tokenised apart, so that the model is trained on exactly the prompt tokens that it gets when it
 generates. ERNIE's generation prompt ends in a space, which would otherwise merge with the reply's first word.
@@ -15,18 +15,19 @@ from harness.models.tokenizers.conversation import Conversation
 from harness.models.tokenizers.template import ChatTemplate
 from harness.models.tokenizers.vocabulary import load_vocabulary, named_tokens, tokenizer_settings
 
-# Breaks up a special token that a record spells. Half a surrogate pair is in no valid text.
+# Put inside a special token that a record's text spells, so that it stays text. No valid text has this character.
 _BREAK = "\ud800"
 Parts = list[list[int]]
 """The tokens of one example: context, reply, context, reply..."""
 
 
 class ChatTokenizer:
-    def __init__(self, model_dir: Path | str, template: str | None = None) -> None:
-        """`template` is the recipe's `data.chat_template`."""
+    def __init__(self, model_dir: Path | str, template: str | None = None, *, legacy: bool = False) -> None:
+        """`template` is the recipe's `data.chat_template`. `legacy` is for a run that the first release began."""
         self._folder = Path(model_dir)
         self._vocabulary = load_vocabulary(self._folder)
-        self._template = ChatTemplate(self._folder, template)
+        self._template = ChatTemplate(self._folder, template, legacy=legacy)
+        self.warnings = self._template.warnings
         self._specials = self._vocabulary.specials
         self._spellings = {special.id: spelling for spelling, special in self._specials.items()}
         any_special = "|".join(map(re.escape, sorted(self._specials, key=len, reverse=True))) or "(?!)"
@@ -73,7 +74,7 @@ class ChatTokenizer:
         return text
 
     def render(self, conversation: Conversation, enough: int = sys.maxsize) -> list[list[str]]:
-        """The text of a conversation's examples (usually one), in which only the template spells special tokens."""
+        """Return the text of a conversation's examples (usually one). Only the template can add special tokens."""
         messages, trained, tools = conversation
         plain = (len(message) == 2 and not self._special.search(message["content"]) for message in messages)
         if tools or not all(plain):
@@ -81,7 +82,7 @@ class ChatTokenizer:
         return self._template.split(conversation, enough)
 
     def encode(self, examples: list[list[str]]) -> list[Parts]:
-        """Many examples at once: the tokenizers spread a batch over the cores, and repeated text is tokenised once."""
+        """Tokenise many examples at once. A batch uses all cores, and repeated text is tokenised only once."""
         texts: dict[bool, dict[str, list[int]]] = {True: {}, False: {}}
         layouts = []
         after_special = self._vocabulary.prefixes_every_part
@@ -106,7 +107,7 @@ class ChatTokenizer:
         return [[[token for run in runs for token in run] for runs in layout] for layout in layouts]
 
     def _pieces(self, text: str) -> list[str]:
-        """Plain text and special tokens, in turns."""
+        """Split a text into plain text (at even positions) and special tokens (at odd ones)."""
         pieces = self._special.split(text)
         if self._strips:
             for index in range(1, len(pieces), 2):

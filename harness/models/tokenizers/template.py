@@ -2,10 +2,12 @@
 
 import json
 import re
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -15,6 +17,9 @@ from harness.recipe.encoding import read_text
 from netprobe.support.errors import InputError
 
 _PROBE = "probe7391"
+_USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+_REASONING = "reasoning_content"
+_REASONING_FIELDS = (_REASONING, "thoughts", "thinking", "reasoning")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -42,7 +47,9 @@ def _find_source(folder: Path, settings: dict[str, Any], override: str | None) -
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, override: str | None = None) -> None:
+    def __init__(self, folder: Path, override: str | None = None, *, legacy: bool = False) -> None:
+        """With `legacy`, a generation prompt after a reply is trained, as the first release did."""
+        self.warnings: list[str] = []
         settings = tokenizer_settings(folder)
         self._file, source = _find_source(folder, settings, override)
         # The `generation` tag only marks replies, which are found here by comparing renderings.
@@ -57,7 +64,46 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{self._file}: line {error.lineno} of the chat template: {error.message}") from None
+        if self._always_appends_prompt():
+            if legacy:
+                self.warnings.append(
+                    f"{self._file}: THIS RUN TRAINS ON WRONG TOKENS. The release that began it trained the generation "
+                    "prompt that this template adds after each reply. Start again in a new output_dir."
+                )
+            else:
+                self._make_prompt_optional(source)
+        fields = (name for name in _REASONING_FIELDS if self._shows([_USER, {**_REPLY, name: _PROBE}]))
+        self._reasoning_field = next(fields, _REASONING)
         self._ignored = self._find_ignored()
+
+    def _always_appends_prompt(self) -> bool:
+        """ERNIE 4.5 Thinking's template ends with the generation prompt, whatever `add_generation_prompt` says."""
+        try:
+            asked, answered = self.render([_USER], prompt=False), self.render([_USER, _REPLY], prompt=False)
+            ignores_flag = asked == self.render([_USER], prompt=True)
+            goes_on = self.render([_USER, _REPLY, _USER], prompt=False).startswith(answered)
+        except BadRecord:
+            return False
+        shared_end = takewhile(lambda pair: pair[0] == pair[1], zip(asked[::-1], answered[::-1], strict=False))
+        end_has_a_word = any(letter.isalpha() for letter, _ in shared_end)
+        return ignores_flag and not goes_on and answered.startswith(asked) and end_has_a_word
+
+    def _make_prompt_optional(self, source: str) -> None:
+        """Put what follows the template's last loop under `if add_generation_prompt`.
+
+        The rendered text alone cannot show where a turn's end stops and the prompt starts.
+        """
+        environment = self._template.environment
+        tree = environment.parse(source)
+        loops = [n for n, node in enumerate(tree.body, 1) if isinstance(node, nodes.For) or node.find(nodes.For)]
+        end = max(loops, default=len(tree.body))
+        tree.body[end:] = [nodes.If(nodes.Name("add_generation_prompt", "load"), tree.body[end:], [], [])]
+        self._template = environment.from_string(tree.set_lineno(1).set_environment(environment))
+        if self._always_appends_prompt():
+            raise InputError(
+                f"{self._file}: the chat template always adds the generation prompt, so the end of a reply cannot be "
+                "found. Put that part inside {% if add_generation_prompt %}, and name the file in data.chat_template."
+            )
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool) -> str:
         variables = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
@@ -69,13 +115,18 @@ class ChatTemplate:
             raise BadRecord(f"the chat template in {self._file} cannot render this record: {error}") from None
 
     def split(self, conversation: Conversation, enough: int) -> list[list[str]]:
-        """Each example's text as context, reply, context, reply...
+        """Return each example's text in parts: context, reply, context, reply, and so on.
 
         A template that rewrites earlier turns (dropping their reasoning, say) gives one example for each reply.
         Turns after the first `enough` characters are not rendered: each rendering costs as much as all before it.
         """
         messages, trained, tools = conversation
         self._refuse_ignored(conversation)
+        if self._reasoning_field != _REASONING:
+            messages = [
+                {self._reasoning_field if key == _REASONING else key: value for key, value in message.items()}
+                for message in messages
+            ]
         examples: list[list[str]] = []
         so_far = ""
         for index in trained:
@@ -96,32 +147,37 @@ class ChatTemplate:
         return examples
 
     def _find_ignored(self) -> set[str]:
-        """Templates pass over what they do not know in silence; ERNIE 4.5's own does so with tools."""
-        user, reply = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+        """Find the parts of a record that this template leaves out without an error, as ERNIE 4.5's does tools."""
+        user, reply = _USER, _REPLY
         function = {"name": _PROBE, "description": "c", "arguments": {}, "parameters": {"properties": {}}}
         call = {"type": "function", "function": function}
         probes: dict[str, tuple[list[Message], list[Any] | None]] = {
             "system": ([{"role": "system", "content": _PROBE}, user, reply], None),
             "tool": ([user, reply, {"role": "tool", "content": _PROBE}, reply], None),
             "tool_calls": ([user, {**reply, "tool_calls": [call]}], None),
-            "reasoning_content": ([user, {**reply, "reasoning_content": _PROBE}], None),
+            _REASONING: ([user, {**reply, self._reasoning_field: _PROBE}], None),
             "tools": ([user, reply], [call]),
         }
-        ignored = set()
-        for feature, (messages, tools) in probes.items():
-            try:
-                if _PROBE not in self.render(messages, tools, prompt=False):
-                    ignored.add(feature)
-            except BadRecord:
-                continue  # A template that objects will do so for the real record too.
-        return ignored
+        return {feature for feature, probe in probes.items() if self._shows(*probe) is False}
+
+    def _shows(self, messages: list[Message], tools: list[Any] | None = None) -> bool | None:
+        """Whether the probe's text is rendered. None if the template raises an error, as it will for a real record."""
+        try:
+            return _PROBE in self.render(messages, tools, prompt=False)
+        except BadRecord:
+            return None
 
     def _refuse_ignored(self, conversation: Conversation) -> None:
         used = {"tools"} if conversation.tools else set()
         for message in conversation.messages:
             used.update(message, (message["role"],))
         if lost := used & self._ignored:
+            advice = "Write that into the turns' content, or set data.chat_template to a Jinja file that renders it."
+            if any(name.startswith("tool") for name in lost):
+                advice += " `python -m harness init ernie45-0.3b-tools` writes one with tools."
+            if _REASONING in lost:
+                advice += " To train without the reasoning, list its field (`thoughts`, say) in data.ignore_fields."
             raise BadRecord(
                 f"the chat template in {self._file} leaves out this record's {' and '.join(map(repr, sorted(lost)))}. "
-                "Write that into the turns' content, or set data.chat_template to a Jinja file that renders it."
+                + advice
             )

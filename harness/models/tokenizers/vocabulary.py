@@ -104,7 +104,7 @@ class _Tokenizers:
 
 
 def _remove_prefixes(steps: list[Any]) -> set[str]:
-    """Turns off each step that puts a space before the text, and says when they did so: `first` or `always`."""
+    """Turn off each step that puts a space before the text. Return when they did so: `first` or `always`."""
     found = set()
     for step in filter(None, steps):
         if step["type"] == "Sequence":
