@@ -63,7 +63,7 @@ def test_pytorchs_names_and_no_inherited_role_or_token(tmp_path):
     assert not inherited.keys() & envs[3].keys()
 
 
-def test_the_operator_has_the_last_word(tmp_path):
+def test_the_operators_variables_override_the_preflights(tmp_path):
     overrides = [
         "env.BKCL_SOCKET_IFNAME=bond7",
         "env.GLOO_SOCKET_IFNAME=null",
