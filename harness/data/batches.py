@@ -85,7 +85,7 @@ class TrainingBatches:
         self.examples = self._data.examples
 
     def sequences(self, step: int) -> list[Sequence]:
-        """The global batch of a step, counted from 1. Empty sequences fill an epoch's last one."""
+        """Return a step's global batch. Steps count from 1. Empty sequences fill an epoch's last batch."""
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         if self._shuffle and epoch != self._epoch:
             # RandomState, unlike Generator, promises the same stream in every NumPy release.
@@ -143,13 +143,14 @@ def locate_replies(sequences: list[Sequence], length: int) -> tuple[Array, Array
 
     Pair n has the replies 2n and 2n + 1. A prompt has no labels, and counts as part of the first. Padding has -1.
     """
-    reply_of, tokens = np.full((len(sequences), length), -1, np.int32), []
+    reply_of = np.full((len(sequences), length), -1, np.int32)
+    tokens: list[int] = []
     for row, sequence in enumerate(sequences):
         start = 0
         for example, fork in zip(sequence.examples, sequence.forks, strict=True):
             for text in np.split(example, [fork.second_start]):
                 reply_of[row, start : start + len(text)] = len(tokens)
-                tokens.append(np.count_nonzero(text >= MARK))
+                tokens.append(int(np.count_nonzero(text >= MARK)))
                 start += len(text)
     return reply_of, np.reshape(tokens, (-1, 2))
 

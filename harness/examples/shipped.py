@@ -4,7 +4,14 @@ import os
 import tempfile
 from pathlib import Path
 
-from harness.data.readers import RecordFile, open_records, read_conversations, read_documents, read_labelled, read_preferences
+from harness.data.readers import (
+    RecordFile,
+    open_records,
+    read_conversations,
+    read_documents,
+    read_labelled,
+    read_preferences,
+)
 from harness.examples.tiny_encoder import write_tiny_encoder
 from harness.examples.tiny_model import write_tiny_model
 from harness.recipe.load import load_recipe
@@ -49,7 +56,7 @@ def names() -> list[str]:
 
 
 def init(name: str, folder: Path) -> Path:
-    """Writes `folder/NAME.yaml` and the files that it names. Files that are there already must be the same."""
+    """Write `folder/NAME.yaml` and the files that it names. Refuse if one exists with other content."""
     name = name.removesuffix(".yaml")
     if name not in names():
         raise InputError(

@@ -30,7 +30,7 @@ _CONFIG = {
 
 
 def write_tiny_encoder(folder: Path | str, *, seed: int = 0, corpus: Iterable[str] = (), **config: Any) -> Path:
-    """`config` overrides config.json. The vocabulary spells any ASCII, and holds the words of `corpus`."""
+    """Write the model. `config` overrides config.json. The vocabulary has all ASCII and `corpus`'s words."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     letters = string.ascii_lowercase + string.digits

@@ -20,7 +20,7 @@ BASE_SIZE = len(SPECIAL_TOKENS) + 256
 
 
 def _byte_alphabet() -> list[str]:
-    """The byte-level convention: a printable byte stands for itself, the others for the characters from U+0100."""
+    """List each byte's character: itself if it is printable, else the next free one from U+0100."""
     spare = iter(range(256, 512))
     return [chr(b if chr(b).isprintable() and b != ord(" ") else next(spare)) for b in range(256)]
 

@@ -10,7 +10,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def write_random_weights(path: Path, shapes: Shapes, *, deviation: float, seed: int, framework: str) -> None:
-    """Normal values round 0, and round 1 for the scale of a norm."""
+    """Write normally distributed weights. Their mean is 0, or 1 for the scale of a norm."""
     generator = random.Random(seed)
     header: dict[str, object] = {"__metadata__": {"format": framework}}
     body = bytearray()

@@ -34,6 +34,8 @@ listed:
   embedding_grad: [bfloat16, float32]  # lookup_table_v2_grad
   empty: [bfloat16, float32, int32, int64]
   equal: [float32, int32]
+  exp: [float32]
+  exp_grad: [float32]
   expand: [bool]  # expand_v2
   expand_as: [int64]  # expand_as_v2
   expand_modality_expert_id: [int64]
@@ -52,6 +54,8 @@ listed:
   index_elementwise_get: [float32, int32]
   layer_norm: [float32]
   layer_norm_grad: [float32]
+  log: [float32]
+  log_grad: [float32]
   matmul: [bfloat16, float32]
   matmul_grad: [bfloat16, float32]
   maximum: [int32, int64]  # elementwise_max
@@ -85,7 +89,8 @@ listed:
   squeeze_grad: [float32]  # squeeze2_grad
   stack: [bfloat16, int32]
   stack_grad: [bfloat16]
-  subtract: [int64]  # elementwise_sub
+  subtract: [float32, int64]  # elementwise_sub
+  subtract_grad: [float32]  # elementwise_sub_grad
   sum: [bfloat16, bool, float32, int64]  # reduce_sum
   sum_grad: [float32]  # reduce_sum_grad
   tanh: [float32]

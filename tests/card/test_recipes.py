@@ -1,6 +1,7 @@
 """Each shipped P800 recipe's settings on a tiny model: its losses, its export, and the kernels that it asks for."""
 
 import math
+import shutil
 
 import pytest
 import yaml
@@ -9,16 +10,23 @@ from tests.card.kernels import check_kernels
 from tests.card.rig import BFLOAT16_TOLERANCE, MARKS, check_against_cpu, train_on_cards
 from tests.paddlenlp.rig import needs_paddlenlp, run
 from tests.rigs.commands import PADDLENLP_PYTHON, ROOT, run_module
-from tests.training.rig import BATCH, LORA, SETTINGS, WITH_LORA, evaluations_of
+from tests.training.objectives_rig import ObjectiveJob
+from tests.training.rig import BATCH, LORA, SETTINGS, WITH_LORA, evaluations_of, steps_of
 
 pytestmark = MARKS
 
 DEGREES = ("tp", "pp", "sharding")
-ERNIE_45_RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("ernie45-*.yaml"))
+PAIR_TOLERANCE = 2 * BFLOAT16_TOLERANCE
+"""DPO adds up the rounding errors of a reply's tokens, where the other objectives average them."""
 
 
 def read_shipped(name):
     return yaml.safe_load((ROOT / f"recipes/{name}.yaml").read_text())
+
+
+def shipped_for(objective):
+    names = sorted(path.stem for path in (ROOT / "recipes").glob("ernie45-*.yaml"))
+    return [name for name in names if read_shipped(name)["train"].get("objective", "sft") == objective]
 
 
 def shrink(shipped, task):
@@ -41,13 +49,19 @@ def files_of(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("name", ERNIE_45_RECIPES)
-def test_ernie_45(name, dense, moe, reference, tmp_path):
-    shipped, run_dir = read_shipped(name), tmp_path / "run"
+def write_shrunk(name, dense, moe, folder):
+    """Write `folder/recipe.yaml`, and return its task, its content and its number of cards."""
+    shipped = read_shipped(name)
     task = dense if "0.3B" in shipped["model"]["path"] else moe
     recipe = shrink(shipped, task)
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    cards = math.prod(recipe["parallel"].get(degree, 1) for degree in DEGREES)
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    return task, recipe, math.prod(recipe["parallel"].get(degree, 1) for degree in DEGREES)
+
+
+@pytest.mark.parametrize("name", shipped_for("sft"))
+def test_ernie_45(name, dense, moe, reference, tmp_path):
+    run_dir = tmp_path / "run"
+    task, recipe, cards = write_shrunk(name, dense, moe, tmp_path)
     train_on_cards(tmp_path, ["recipe.yaml"], cards=cards)
 
     if "lora" in recipe["model"]:
@@ -62,6 +76,32 @@ def test_ernie_45(name, dense, moe, reference, tmp_path):
     assert export.returncode == 0, export.stdout
     assert files_of(tmp_path / "exported") == files_of(run_dir / "model")
     check_kernels(tmp_path)
+
+
+@pytest.mark.parametrize("name", shipped_for("pretrain"))
+def test_pretraining(name, dense, moe, reference, tmp_path):
+    task, _, cards = write_shrunk(name, dense, moe, tmp_path)
+    job = ObjectiveJob.pretrain(task, tmp_path)
+    train_on_cards(tmp_path, ["recipe.yaml", *job.overrides], cards=cards)
+    job.check(reference, tmp_path / "run", tolerance=BFLOAT16_TOLERANCE)
+    check_kernels(tmp_path)
+
+
+@pytest.mark.parametrize("name", shipped_for("dpo"))
+def test_dpo(name, dense, moe, reference, tmp_path):
+    task, recipe, cards = write_shrunk(name, dense, moe, tmp_path)
+    job = ObjectiveJob.dpo(task, tmp_path, **recipe["train"]["dpo"])
+    arguments = ["recipe.yaml", *job.overrides, "train.save_steps=2"]
+    train_on_cards(tmp_path, arguments, cards=cards)
+    job.check(reference, tmp_path / "run", tolerance=PAIR_TOLERANCE, names=("loss", "grad_norm"))
+    check_kernels(tmp_path)
+    if task is dense:
+        # Without its cache, the resume loads the checkpoint late, into the fused buffers of `split_param`.
+        unbroken = [(step["loss"], step["grad_norm"]) for step in steps_of(tmp_path / "run")]
+        for lost in ("cache", "checkpoint-4", "model"):
+            shutil.rmtree(tmp_path / "run" / lost)
+        assert "resuming from checkpoint-2" in train_on_cards(tmp_path, arguments, cards=cards)
+        assert [(step["loss"], step["grad_norm"]) for step in steps_of(tmp_path / "run")] == unbroken
 
 
 @needs_paddlenlp

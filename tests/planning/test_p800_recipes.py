@@ -20,7 +20,11 @@ from tests.training.formats import write_paddle_format
 # tp, pp and billions of parameters
 RECIPES = {
     "ernie45-0.3b-sft": (1, 1, 0.36),
+    "ernie45-0.3b-dpo": (1, 1, 0.36),
+    "ernie45-0.3b-pretrain": (1, 1, 0.36),
     "ernie45-21b-sft": (4, 1, 21.8),
+    "ernie45-21b-dpo": (4, 1, 21.8),
+    "ernie45-21b-pretrain": (4, 1, 21.8),
     "ernie45-21b-lora": (4, 1, 21.8),
     "ernie45-300b-sft": (8, 14, 300),
     "ernie45-300b-lora": (8, 2, 300),
@@ -129,3 +133,8 @@ def test_a_containers_limit_counts_before_the_hosts_memory(tmp_path, name):
     assert memory_limit_bytes(tmp_path) == 4096
     file.write_text("max\n")
     assert memory_limit_bytes(tmp_path) > 4096
+
+
+def test_the_estimate_counts_both_sides_of_a_pair_and_no_second_model():
+    pairs = memory.estimate(*load("ernie45-21b-dpo", "data.max_length=4096"))
+    assert pairs == memory.estimate(*load("ernie45-21b-sft", "data.max_length=8192"))

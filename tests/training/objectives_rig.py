@@ -43,6 +43,7 @@ class ObjectiveJob:
 
     def __init__(self, task, folder, write, counts, function, overrides, **arguments):
         self.task, self._function, self._arguments = task, function, arguments
+        self._settings = dict(SETTINGS)
         self.files = {name: write(folder / f"{name}.jsonl", count, seed=count) for name, count in counts.items()}
         self.overrides = [*overrides, *(f"data.{name}={path}" for name, path in self.files.items())]
 
@@ -58,12 +59,16 @@ class ObjectiveJob:
         counts = {"train": 9, "eval": 4}
         return cls(task, folder, write_documents, counts, "pretrain", overrides, max_length=PIECE_LENGTH)
 
+    def change_settings(self, **settings):
+        self._settings |= settings
+        self.overrides += [f"train.{key}={value}" for key, value in settings.items()]
+
     def run(self, run_dir, *overrides, **options):
         return self.task.run(run_dir, *self.overrides, *overrides, **options)
 
     def check(self, reference, run_dir, *, batch=BATCH, lora=False, tolerance=TOLERANCE, names=None):
         """Compare every step's figures, or only those in `names`, and the last evaluation's."""
-        how = {"batch": batch, "settings": SETTINGS, "lora": LORA if lora else None, **self._arguments}
+        how = {"batch": batch, "settings": self._settings, "lora": LORA if lora else None, **self._arguments}
         expected = reference.ask(self._function, model=self.task.folder / "base", **self.files, **how)
         steps, evaluation = steps_of(run_dir), read_json_lines(run_dir / "metrics.jsonl")[-1]
         assert [step["step"] for step in steps] == list(range(1, SETTINGS["max_steps"] + 1))

@@ -34,6 +34,7 @@ def _sides(pair):
 
 def _with_reference(model, tokenizer, dpo):
     settings = {"loss_type": [dpo["loss"], "sft"], "loss_weights": [1.0, dpo["sft_weight"]], "beta": dpo["beta"]}
+    settings["router_aux_loss_coef"] = 0.0  # as in the harness
     trainer = _build(DPOTrainer, DPOConfig, model, tokenizer, settings, ref_model=copy.deepcopy(model))
 
     def measure(pair):
@@ -72,7 +73,7 @@ def _orpo(model, tokenizer, dpo):
 
 
 def pair_figures(model, tokenizer, dpo):
-    """Return a function from a list of pairs to the means of their figures. The model's present state is the reference."""
+    """Return a function from some pairs to the means of their figures. The reference is the model as it is now."""
     build = {"sigmoid": _with_reference, "ipo": _with_reference, "simpo": _simpo, "orpo": _orpo}[dpo["loss"]]
     measure = build(model, tokenizer, dpo)
 

@@ -14,6 +14,7 @@ from tests.rigs import card
 from tests.rigs.commands import ROOT, run_module
 from tests.rigs.p800_host import P800Host
 from tests.rigs.pods import Pods
+from tests.training.objectives_rig import ObjectiveJob
 
 SMALLEST = ROOT / "recipes/ernie45-0.3b-sft.yaml"
 ON_CPU = [{"step": 1, "loss": 2.0, "grad_norm": 4.0}, {"step": 2, "loss": 0.01, "grad_norm": 3.0}]
@@ -108,3 +109,15 @@ def test_a_card_that_computes_wrongly_fails(dense, tmp_path):
     result = compare_on_stand_in(dense, tmp_path, "cluster.card_test=false", "model.dtype=float32", wrong_card=0)
     assert result.returncode == 1, result.output
     assert "comparison failed: in float32, the loss of step 1" in result.output
+
+
+@pytest.mark.paddle
+@pytest.mark.pods
+@pytest.mark.slow
+def test_a_dpo_recipe_can_be_compared(dense, tmp_path):
+    """With `orpo`, whose kernels no shipped recipe asks for."""
+    job = ObjectiveJob.dpo(dense, tmp_path, "orpo", beta=0.1)
+    overrides = [override for override in job.overrides if not override.startswith("data.eval")]
+    result = compare_on_stand_in(dense, tmp_path, *overrides)
+    assert "comparison passed: the card agrees with the CPU in float32 and in bfloat16" in result.output
+    assert ("tanh_grad", "float32") in card.kernels_used(tmp_path)

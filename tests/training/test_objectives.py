@@ -40,6 +40,7 @@ def test_dpo_on_experts_under_tp_and_pp(moe, reference, tmp_path, run_dir):
 def test_ipo_scores_the_starting_model_again_when_a_resume_lacks_the_scores(wide, reference, tmp_path, run_dir):
     """Stage 3 has sliced the weights by the time that the checkpoint's are loaded."""
     job = ObjectiveJob.dpo(wide, tmp_path, "ipo", beta=0.5)
+    job.change_settings(learning_rate=0.001, min_learning_rate=0.0002)  # a squared loss diverges at the usual rate
     job.run(run_dir, *sharding(1), *STOPPED, workers=2, code=143)
     shutil.rmtree(run_dir / "cache")
     write_pairs(job.files["eval"], 7, seed=3)
