@@ -58,7 +58,7 @@ class Manifest:
             raise DamagedError(f"{MANIFEST} cannot be read") from None
 
     def faults(self, folder: Path) -> dict[int, str]:
-        """For each node whose files are not all in this folder, the first thing that is wrong."""
+        """Map each node whose files are missing or cut short in this folder to its first fault."""
         faults: dict[int, str] = {}
         for file in self.files:
             try:
@@ -70,7 +70,7 @@ class Manifest:
 
 
 def layout_of(job: Job) -> dict[str, Any]:
-    """All that decides which rank holds which part of the state."""
+    """Return the settings that decide which rank holds which part of the state."""
     return {"nnodes": job.shape.nnodes, "nproc_per_node": job.shape.nproc_per_node, **job.recipe.parallel.model_dump()}
 
 
@@ -96,7 +96,7 @@ def partial_steps(run_dir: Path) -> list[int]:
 
 
 def remove(run_dir: Path, step: int) -> None:
-    """The manifest goes first, so that a removal that is cut short leaves nothing that looks complete."""
+    """Remove a checkpoint. The manifest goes first, so that a half-removed one never looks complete."""
     folder = checkpoint_dir(run_dir, step)
     (folder / MANIFEST).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)

@@ -51,7 +51,7 @@ class Piece:
     slot: str
     split: Split
     shape: tuple[int, ...]
-    """Of the share."""
+    """The shape of the rank's whole share."""
     start: int
     stop: int
 
@@ -118,7 +118,7 @@ class PieceReader:
         return first.split.join([self._assemble(share).reshape(first.shape) for share in shares])
 
     def read(self, wanted: Piece) -> Array:
-        """Flat. With the tensor-parallel degree unchanged, this touches only the pieces that overlap it."""
+        """Return a piece's values as a flat array. If `tp` has not changed, read only the pieces that overlap it."""
         if self._find(wanted.name, wanted.slot)[0][0].split.count == wanted.split.count:
             return self._assemble(wanted)
         return wanted.split.cut(self.whole(wanted.name, wanted.slot)).reshape(-1)[wanted.start : wanted.stop]

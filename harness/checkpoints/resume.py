@@ -1,4 +1,4 @@
-"""Each node surveys its checkpoints, and all draw the same conclusion from the surveys."""
+"""Choose the checkpoint to resume from. Each node lists its own, and the lists together decide."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ class Resume:
 
 
 def survey(run_dir: Path) -> Survey:
-    """What this node sees, as JSON."""
+    """Describe the checkpoints that this node sees, as JSON."""
     run_dir = Path(run_dir)
     return {
         "saved": {str(step): _describe(checkpoint_dir(run_dir, step)) for step in saved_steps(run_dir)},
@@ -41,7 +41,7 @@ def _describe(folder: Path) -> dict[str, Any]:
 
 
 def agree(surveys: list[Survey], job: Job) -> Resume:
-    """The newest checkpoint that every node can use. `surveys` is ordered by node rank."""
+    """Choose the newest checkpoint that every node can use. `surveys` is ordered by node rank."""
     layout = layout_of(job)
     steps = sorted({int(step) for seen in surveys for step in seen["saved"]}, reverse=True)
     warnings, chosen = [], None
@@ -76,7 +76,7 @@ def _problem(surveys: list[Survey], step: int, layout: dict[str, Any]) -> str | 
 
 
 def _check_layout(surveys: list[Survey], step: int, layout: dict[str, Any]) -> None:
-    """Another layout needs every file on every node. Falling back to an older step would not help."""
+    """Refuse a new layout unless every node has every file. An older checkpoint would not help."""
     for node, seen in enumerate(surveys):
         entry = seen["saved"].get(str(step), {})
         if entry.get("per_node") and entry["layout"] != layout and set(entry["faults"]) - {str(node)}:
@@ -93,7 +93,7 @@ def _check_layout(surveys: list[Survey], step: int, layout: dict[str, Any]) -> N
 
 
 def _check_nothing_is_lost(surveys: list[Survey], steps: list[int], job: Job) -> None:
-    """A node without any trace of what the others saved has lost its disk, or has another node's rank."""
+    """Refuse to start anew if one node lacks what the others saved: it has lost its disk or changed its rank."""
     for step in steps:
         entries = [seen["saved"].get(str(step)) for seen in surveys]
         holders = [node for node, entry in enumerate(entries) if entry and "save_id" in entry]

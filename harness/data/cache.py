@@ -1,4 +1,4 @@
-"""Folders named after what they were made from, which several nodes may set out to build at once."""
+"""The cache's folders. Each is named after its inputs, and several nodes may try to build it at the same time."""
 
 import contextlib
 import errno
@@ -14,7 +14,10 @@ from netprobe.support.files import staged, write_json
 
 
 def build_once(folder: Path, build: Callable[[Path], dict[str, Any]], patience_s: float) -> dict[str, Any]:
-    """The folder's summary. `build` fills a private folder and returns it; readers see all of that or nothing."""
+    """Return the folder's summary, and build the folder first if it is missing or damaged.
+
+    `build` fills a hidden folder and returns the summary. Readers never see a half-built folder.
+    """
     if (summary := _read_intact(folder)) is not None:
         return summary
     with take_turns(folder.with_name(f".{folder.name}.lock"), "preparing the data", patience_s):
@@ -38,7 +41,7 @@ def build_once(folder: Path, build: Callable[[Path], dict[str, Any]], patience_s
 
 
 def _remove_abandoned(folder: Path, age_s: float) -> None:
-    """Only by age: on some network file systems a lock does not keep other nodes out."""
+    """Remove old half-built folders. Their age decides, because locks fail on some network file systems."""
     for partial in folder.parent.glob(f".{folder.name}.*.partial"):
         with contextlib.suppress(OSError):
             if time.time() - max(path.stat().st_mtime for path in (partial, *partial.rglob("*"))) > age_s:

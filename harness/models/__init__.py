@@ -1,1 +1,1 @@
-"""What a model is and where it comes from, learnt without loading it."""
+"""Fetch models, and read their configs, tokenizers and weight files without Paddle."""

@@ -26,7 +26,7 @@ FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "up_gate_proj": ("gate_proj
 
 
 def part_names(name: str) -> list[str]:
-    """The names of what a fused tensor holds; any other tensor holds itself."""
+    """List the names of the tensors inside a fused tensor. For any other tensor, list its own name."""
     for fused, parts in FUSED.items():
         if f".{fused}." in name:
             return [name.replace(f".{fused}.", f".{part}.") for part in parts]
@@ -73,7 +73,7 @@ class SourceModel:
         )
 
     def _is_paddle_format(self) -> bool:
-        """Any projection that is not square shows which way they all lie."""
+        """Detect the `-Paddle` format from the shape of a projection that is not square."""
         hidden = self._stored[EMBEDDING].shape[-1]
         for name, tensor in self._stored.items():
             if re.search(r"\.(k|qkv|up|up_gate)_proj\.weight$", name) and len(set(tensor.shape)) == 2:
@@ -81,7 +81,7 @@ class SourceModel:
         return any(name.startswith("ernie.") for file in self.files.values() for name in file)
 
     def trained_name(self, stored_name: str) -> str:
-        """The parameter that a stored tensor is, or is a part of."""
+        """Return the name of the parameter that contains a stored tensor."""
         name = _plain(stored_name)
         for fused, parts in FUSED.items():
             name = re.sub(rf"\.({'|'.join(parts)})\.", f".{fused}.", name)
@@ -104,7 +104,7 @@ class SourceModel:
         return self._oriented(plain, trained)
 
     def unfuse(self, name: str, array: Array) -> list[Array]:
-        """Along the last axis, in the order of `part_names`."""
+        """Split a fused tensor along its last axis, in the order of `part_names`."""
         if ".qkv_proj." not in name:
             return np.split(array, len(part_names(name)), -1)
         rows, groups = array.shape[:-1], self._key_value_heads
@@ -123,13 +123,13 @@ class SourceModel:
         return self._stored[name].whole()
 
     def _oriented(self, name: str, array: Array) -> Array:
-        """From stored to trained, or back."""
+        """Transpose a tensor if the file and the training store it differently. This works in both directions."""
         if name == HEAD:
             return array.T if self._stored[HEAD].shape != self._stored[EMBEDDING].shape else array
         return array.T if not self.paddle_format and name.endswith(("_proj.weight", ".gate.weight")) else array
 
     def _regrouped(self, name: str) -> bool:
-        """Without grouped-query attention, ERNIEKit too keeps each head's query, key and value together."""
+        """Return whether a stored QKV tensor has another order than the trained one: only with grouped queries."""
         return ".qkv_proj." in name and self._key_value_heads != self.config["num_attention_heads"]
 
     @property
@@ -138,7 +138,7 @@ class SourceModel:
 
     @property
     def head_dim(self) -> int:
-        """From the weights, since the two libraries assume different values when config.json has none."""
+        """The size of a head, from the weights. The two libraries disagree when config.json does not give it."""
         output = next(tensor for name, tensor in self._stored.items() if name.endswith(".o_proj.weight"))
         return output.shape[0 if self.paddle_format else 1] // self.config["num_attention_heads"]
 

@@ -74,7 +74,7 @@ class ModelShape:
 
     @property
     def parameters(self) -> int:
-        """Without norms and biases."""
+        """The number of parameters, without norms and biases."""
         embeddings = (1 if self.tied else 2) * self.vocabulary * self.hidden
         return embeddings + sum(map(self.layer_parameters, range(self.layers)))
 
@@ -92,7 +92,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def config_file(folder: Path) -> Path:
-    """PaddleNLP wrote model_config.json before its release 2.5."""
+    """Return the path of the config. Before its release 2.5, PaddleNLP named it model_config.json."""
     old = folder / "model_config.json"
     return old if old.exists() and not (folder / "config.json").exists() else folder / "config.json"
 
@@ -117,7 +117,7 @@ def read_shape(folder: Path, overrides: dict[str, Any]) -> ModelShape:
 
 
 def assumed_shared_experts(names: Iterable[str]) -> int:
-    """For a config.json that does not give the number: the libraries' default of two, if the weights have any."""
+    """Guess the number of shared experts if config.json lacks it: the libraries' two, if the weights have any."""
     return 2 if any(".shared_experts." in name for name in names) else 0
 
 

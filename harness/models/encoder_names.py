@@ -21,5 +21,5 @@ def transformers_name(name: str) -> str:
 
 
 def is_transposed(name: str) -> bool:
-    """Paddle stores a linear layer's matrix as inputs x outputs, and PyTorch the other way."""
+    """Return whether to transpose a tensor. Paddle stores a linear layer as inputs x outputs, unlike PyTorch."""
     return name.endswith(".weight") and "embeddings" not in name and ".norm" not in name

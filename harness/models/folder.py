@@ -41,7 +41,7 @@ def weight_files(folder: Path, engine: Engine) -> list[Path]:
 
 
 def check_weights(folder: Path, engine: Engine) -> None:
-    """An interrupted copy is noticed here, and not by one rank minutes into the job."""
+    """Refuse weight files that are missing or cut short, before any worker starts to load them."""
     for path in weight_files(folder, engine):
         try:
             size = path.stat().st_size
@@ -70,7 +70,7 @@ def tokenizer_digest(folder: Path) -> str:
 
 
 def model_digest(folder: Path, engine: Engine) -> str:
-    """Samples the weights, which may be 600 GB. Training changes nearly all of them, so samples tell models apart."""
+    """Hash a model. The weights may be 600 GB, so it reads samples of them, which any training changes."""
     samples = hashlib.sha256()
     for path in weight_files(folder, engine):
         try:

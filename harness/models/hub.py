@@ -31,7 +31,7 @@ def is_hub_name(model: Model) -> bool:
 
 
 def hub_of(model: Model) -> str:
-    """A name without an owner, such as ernie-3.0-base-zh, is one of PaddleNLP's built-in models."""
+    """Return the model's hub. A name without an owner, such as ernie-3.0-base-zh, belongs to PaddleNLP."""
     if "/" not in model.path:
         return "paddlenlp"
     hub = os.environ.get("DOWNLOAD_SOURCE") or "huggingface" if model.hub == "auto" else model.hub
@@ -57,7 +57,7 @@ def _own_path(model: Model, suffix: str) -> Path:
 
 
 def local_folder(model: Model) -> Path | None:
-    """The model's folder, if all of it is on this node. Uses no network."""
+    """Return the model's folder if all of it is on this node. This uses no network."""
     if not is_hub_name(model):
         return Path(model.path)
     candidates = []
@@ -79,7 +79,7 @@ def _is_whole(folder: Path) -> bool:
 
 
 def fetch_description(model: Model) -> Path:
-    """Config and tokenizer only, so that a mistake in the recipe or the data shows before the weights are fetched."""
+    """Fetch only the config and the tokenizer, so that mistakes show before the large download."""
     return local_folder(model) or _fetch(model, _SMALL_FILES)
 
 
@@ -146,7 +146,7 @@ def _explain(hub: str, model: Model, error: Exception) -> str:
 
 @contextlib.contextmanager
 def _reporting(name: str) -> Iterator[None]:
-    """The clients share no progress interface, but all of them write what they receive."""
+    """Report a download's progress from the bytes written, since the hubs' clients have no common way."""
 
     def report() -> None:
         while not finished.wait(REPORT_EVERY_S):

@@ -37,7 +37,7 @@ class StoredTensor:
     offset_bytes: int
 
     def read(self, start: int = 0, stop: int | None = None) -> Array:
-        """A range of the flattened elements. Not mapped: a file that shrinks under a mapping is a SIGBUS."""
+        """Read a range of the flattened elements. A mapped file would crash the process if it shrank."""
         dtype = numpy_type(self.tag)
         count = (math.prod(self.shape) if stop is None else stop) - start
         raw = np.fromfile(
@@ -64,7 +64,7 @@ class PendingTensor:
 
 
 def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """The tensors and the metadata."""
+    """Read a file's list of tensors, and its metadata."""
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
@@ -89,7 +89,7 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
 
 
 def write_tensors(path: Path, tensors: Iterable[PendingTensor], metadata: dict[str, str]) -> None:
-    """The file is on the disk when this returns."""
+    """Write a safetensors file, and flush it to the disk."""
     # Wider types first keeps every tensor aligned.
     ordered = sorted(tensors, key=lambda tensor: -numpy_type(tensor.tag).itemsize)
     header: dict[str, Any] = {"__metadata__": metadata}

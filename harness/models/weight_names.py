@@ -7,7 +7,7 @@ MAX_HEADER_BYTES = 100 << 20  # the limit of the safetensors format
 
 
 def weight_names(folder: Path) -> list[str]:
-    """Empty if the weights are absent or damaged, which `check_weights` reports."""
+    """List the tensors' names. The list is empty if the weights are absent or damaged."""
     index = folder / "model.safetensors.index.json"
     try:
         if index.exists():

@@ -31,7 +31,7 @@ def _version(distribution: str) -> str | None:
 
 
 def _release(version: str) -> tuple[int, ...] | None:
-    """None for a build from source, which calls itself 0.0.0."""
+    """Parse a version into numbers. Return None for a build from source, which calls itself 0.0.0."""
     try:
         release = Version(version).release
     except InvalidVersion:
@@ -40,7 +40,7 @@ def _release(version: str) -> tuple[int, ...] | None:
 
 
 def pip_line(*extras: str) -> str:
-    """The command that adds extras to this installation. The project is not on PyPI, so it names the source."""
+    """Build the pip command that adds extras. The project is not on PyPI, so the command names its source."""
     try:
         origin = json.loads(metadata.distribution("fleet-harness").read_text("direct_url.json") or "{}")
     except (metadata.PackageNotFoundError, ValueError):
@@ -68,7 +68,7 @@ def _pip_install(*arguments: str) -> str:
 
 
 def check_installation(engine: str | None, device: str) -> list[str]:
-    """`engine` is None while the model is still to be downloaded: either will do then."""
+    """Refuse missing or unusable packages, and return warnings. If `engine` is None, either engine is enough."""
     engine = engine or next(filter(_version, _ENGINE_VERSIONS), "paddleformers")
     paddles = {name: version for name in _PADDLES if (version := _version(name))}
     library = _version(engine)

@@ -20,7 +20,7 @@ def describe(parallel: Parallel, shape: Shape) -> str:
 
 
 def as_overrides(parallel: Parallel, current: Parallel) -> str:
-    """The command line that turns the current layout into this one."""
+    """Build the command-line overrides that turn the current layout into `parallel`."""
     always = ("tp", "pp", "sharding")
     values = {key: value for key, value in parallel if key in always or value != getattr(current, key)}
     return " ".join(f"parallel.{key}={'null' if v is None else str(v).lower()}" for key, v in values.items())
@@ -79,7 +79,7 @@ def _divisors(number: int) -> list[int]:
 
 
 def workable(current: Parallel, shape: Shape, model: ModelShape | None, train: Train | None) -> Iterator[Parallel]:
-    """The layouts without a fault. On cards, a tensor-parallel group stays inside a node."""
+    """Yield every layout that would work. On cards, a tensor-parallel group stays inside a node."""
     for tp in _divisors(shape.nproc_per_node if shape.device == "xpu" else shape.world_size):
         for pp in _divisors(shape.world_size // tp):
             for sharding in _divisors(shape.world_size // tp // pp):
@@ -124,5 +124,5 @@ def check_layout(parallel: Parallel, shape: Shape, model: ModelShape | None, tra
 
 
 def check_worker_count(parallel: Parallel, shape: Shape) -> None:
-    """The part of the layout's check that needs no model, and so holds for `command` too."""
+    """Check that the layout fits the number of workers. This needs no model, so it also serves `command`."""
     check_layout(parallel, shape, None, None)

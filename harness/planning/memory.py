@@ -72,18 +72,18 @@ def _stages(recipe: Recipe, model: ModelShape) -> list[range]:
 
 
 def _width(recipe: Recipe, model: ModelShape) -> int:
-    """Bytes of one weight or activation."""
+    """Return the bytes of one weight or activation."""
     assert recipe.model
     return _FLOAT32 if recipe.model.dtype == "float32" or model.engine == "paddlenlp" else 2
 
 
 def _state_width(recipe: Recipe, model: ModelShape) -> int:
-    """AdamW keeps two float32 moments for each weight and, in mixed precision, a float32 copy of it."""
+    """Return AdamW's bytes for one weight: two float32 moments and, in mixed precision, a float32 copy."""
     return (2 if _width(recipe, model) == _FLOAT32 else 3) * _FLOAT32
 
 
 def _expert_ranks(recipe: Recipe) -> int:
-    """Over how many ranks the experts are split. Without sequence parallelism, each rank has them all."""
+    """Count the ranks over which the experts are split. Without sequence parallelism, each rank has them all."""
     return recipe.parallel.tp if recipe.parallel.sequence_parallel else 1
 
 

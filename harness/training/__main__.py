@@ -16,7 +16,7 @@ from netprobe.support.errors import Exit, InputError
 def run(job: Job) -> Exit:
     try:
         emit(Phase("load"))
-        gc.disable()  # a quarter of the imports' time; `Session` turns it on again
+        gc.disable()  # a quarter of the imports' time; `StepTracker` turns it on again
         with stopping.importing_paddle():
             from harness.training import cpu_shims
         if job.test_cards:

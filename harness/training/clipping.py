@@ -18,7 +18,7 @@ EPSILON = 1e-6  # as in fleet and PyTorch
 
 
 class GlobalNormClip:
-    """`max_norm` 0 only measures. `on_two_stages` has the names of parameters that pipeline stages share."""
+    """Clips to `max_norm`, or only measures if that is 0. `on_two_stages` names the tied parameters."""
 
     def __init__(self, max_norm: float, ranks: Ranks, sharding_stage: int, on_two_stages: Collection[str] = ()) -> None:
         self._max_norm, self._ranks, self._on_two_stages = max_norm, ranks, on_two_stages
@@ -27,12 +27,12 @@ class GlobalNormClip:
         self._optimizer: Any = None
 
     def attach(self, optimizer: Any) -> None:
-        """After fleet has wrapped it."""
+        """Make the optimizer use this clipping. Call it after fleet has wrapped the optimizer."""
         self._optimizer = wrappers(optimizer)[-1]
         self._optimizer._grad_clip = self
 
     def take_norm(self) -> float | None:
-        """Of the last update, before clipping. None if there was no update since the last call."""
+        """Return the last update's norm before clipping, or None if there was no update since the last call."""
         norm, self._norm = self._norm, None
         return None if norm is None else norm.item()
 

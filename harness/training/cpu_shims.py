@@ -38,14 +38,14 @@ class Overlay:
 
 
 def _device_calls() -> None:
-    """Gradient accumulation, weight loading and the pipeline each assume a card."""
+    """Disable the calls to a card that gradient accumulation, weight loading and the pipeline make."""
     paddle.device.synchronize = lambda device=None: None
     paddle.Tensor.cuda = lambda self, *args, **kwargs: self
     dist.ParallelEnv._device_id = 0
 
 
 def _tensor_parallel_operators() -> None:
-    """Gloo has no calculation stream, and the `c_*` operators have no CPU kernels."""
+    """Replace the `c_*` operators, which have no CPU kernels, and the calculation stream, which gloo lacks."""
 
     def all_reduce(self: Any, tensor: Any, op: Any = core.ReduceOp.SUM) -> Any:
         return self.all_reduce(tensor, op, True)
@@ -74,7 +74,7 @@ def _tensor_parallel_operators() -> None:
 
 
 def _pipeline_transfers() -> None:
-    """Gloo tags messages with a counter for each group, so send and receive agree only in a group of two."""
+    """Give each two ranks their own group. Gloo numbers messages by group, which fails with more ranks."""
 
     @functools.cache
     def pair(low: int, high: int) -> Any:
@@ -96,7 +96,7 @@ def _pipeline_transfers() -> None:
 
 
 def _sharding_stages_2_and_3() -> None:
-    """They refuse a CPU, and their move to the card frees a CPU weight before copying it."""
+    """Let these stages run on a CPU. They refuse one, and their move to the card would free the weights."""
     add_rank_params = ParamStorage.add_rank_params
     device = Overlay(paddle.device, get_all_custom_device_type=lambda: ["cpu"])
     sharding.group_sharded.paddle = Overlay(paddle, device=device)
@@ -109,7 +109,7 @@ def _sharding_stages_2_and_3() -> None:
 
 
 def _private_rendezvous() -> None:
-    """All gloo groups meet under the same store keys, so one can read another's addresses. Give each its own store."""
+    """Give each gloo group its own store. All use the same keys, so one could read another's addresses."""
     create = core.ProcessGroupGloo.create
 
     def create_apart(store: Any, rank: int, size: int, group_id: int) -> Any:
@@ -129,7 +129,7 @@ def _private_rendezvous() -> None:
 
 
 def _missing_collectives() -> None:
-    """For sequence and expert parallelism and `split_param`, made of the collectives that gloo has."""
+    """Build the collectives of sequence and expert parallelism and `split_param` from those that gloo has."""
 
     def reduce_scatter(self: Any, output: Any, tensor: Any, op: Any = core.ReduceOp.SUM, sync_op: bool = True) -> Any:
         total = tensor.detach().clone()
@@ -163,7 +163,7 @@ def _missing_collectives() -> None:
 def _dispatch(
     tokens: Any, weights: Any, expert_ids: Any, k: int, capacity: int, experts: int, pad: bool, **local: int
 ) -> tuple[Any, ...]:
-    """`moe_gate_dispatch_partial_nosoftmaxtopk`, unpadded and dropping nothing: this rank's tokens, by expert."""
+    """Sort this rank's tokens by expert, as `moe_gate_dispatch_partial_nosoftmaxtopk` does without padding."""
     ids = expert_ids.numpy().ravel()
     counts = np.bincount(ids, minlength=experts)
     if pad or counts.max() > capacity:
@@ -193,13 +193,13 @@ def _combine(outputs: Any, weights: Any, rows: Any) -> Any:
 
 
 def _runs_on_cpu() -> bool:
-    """With `cluster.device: cpu`, the agent selects gloo even in a build for cards."""
+    """Return whether the job uses the CPU. With `cluster.device: cpu`, it does so even in a build for cards."""
     for_cards = paddle.is_compiled_with_xpu() or paddle.is_compiled_with_cuda()
     return not for_cards or os.environ.get("PADDLE_DISTRI_BACKEND") == "gloo"
 
 
 def install_experts() -> None:
-    """The fused operators of paddleformers' MoE layer, which have no CPU kernels."""
+    """Replace the fused operators of paddleformers' MoE layer, which have no CPU kernels."""
     if not _runs_on_cpu():
         return
     from paddleformers.nn.moe import moe_allgather_layer, moe_alltoall_layer, topk_gate

@@ -14,7 +14,7 @@ class TrainingFailure(Exception):
 
 @contextlib.contextmanager
 def writing(what: Path) -> Iterator[None]:
-    """Names a full disk or quota."""
+    """Turn the error of a full disk or quota into the failure `disk-full`."""
     try:
         yield
     except OSError as error:

@@ -28,7 +28,7 @@ class _Done(Exception):
 
 
 class Loop(ABC):
-    """An engine makes these parts, and gives `_before_steps` and `_after_step` to its Trainer."""
+    """The base of each engine. It sets the attributes below, and has its Trainer call the two step hooks."""
 
     _session: StepTracker
     _trainer: Any
@@ -39,7 +39,7 @@ class Loop(ABC):
 
     @abstractmethod
     def _last_step(self) -> Step:
-        """The figures of the step that has just been made. Called once for each."""
+        """Return the figures of the step that has just ended. It is called once for each step."""
 
     @abstractmethod
     def _evaluate(self) -> dict[str, float] | None:
@@ -47,16 +47,16 @@ class Loop(ABC):
 
     @abstractmethod
     def _export(self, checkpoint: Path) -> None:
-        """Writes `model/`."""
+        """Write `model/`."""
 
     def _write_checkpoint(self, folder: Path) -> list[Path]:
         return self._state.write(folder)
 
     def _before_training(self) -> None:  # noqa: B027
-        """Also after a resume."""
+        """Run before this process's first step, in a new run and in a resumed one."""
 
     def _after_training(self) -> None:  # noqa: B027
-        """Not after a request to stop."""
+        """Run after the run's last step. It is skipped if the job was asked to stop."""
 
     def run(self) -> None:
         session, trainer = self._session, self._trainer
@@ -93,7 +93,7 @@ class Loop(ABC):
         self._evaluate_or_end()
 
     def _take_grad_norm(self) -> float | None:
-        """None if float16's gradients overflowed. The loss scaler has then skipped the update and lowered its scale."""
+        """Return the step's gradient norm, or None if float16 overflowed and the loss scaler skipped the update."""
         norm, trainer = self._clip.take_norm(), self._trainer
         if norm is None and trainer.do_grad_scaling and trainer.scaler._scale.item() < 1:
             return math.inf  # they overflow even without scaling, so the job would skip every step and then succeed
@@ -112,5 +112,5 @@ class Loop(ABC):
             raise _Done
 
     def _log(self, **figures: float) -> None:
-        """To the worker's log, and to VisualDL or TensorBoard."""
+        """Write the figures to the worker's log, and to VisualDL or TensorBoard."""
         self._trainer.log({**figures, "global_step": self._session.step})

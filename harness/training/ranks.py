@@ -1,4 +1,4 @@
-"""This worker's place among the others, and the little that they tell each other outside the model."""
+"""This worker's position in the layout, and the ways in which workers exchange small values."""
 
 import itertools
 import json
@@ -23,7 +23,7 @@ class Coordinates:
 
 
 class Ranks:
-    """Make it after `fleet.init`."""
+    """The job's ranks, as this one sees them. Create it after `fleet.init`."""
 
     def __init__(self, job: Job) -> None:
         parallel = job.recipe.parallel
@@ -52,11 +52,11 @@ class Ranks:
         return rank // self._job.shape.nproc_per_node
 
     def share_of(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Dealt out by length, longest first, so that the ranks finish together and little padding is needed."""
+        """Return this rank's sequences, longest first. Sharing them by length gives all ranks equal work."""
         return sorted(sequences, key=lambda sequence: -sequence.length)[self.data_rank :: self.data_ranks]
 
     def add_up(self, values: list[float]) -> list[float]:
-        """Sums over all ranks, in float32, which every backend has."""
+        """Add up each value over all ranks. This uses float32, which every backend has."""
         if self.count == 1:
             return values
         tensor = paddle.to_tensor(values, dtype="float32")
@@ -78,6 +78,6 @@ class Ranks:
         return json.loads(store.get(key))
 
     def part(self) -> None:
-        """The last call: rank 0 holds the store, and must not leave while another still reads from it."""
+        """Wait for all ranks before exiting. Rank 0 runs the store, and must stay while another reads from it."""
         self.meet()
         self.add_up([0.0])

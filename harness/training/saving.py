@@ -1,4 +1,4 @@
-"""Saving a checkpoint so that it appears whole or not at all, whenever a rank dies."""
+"""Save a checkpoint so that it appears complete or not at all, even if a rank dies."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ from netprobe.support.files import publish
 
 
 class CheckpointSaver:
-    """`details` goes into each manifest, for export."""
+    """Saves checkpoints and removes old ones. Each manifest gets `details`, which export needs."""
 
     def __init__(self, job: Job, ranks: Ranks, details: dict[str, Any]) -> None:
         self._job, self._ranks, self._details = job, ranks, details
@@ -24,7 +24,10 @@ class CheckpointSaver:
         self._saved_step = job.resume_step
 
     def save(self, step: int, write: Callable[[Path], list[Path]]) -> Path:
-        """All ranks call this. `write` puts this rank's files into the folder, flushed, and returns them."""
+        """Save this step, and return its folder. All ranks call this together.
+
+        `write` puts this rank's files into a folder, flushes them, and returns their paths.
+        """
         final, partial = folders.checkpoint_dir(self._run_dir, step), folders.partial_dir(self._run_dir, step)
         if step == self._saved_step:
             return final

@@ -13,16 +13,16 @@ from harness.training.ranks import Ranks
 
 
 class StepTracker:
-    """Make it after `fleet.init`. All ranks call each method together."""
+    """Counts and reports the steps. Create it after `fleet.init`. All ranks call each method together."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.ranks = Ranks(job)
         self.step = job.resume_step or 0
-        """The last one done."""
+        """The last step that is complete."""
         self.total_steps: int = job.prepared["total_steps"]
         self.stopping = False
-        """Some rank has had SIGTERM. It turns true on all ranks at once."""
+        """Whether some rank has received SIGTERM. It becomes true on all ranks at the same time."""
         self._started = time.monotonic()
         # The libraries are imported by now, and their objects never become garbage.
         gc.freeze()
@@ -37,12 +37,12 @@ class StepTracker:
         self.resume_training()
 
     def resume_training(self) -> None:
-        """After a save or an evaluation, whose time is not the next step's."""
+        """Restart the step's clock after a save or an evaluation, so that their time is not counted."""
         emit(Phase("train"))
         self._started = time.monotonic()
 
     def add_up(self, values: list[float]) -> list[float]:
-        """Sums over all ranks. A request to stop travels with them."""
+        """Add up each value over all ranks, and learn in the same exchange whether any rank must stop."""
         *sums, requests = self.ranks.add_up([*values, float(stopping.requested())])
         self.stopping = requests > 0
         return sums
@@ -101,6 +101,6 @@ class StepTracker:
         return due and bool(self.job.prepared["eval"])
 
     def stop(self) -> stopping.Stopped:
-        """To raise once the checkpoint is saved."""
+        """Wait for all ranks, and return the exception that ends the worker. Call it after the last save."""
         self.ranks.part()
         return stopping.Stopped()

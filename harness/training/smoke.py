@@ -50,7 +50,7 @@ class SmokeTest:
         self._train()
 
     def _groups(self) -> dict[str, Any]:
-        """The recipe's own groups where this stage has all workers, else one group of the node's."""
+        """Make the groups to test: the recipe's own if this stage has all workers, else one of the node's workers."""
         parallel, world = self._job.recipe.parallel, dist.get_world_size()
         whole_job = world == self._job.shape.world_size
         tp, pp, sharding = (parallel.tp, parallel.pp, parallel.sharding) if whole_job else (1, 1, 1)
@@ -69,7 +69,7 @@ class SmokeTest:
         return {name: group for name, group in groups.items() if group.nranks > 1}
 
     def _timed(self, work: Callable[[], Any]) -> tuple[Any, float]:
-        """The best of a few runs; the first also pays for set-up."""
+        """Time a few runs and return the fastest, because the first one also includes the set-up."""
         times = []
         for _ in range(_REPEATS + 1):
             started = time.perf_counter()
@@ -122,7 +122,7 @@ class SmokeTest:
         self._bandwidth(f"{name} all-reduce", 2 * (group.nranks - 1) / group.nranks, seconds)
 
     def _ring(self, name: str, ranks: list[int], group: Any) -> None:
-        """There and back between neighbours: even hops, then odd ones, so that nobody waits in a circle."""
+        """Send data to each neighbour and back. Even hops go before odd ones, so that the ranks cannot deadlock."""
         emit(Phase(name))
         hops = [(ranks[index], ranks[(index + 1) % len(ranks)]) for index in range(len(ranks))]
         me = dist.get_rank()

@@ -46,12 +46,12 @@ def _tag(tensor: Any) -> str:
 
 
 def _fetch(tensor: Any, count: int) -> Array:
-    """Without the padding that sharding adds."""
+    """Copy a tensor to the host as a flat array, without the padding that sharding adds."""
     return tensor.numpy().view(numpy_type(_tag(tensor))).reshape(-1)[:count]
 
 
 def assign(tensor: Any, values: Array) -> None:
-    """Zeros fill what `values` leaves of a padded tensor."""
+    """Copy `values` into the tensor. If sharding has padded the tensor, the padding becomes zero."""
     flat = np.ascontiguousarray(values, numpy_type(_tag(tensor))).reshape(-1)
     if padding := math.prod(tensor.shape) - flat.size:
         flat = np.concatenate([flat, np.zeros(padding, flat.dtype)])
@@ -59,7 +59,7 @@ def assign(tensor: Any, values: Array) -> None:
 
 
 def assign_without_moving(tensor: Any, values: Array) -> None:
-    """`assign` moves a tensor to the card. AdamW's powers of beta, and offloaded state, must stay on the host."""
+    """Like `assign`, but keep the tensor on its device. Some of AdamW's state must stay on the host."""
     place = tensor.place
     assign(tensor, values)
     if str(tensor.place) != str(place):
@@ -69,7 +69,7 @@ def assign_without_moving(tensor: Any, values: Array) -> None:
 
 
 def wrappers(optimizer: Any) -> list[Any]:
-    """Fleet's layers around an optimizer, from the outside in. The last is the optimizer itself."""
+    """List fleet's wrappers around an optimizer, from the outside in. The last entry is the optimizer itself."""
     inner = vars(optimizer).get("_inner_opt") or vars(optimizer).get("_optim")
     return [optimizer] if inner is None or inner is optimizer else [optimizer, *wrappers(inner)]
 
@@ -85,7 +85,7 @@ def decay_by_name(optimizer: Any, weights: list[Weight]) -> None:
 
 
 class TrainingState:
-    """Make it before fleet wraps the model, and `attach` the optimizer afterwards."""
+    """Saves and restores the state. Create it before fleet wraps the model, and `attach` the optimizer after."""
 
     def __init__(self, weights: list[Weight], ranks: Ranks, resume_from: Path | None) -> None:
         self._ranks = ranks
@@ -112,7 +112,7 @@ class TrainingState:
         return weight.piece, weight.parameter
 
     def attach(self, optimizer: Any, scaler: Any = None) -> None:
-        """Each kind of sharding hands the optimizer its own parameters at the first update, so restore them there."""
+        """Restore the optimizer's state at its first update. Only then does sharding tell it its parameters."""
         self._scaler = scaler
         if scaler and self._reader and self._reader.has(LOSS_SCALE.name, LOSS_SCALE.slot):
             assign(scaler._scale, self._reader.read(LOSS_SCALE))
@@ -166,12 +166,12 @@ class TrainingState:
 
     @functools.cached_property
     def _buffer_views(self) -> dict[str, Any]:
-        """Stage 1 with `split_param` cuts fused buffers evenly, through the middle of parameters."""
+        """Map each parameter to its range in a fused buffer. `split_param` cuts buffers even inside a parameter."""
         buffers = [buffer for optimizer in self._optimizers for buffer in vars(optimizer).get("_comm_buffer_list", [])]
         return {name: view for buffer in buffers for name, view in buffer._sharding_param_grad_view.items()}
 
     def write(self, folder: Path) -> list[Path]:
-        """Replicas that share a disk take turns, so each piece is written to it once."""
+        """Write this rank's files. Replicas that share a disk divide the pieces, so that each is written once."""
         weights, state = [], [(LOSS_SCALE, self._scaler._scale)] if self._scaler else []
         for turn, (name, weight) in enumerate(self._weights.items()):
             if self._is_my_turn(turn, sharded=hasattr(weight.parameter, "fw_storage")):
@@ -192,7 +192,7 @@ class TrainingState:
 
     @functools.cached_property
     def _replicas(self) -> dict[bool, list[int]]:
-        """The ranks on this disk that hold the same as this one: of what is sharded, and of what is not."""
+        """List the ranks on this disk that hold the same as this one: for sharded state (True), and for other."""
         me, places = self._ranks.place, self._ranks.places
         whole = [rank for rank in self._ranks.same_disk if (places[rank].pp, places[rank].tp) == (me.pp, me.tp)]
         return {False: whole, True: [rank for rank in whole if places[rank].sharding == me.sharding]}

@@ -18,7 +18,7 @@ class Stopped(Exception):
 
 @contextlib.contextmanager
 def importing_paddle() -> Iterator[None]:
-    """Paddle installs a handler that reports SIGTERM as a fatal error, with a C++ stack."""
+    """Hold SIGTERM back while Paddle is imported, then remove its handler, which would print a C++ stack."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         yield

@@ -48,7 +48,7 @@ class ModelWriter:
         self._value = functools.lru_cache(2)(self._merged)
 
     def write(self, out_dir: Path, share: int = 0, shares: int = 1, alive: Callable[[], None] = lambda: None) -> None:
-        """Several processes can each write a share of the files."""
+        """Write the model's files. Several processes can each write a share of them."""
         for file in list(self._source.files)[share::shares]:
             write_tensors(out_dir / file, self._tensors(file), self._source.metadata[file] or {"format": self._format})
             alive()
@@ -111,7 +111,7 @@ class ModelWriter:
             write_json(out_dir / INDEX, index)
 
     def _generation_config(self) -> dict[str, Any]:
-        """The model has learned to end a reply with the template's marker, at which the base's config may not stop."""
+        """Build generation_config.json. It also stops at the template's end-of-turn marker, which was trained."""
         source = self._source
         config = {key: value for key, value in source.config.items() if key.endswith("_token_id")}
         if (source.folder / GENERATION_CONFIG).exists():

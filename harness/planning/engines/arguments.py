@@ -1,4 +1,4 @@
-"""What the two libraries' Trainers are told alike, and refuse alike. Imports no Paddle, so the agent can check it."""
+"""The Trainer arguments and the checks that both engines share. The agent imports this, so it needs no Paddle."""
 
 import dataclasses
 from typing import Any
@@ -63,7 +63,7 @@ def common_problems(recipe: Recipe, shape: Shape) -> list[str]:
 
 
 def refuse_unknown(arguments: dict[str, Any], library_arguments: Any, library: str) -> None:
-    """`library_arguments` is the library's dataclass, which only a worker can import."""
+    """Refuse an argument that the library's dataclass `library_arguments` lacks. Only a worker can import that."""
     known = [field.name for field in dataclasses.fields(library_arguments)]
     for key in arguments:
         if key not in known:

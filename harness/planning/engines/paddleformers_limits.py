@@ -78,7 +78,7 @@ def is_moe(config: dict[str, Any]) -> bool:
 
 
 def check(recipe: Recipe, shape: Shape, config: dict[str, Any] | None) -> list[str]:
-    """Raises all that is wrong at once, and returns warnings. `config` is config.json, if it is here yet."""
+    """Raise one InputError that lists every problem, or return warnings. `config` is config.json, if known."""
     problems = _layout_problems(recipe, shape) + _setting_problems(recipe, shape)
     if config:
         problems += _model_problems(recipe, config)

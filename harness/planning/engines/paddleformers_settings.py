@@ -72,7 +72,7 @@ def _schedule(recipe: Recipe) -> dict[str, Any]:
 
 
 def stage_layers(recipe: Recipe, layers: int) -> list[int]:
-    """Spare layers go to the middle first: the first stage also has the embedding, and the last has the logits."""
+    """Return each stage's number of layers. The first and last get fewer: they have the embedding and logits."""
     stages = recipe.parallel.pp
     if recipe.parallel.pp_layers:
         return recipe.parallel.pp_layers
@@ -82,7 +82,7 @@ def stage_layers(recipe: Recipe, layers: int) -> list[int]:
 
 
 def architecture(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """The changes to config.json that alter the model itself, and so belong in the exported one too."""
+    """Return the overrides that change the model itself. The exported config.json must have them too."""
     changes = {key: value for key, value in overrides.items() if key in config or key.startswith("rope_")}
     if "rope_theta" in overrides and config.get("rope_parameters"):
         changes.setdefault("rope_parameters", {**config["rope_parameters"], "rope_theta": overrides["rope_theta"]})
@@ -98,7 +98,7 @@ def attention_of(recipe: Recipe, shape: Shape) -> str:
 
 
 def model_settings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> dict[str, Any]:
-    """config.json with all that this run sets in it."""
+    """Return the model's config.json with this run's settings added."""
     assert recipe.model
     parallel, on_xpu = recipe.parallel, shape.device == "xpu"
     sequence_parallel = parallel.sequence_parallel and parallel.tp > 1

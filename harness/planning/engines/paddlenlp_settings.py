@@ -38,7 +38,7 @@ _UNSUPPORTED = {
 
 
 def check(recipe: Recipe, shape: Shape) -> list[str]:
-    """Raises all that is wrong at once, and returns warnings."""
+    """Raise one InputError that lists every problem, or return warnings."""
     assert recipe.model and recipe.data
     model, train = recipe.model, recipe.train
     only_for_chat = {
@@ -81,7 +81,7 @@ def trainer_arguments(recipe: Recipe, shape: Shape, total_steps: int) -> dict[st
 
 
 def learning_rate(train: Train, total_steps: int, done: int) -> float:
-    """For the step after `done` steps. PaddleNLP's own schedules have no floor."""
+    """Return the learning rate after `done` steps. PaddleNLP's own schedules have no minimum rate."""
     if done < train.warmup_steps:
         return train.learning_rate * done / train.warmup_steps
     progress = (done - train.warmup_steps) / max(total_steps - train.warmup_steps, 1)

@@ -1,4 +1,4 @@
-"""`model/`, from the last checkpoint. The ranks that share node 0's disk each write some of its files."""
+"""Write `model/` from the last checkpoint. The ranks that share node 0's disk each write some of its files."""
 
 import os
 import shutil
@@ -48,7 +48,7 @@ def write_final_model(job: Job, ranks: Ranks, checkpoint: Path) -> None:
 
 
 def _absent_files(manifest: Manifest, checkpoint: Path) -> list[str]:
-    """The weights that other nodes hold of the first replica of the model."""
+    """List the weight files of the model's first replica that are on other nodes' disks."""
     nodes = manifest.details["model_nodes"]
     files = [file for file in manifest.files if file.name.startswith(WEIGHTS_PREFIX) and file.node in nodes]
     return [file.name for file in files if not (checkpoint / file.name).exists()]

@@ -22,7 +22,7 @@ from netprobe.support.errors import InputError, nearest_hint
 
 
 class RotaryEmbedding(dense.Ernie4_5RotaryEmbedding):
-    """For the pipeline too, whose own reads neither `rope_parameters` nor any scaling."""
+    """The rotary layer for every layout. The pipeline's own layer ignores `rope_parameters` and RoPE scaling."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -64,7 +64,7 @@ def make_config(settings: dict[str, Any], tp_rank: int) -> Any:
 
 
 def unknown_settings(overrides: dict[str, Any], config: dict[str, Any]) -> list[str]:
-    """Warnings, since the library's config takes any key, and a few that it reads have no default there."""
+    """Warn about unknown keys in `model.config`. They are not refused: the library reads some undeclared keys."""
     known = [*vars(_config_class(config)()), *config, "fuse_rms_norm", "rope_scaling"]
     return [
         f"model.config.{key} is not a known setting of this model and may do nothing{nearest_hint(key, known)}"
@@ -74,7 +74,7 @@ def unknown_settings(overrides: dict[str, Any], config: dict[str, Any]) -> list[
 
 
 def build_model(config: Any) -> Any:
-    """Its weights are not loaded yet."""
+    """Build this rank's part of the model, without loading its weights."""
     experts, pipeline = config.model_type == "ernie4_5_moe", config.pipeline_model_parallel_size > 1
     with no_init_weights():
         if pipeline:
@@ -99,7 +99,7 @@ def add_lora(model: Any, lora: Lora) -> Any:
 
 
 def weights_of(model: Any, ranks: Ranks) -> list[Weight]:
-    """Each parameter once, under the name that it has without a pipeline."""
+    """List each parameter once, under the name that it has without a pipeline."""
     inner = model.model if isinstance(model, LoRAModel) else model
     weights = {}
     for name, parameter in inner.state_dict().items():

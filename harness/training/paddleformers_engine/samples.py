@@ -1,4 +1,4 @@
-"""Greedy replies to `train.sample_prompts`, through the training's own forward pass, which suits every layout."""
+"""Answer `train.sample_prompts` greedily. This uses the training's forward pass, so it works in every layout."""
 
 from pathlib import Path
 

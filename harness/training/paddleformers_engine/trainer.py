@@ -13,7 +13,7 @@ MicroBatch = dict[str, Any]
 
 
 def make_arguments(arguments: dict[str, Any]) -> Any:
-    """This also runs `fleet.init`."""
+    """Build the library's `TrainingArguments`. This also runs `fleet.init`."""
     refuse_unknown(arguments, TrainingArguments, "paddleformers'")
     return TrainingArguments(**arguments)
 
@@ -59,7 +59,7 @@ class HarnessTrainer(Trainer):
             self.scaler._unscale = self._unscale_float32_gradients
 
     def _unscale_float32_gradients(self, optimizer: Any) -> None:
-        """Data-parallel ranks have averaged their gradients by now, so all find the same."""
+        """Unscale the gradients and look for an overflow. They are averaged by now, so all ranks find the same."""
         gradients = [getattr(parameter, "main_grad", None) for parameter in self.model.parameters()]
         present = [gradient for gradient in gradients if gradient is not None]
         _, self.scaler._found_inf = paddle._C_ops.check_finite_and_unscale_(present, self.scaler._scale)
@@ -76,7 +76,7 @@ class HarnessTrainer(Trainer):
         return loss
 
     def _check_loss_valid(self, loss: Any) -> None:
-        """The session checks the global loss, so that all ranks fail alike."""
+        """Do nothing. `StepTracker` checks the global loss, so that all ranks fail together."""
 
     def use_criterion(self, criterion: Any) -> None:
         self.criterion = criterion
@@ -84,7 +84,7 @@ class HarnessTrainer(Trainer):
             self.model_wrapped._layers._loss_fn = [criterion]
 
     def forward_only(self, micro_batches: Iterable[MicroBatch]) -> None:
-        """Through the model and the criterion. The next training step turns dropout on again."""
+        """Run the model and the criterion without gradients or dropout. The next step turns dropout on again."""
         model = self.model_wrapped
         model.eval()
         with paddle.no_grad(), self.autocast_smart_context_manager():

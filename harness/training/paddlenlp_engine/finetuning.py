@@ -111,7 +111,7 @@ class ClassifierFinetuning(Loop):
         return paddle.concat(slices).numpy()[: math.prod(weight.shape)].reshape(weight.shape)
 
     def _export(self, checkpoint: Path) -> None:
-        """From memory: without shared storage, node 0's disk may hold only a part of the checkpoint."""
+        """Write `model/` from memory. Without shared storage, node 0 may have only a part of the checkpoint."""
         with paddle.no_grad():
             weights = {weight.name: self._whole(weight) for weight in self._trained}
         if self._session.ranks.rank:

@@ -89,7 +89,7 @@ class Pretrained:
         return model
 
     def _stored(self, name: str) -> Array | None:
-        """None for a part of the head that is new."""
+        """Return a parameter's pretrained values, or None for a new part of the classifier's head."""
         foreign = self.description.format == "transformers"
         array = self._weights.get(transformers_name(name) if foreign else name)
         if name.startswith("classifier.") and not self._keeps_head:

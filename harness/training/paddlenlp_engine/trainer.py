@@ -15,12 +15,12 @@ MicroBatch = dict[str, Any]
 
 class _Arguments(TrainingArguments):
     def to_sanitized_dict(self) -> dict[str, Any]:
-        """VisualDL writes a bool into an integer field, which protobuf 7 refuses."""
+        """Turn each bool into text. VisualDL would write it into an integer field, which protobuf 7 refuses."""
         return {key: str(v) if isinstance(v, bool) else v for key, v in super().to_sanitized_dict().items()}
 
 
 def make_arguments(arguments: dict[str, Any]) -> Any:
-    """This also joins the other ranks."""
+    """Build the library's `TrainingArguments`. This also connects to the other ranks."""
     refuse_unknown(arguments, TrainingArguments, "PaddleNLP's")
     return _Arguments(**arguments)
 
@@ -85,4 +85,4 @@ class ClassifierTrainer(Trainer):
             return self.compute_loss(self.model_wrapped, inputs, return_outputs=True)[1]
 
     def _check_loss_valid(self, loss: Any) -> None:
-        """The session checks the global loss, so that all ranks fail alike."""
+        """Do nothing. `StepTracker` checks the global loss, so that all ranks fail together."""
