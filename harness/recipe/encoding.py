@@ -9,10 +9,12 @@ from pathlib import Path
 UTF_8 = "utf-8"
 BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-# No one-byte code page: any bytes are valid in those, so a damaged UTF-8 file would be read as one.
-_EAST_ASIAN = ["gb18030", "cp950", "cp949", "cp932"]
+# Western text must not be taken for Chinese, so its code page competes. It is never chosen: almost any bytes are valid
+# in it, so a damaged UTF-8 file would be read too.
+_WESTERN = "cp1252"
+_CODE_PAGES = ["gb18030", "cp950", "cp949", "cp932", _WESTERN]
 _SAMPLE_BYTES = 1 << 14
-_WORD_BEYOND_ASCII = re.compile(rb"[\x80-\xff][\x30-\xff]*")
+_WORD_BEYOND_ASCII = re.compile(rb"[a-z]{0,6}[\x80-\xff][\x30-\xff]*")
 
 
 def guess_encoding(blocks: Iterator[bytes]) -> str:
@@ -21,7 +23,7 @@ def guess_encoding(blocks: Iterator[bytes]) -> str:
     if b"\0" in head[:_SAMPLE_BYTES] or head.startswith(BYTE_ORDER_MARKS[1:]):
         sample, candidates = _whole_units(head), _UNICODE
     else:
-        sample, candidates = _words_beyond_ascii(chain([head], blocks)), _EAST_ASIAN
+        sample, candidates = _words_beyond_ascii(chain([head], blocks)), _CODE_PAGES
         if head.startswith(codecs.BOM_UTF8) or sample.decode(UTF_8, "ignore").encode() == sample:
             return UTF_8
 
@@ -33,7 +35,7 @@ def guess_encoding(blocks: Iterator[bytes]) -> str:
     repeats = 1 if candidates is _UNICODE else 1 + 512 // len(sample)
     matches = from_bytes(sample * repeats, cp_isolation=candidates, threshold=1 if candidates is _UNICODE else 0.5)
     best = max(matches, key=lambda match: match.coherence - match.chaos + lead.get(match.encoding, 0), default=None)
-    return codecs.lookup(best.encoding).name if best else UTF_8
+    return codecs.lookup(best.encoding).name if best and best.encoding != _WESTERN else UTF_8
 
 
 def _whole_units(head: bytes) -> bytes:

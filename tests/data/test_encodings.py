@@ -52,6 +52,12 @@ def test_a_damaged_utf8_file_is_not_taken_for_another_encoding(tmp_path):
         read(tmp_path / "data", "你好世界\n".encode() + "早上".encode()[:-1] + b"\n")
 
 
+@pytest.mark.parametrize("text", ["naïve façade", "it’s a dog’s life"])
+def test_western_text_is_not_taken_for_chinese(tmp_path, text):
+    with pytest.raises(InputError, match=r"not UTF-8.*data\.encoding"):
+        read(tmp_path / "data", text.encode("cp1252"))
+
+
 def test_a_run_of_the_first_release_keeps_its_misreading_and_says_so(tmp_path):
     content = " ".join(TEXTS["cp949"]).encode("cp949")
     text, [warning] = read(tmp_path / "data", content, legacy=True)

@@ -7,9 +7,8 @@ import pytest
 
 from harness.data.batches import NO_LOSS, TrainingBatches, collate_classification
 from harness.data.readers.labelled import read_labelled
-from harness.data.readers.text import open_text
-from harness.recipe.data import Columns
 from netprobe.support.errors import InputError
+from tests.data.reading import read_file
 from tests.data.rig import epoch, json_lines, prepared_job
 
 ROWS = [("Good, really", "1"), ("很糟糕的酒店", "0"), ('"No" he said', "0"), ('"half a quote', "1")]
@@ -35,8 +34,7 @@ VARIANTS = {
 
 def read(tmp_path, content, **columns):
     (tmp_path / "data").write_bytes(content if isinstance(content, bytes) else content.encode())
-    with open_text(str(tmp_path / "data")) as file:
-        return [tuple(record) for _, record in read_labelled(file, Columns(**columns))]
+    return read_file(tmp_path / "data", read_labelled, columns=columns)[0]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

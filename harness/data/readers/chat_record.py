@@ -76,9 +76,12 @@ class ChatRecord:
 
     def take(self, column: str, *usual: str) -> tuple[str, Any]:
         """Remove the field that `data.columns` names, or else a usual one. Return its name and its value."""
+        if not self.fields and not self.named:
+            return "", None
         if column in self.named:
             return self._columns[column], self.named.pop(column)
-        return take(self.fields, *usual)
+        # A field with text wins over an empty one.
+        return take(self.fields, *(name for name in usual if self.fields.get(name, "") != ""), *usual)
 
     def turns(self, *, open_ended: bool = False) -> list[Turn]:
         """Return all turns. If `open_ended`, the replies are a pair that the caller adds, so there may be none."""
@@ -106,7 +109,6 @@ class ChatRecord:
         return turns
 
     def _one_turn(self, open_ended: bool) -> list[Turn]:
-        # `instruction` may be empty or stand alone; the other names need a reply to be a format.
         name, prompt = self.take("prompt", *_PROMPTS)
         reply = self.take("response", _USUAL_REPLY.get(name, "response"), *_REPLIES)
         is_list = isinstance(prompt, list) and _all_objects(prompt)
@@ -128,7 +130,9 @@ class ChatRecord:
         names = set(map(plain_name, self._record))
         if not names.isdisjoint((*_REPLIES, self._columns.get("response"))):
             return True
-        return prompt == "instruction" and not any(isinstance(value, str) and value for value in self.fields.values())
+        # If another text is left, that may be the reply under an unusual name.
+        left = set(filter(may_hold_text, self.fields)) - {"input", "context", *_SYSTEMS}
+        return prompt == "instruction" and not any(isinstance(self.fields[name], str) for name in left)
 
     def _history(self) -> list[Turn]:
         history = self.fields.pop("history", None)
@@ -213,7 +217,7 @@ class ChatRecord:
                 self.fields["system"] = inner.pop("system")
             if not all(map(is_empty, inner.values())):
                 self.fields["context"] = inner
-        name, system = self.take("system", *(name for name in _SYSTEMS if self.fields.get(name, "") != ""))
+        name, system = self.take("system", *_SYSTEMS)
         return as_text(system, name) if name else ""
 
     def _report_unused(self, conversations: list[Conversation]) -> None:

@@ -25,9 +25,11 @@ def check_labels(file: RecordFile, first_lines: dict[str, int], listed: set[str]
     for label, line in first_lines.items():
         other = spellings.setdefault(_appearance(label).casefold(), label)
         if other != label and not {label, other} <= listed:
+            # Two spellings of an accent look the same in print.
+            show = ascii if unicodedata.normalize("NFC", label) == unicodedata.normalize("NFC", other) else repr
             message = (
-                f"{file.path}:{line}: the label {label[:40]!r} looks like {other[:40]!r} (line {first_lines[other]}), "
-                "but is another class. Spell them alike, or list both in data.labels."
+                f"{file.path}:{line}: the label {show(label[:40])} looks like {show(other[:40])} "
+                f"(line {first_lines[other]}), but is another class. Spell them alike, or list both in data.labels."
             )
             if _appearance(label) == _appearance(other):
                 file.refuse(message)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from harness.data.readers import first_release
-from harness.data.readers.chat_record import ChatReading, ChatRecord, chat_records
-from harness.data.readers.messages import Turn, take_flags
+from harness.data.readers.chat_record import TURN_LISTS, ChatReading, ChatRecord, chat_records
+from harness.data.readers.messages import Turn, is_plain_message, take_flags
 from harness.data.readers.preferences import pair_fields
 from harness.data.readers.records import FLAG_VALUES, as_flag
 from harness.data.readers.source import RecordFile
@@ -26,10 +26,15 @@ def read_conversations(file: RecordFile) -> Iterator[tuple[int, Conversation]]:
 
 
 def parse_conversation(value: object, reading: ChatReading) -> Conversation:
+    # A short cut for the commonest record.
+    messages = value.get("messages") if type(value) is dict and len(value) == 1 else None
+    if type(messages) is list and all(map(is_plain_message, messages)):
+        trained = [n for n, turn in enumerate(messages) if turn["role"] == "assistant" and turn["content"].strip()]
+        return Conversation(messages, trained)
     record = ChatRecord(value, reading)
     if len(record.fields) + len(record.named) > 1:
         _refuse_preferences(record)
-    has_label_of_replies = not record.fields.keys().isdisjoint(("src", "messages", "conversations", "conversation"))
+    has_label_of_replies = not record.fields.keys().isdisjoint(("src", *TURN_LISTS))
     turns = record.turns()
     if record.fields:
         turns = _apply_flags(record, turns, has_label_of_replies)
@@ -41,8 +46,8 @@ def _refuse_preferences(record: ChatRecord) -> None:
         return
     if "response" not in record.named:
         raise BadRecord(
-            f"this is preference data ({', '.join(names)}). Set train.objective: dpo. To train on the better replies "
-            "alone, name their field: data.columns: {response: NAME}, or list the worse in data.ignore_fields."
+            f"this is preference data ({', '.join(names)}). Set train.objective: dpo. For SFT on the better replies, "
+            "set data.columns: {response: chosen}; or, if the turns end with them, list the pair in data.ignore_fields."
         )
     for name in names:
         record.fields.pop(name, None)

@@ -71,7 +71,7 @@ def _text_of(record: Any, column: str | None, check: FieldCheck) -> str:
     check.unused({key: value for key, value in fields.items() if not _repeats(key, value, text)})
     if isinstance(text, list) and len(text) == 1:
         text = text[0]
-    return "" if is_empty(text) else as_text(text, name)
+    return "" if not isinstance(text, str) and is_empty(text) else as_text(text, name)
 
 
 def _plain_documents(file: TextFile) -> Iterator[Record]:

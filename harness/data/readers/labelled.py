@@ -10,7 +10,7 @@ from harness.data.readers.classes import check_labels
 from harness.data.readers.fields import FieldCheck, plain_name
 from harness.data.readers.json_records import read_json
 from harness.data.readers.parquet import ParquetRows
-from harness.data.readers.records import Record, as_text, describe, is_empty, list_names
+from harness.data.readers.records import Record, as_text, describe, list_names
 from harness.data.readers.source import RecordFile
 from harness.data.readers.tables import read_table, readable_rows, without_empty_end
 from harness.data.readers.text import TextFile
@@ -51,14 +51,13 @@ class _Fields(NamedTuple):
     label: str
 
 
-def read_labelled(file: RecordFile, columns: Columns | None = None) -> Iterator[tuple[int, Labelled]]:
+def read_labelled(file: RecordFile) -> Iterator[tuple[int, Labelled]]:
     """Yield each record's line, text and label. A numbered label is replaced by its name in `data.labels`."""
-    chosen = columns or file.columns
     check = FieldCheck(file, _SERIOUS, lambda name: "label" if name.startswith(_LABELS) else "text_pair")
     listed = [_class_name(name) for name in file.classes]
     numbered = {} if any(name.isdecimal() for name in listed) else {str(n): name for n, name in enumerate(listed)}
     first_lines: dict[str, int] = {}
-    for line, record in check.parse_all(_records(file, chosen), lambda record: _parse(record, chosen, check)):
+    for line, record in check.parse_all(_records(file), lambda record: _parse(record, file.columns, check)):
         if record.label in numbered:
             record = record._replace(label=numbered[record.label])
         if len(first_lines) < _MOST_CHECKED_LABELS:
@@ -74,7 +73,8 @@ def _class_name(name: str) -> str:
         raise InputError(f"data.labels: {name!r} cannot name a class: it stands for a missing value.") from None
 
 
-def _records(file: RecordFile, columns: Columns) -> Iterator[Record]:
+def _records(file: RecordFile) -> Iterator[Record]:
+    columns = file.columns
     if isinstance(file, ParquetRows):
         return file.records()
     assert isinstance(file, TextFile)
@@ -117,13 +117,13 @@ def _parse(record: object, columns: Columns, check: FieldCheck) -> Labelled:
     pair = values[fields.pair] if fields.pair else None
     return Labelled(
         as_text(values[fields.text], fields.text).strip(),
-        None if is_empty(pair) else as_text(pair, str(fields.pair)).strip() or None,
+        None if pair is None or pair != pair else as_text(pair, str(fields.pair)).strip() or None,
         label_name(values[fields.label]),
     )
 
 
 def label_name(value: object) -> str:
-    """One spelling for a class, whether a spreadsheet, pandas or JSON wrote it: 1, "1" and 1.0 are the same."""
+    """Return a class's name in one spelling, whichever tool wrote it: 1, "1" and 1.0 are the same."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, list | dict):
@@ -141,7 +141,7 @@ def label_name(value: object) -> str:
 
 
 def _widest_agreement(sample: list[str]) -> tuple[str, list[list[str]]]:
-    """The separator under which most rows have the same number of columns, and those rows."""
+    """Return the separator that gives the most rows of the same width, and those rows."""
     best: tuple[str, list[list[str]]] = ("\t", [])
     for delimiter in _DELIMITERS:
         by_width = defaultdict(list)

@@ -58,14 +58,26 @@ def say(role: str, text: str, trained: bool = True) -> Turn:
     return Turn({"role": role, "content": text}, trained)
 
 
+def is_plain_message(item: object) -> bool:
+    """Whether a turn is a role with its text and nothing else, as most are. It needs no further reading."""
+    if type(item) is not dict or len(item) != 2 or item.get("role") not in _PLAIN_ROLES:
+        return False
+    if type(text := item.get("content")) is not str:
+        return False
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:  # half a character, which the full reading names
+        return False
+
+
 def read_turns(listed: object, name: str, check: FieldCheck) -> list[Turn]:
     turns: list[Turn] = []
     for index, item in enumerate(as_list(listed, name)):
         if not isinstance(item, dict):
             raise BadRecord(f"{name}[{index}] is {describe(item)}, but must be an object with role and content.")
         try:
-            if len(item) == 2 and (role := item.get("role")) in _PLAIN_ROLES and type(item.get("content")) is str:
-                turns.append(Turn({"role": role, "content": as_text(item["content"], "content")}))
+            if is_plain_message(item):
+                turns.append(Turn(item))
                 continue
             fields = present_fields(item, check)
             if "role" in fields or "from" in fields:
@@ -118,7 +130,10 @@ def _add_message(turns: list[Turn], fields: Fields, content_may_be_null: bool, c
             message[key] = as_text(value, key)
     add_reasoning(message, fields)
     # Only a reply is ever trained, so the weight of any other message says nothing.
-    trained = take_flags(fields) if message["role"] == "assistant" else not [fields.pop(key, 0) for key in _FLAGS]
+    if message["role"] != "assistant":
+        for key in _FLAGS:
+            fields.pop(key, None)
+    trained = take_flags(fields)
     if role == _CALL and turns and turns[-1].message["role"] == "assistant" and len(message) == 3:
         # ms-swift writes the text and each call of one reply as messages of their own.
         earlier = turns.pop()
@@ -139,7 +154,7 @@ def _calls(value: object, name: str) -> list[Any]:
         value = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         value = None
-    calls = value if isinstance(value, list) else [value]
+    calls: list[Any] = value if isinstance(value, list) else [value]
     if not calls or not all(isinstance(call, dict) and ("name" in call or "function" in call) for call in calls):
         raise BadRecord(f'a {name} must be JSON such as {{"name": "weather", "arguments": {{}}}}.')
     return [call if "function" in call else {"type": "function", "function": call} for call in calls]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from harness.data.readers.chat_record import ChatReading, ChatRecord, chat_records
 from harness.data.readers.messages import Turn, say
-from harness.data.readers.records import as_list, as_text, is_empty, list_names
+from harness.data.readers.records import as_list, as_text, list_names
 from harness.data.readers.source import RecordFile
 from harness.models.tokenizers.conversation import BadRecord, Conversation
 
@@ -29,7 +29,7 @@ def read_preferences(file: RecordFile) -> Iterator[tuple[int, Preference]]:
 
 def pair_fields(record: ChatRecord) -> list[str]:
     """Return the fields that make this record preference data."""
-    names = [name for name in (*_CHOSEN, *_REJECTED) if not is_empty(record.fields.get(name))]
+    names = [name for name in (*_CHOSEN, *_REJECTED) if record.fields.get(name)]
     ranked = "sort" in record.fields and isinstance(record.fields.get("response"), list)
     return names + [key for key in ("chosen", "rejected") if key in record.named] + ["response", "sort"] * ranked
 

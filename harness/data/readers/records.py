@@ -8,8 +8,8 @@ from harness.models.tokenizers.conversation import BadRecord
 from netprobe.support.errors import InputError
 
 MAX_FAULTS = 10
-_YES = (1, "1", "true", "True", "TRUE")
-FLAG_VALUES = (*_YES, 0, "0", "false", "False", "FALSE")
+_YES = (1, "1", "1.0", "true", "True", "TRUE")
+FLAG_VALUES = (*_YES, 0, "0", "0.0", "false", "False", "FALSE")
 Parsed = TypeVar("Parsed")
 
 
@@ -88,4 +88,4 @@ def as_flag(value: object, name: str) -> bool:
 
 def is_empty(value: object) -> bool:
     """Whether a value says nothing: null, NaN, blank text, or an empty list or object."""
-    return not value.strip() if isinstance(value, str) else value in (None, [], {}) or value != value
+    return value.strip() in ("", "[]", "{}") if isinstance(value, str) else value in (None, [], {}) or value != value

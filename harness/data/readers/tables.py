@@ -60,7 +60,7 @@ def readable_rows(lines: list[str], delimiter: str) -> list[list[str]]:
 
 
 def without_empty_end(row: list[str]) -> list[str]:
-    """Spreadsheets write separators for columns that hold nothing."""
+    """Drop the empty cells at a row's end, which spreadsheets write for unused columns."""
     return row[: max((index + 1 for index, cell in enumerate(row) if cell.strip()), default=0)]
 
 

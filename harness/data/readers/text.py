@@ -109,6 +109,8 @@ def open_text(path: str, encoding: str = "auto", *, legacy: bool = False) -> Ite
             yield file
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(f"{path}: the gzip file is cut off or damaged ({error}). Copy it again.") from None
+        except UnicodeEncodeError:  # from the caller's own output, not from this file
+            raise
         except UnicodeError as error:
             raise InputError(f"{path}: cannot be read as {encoding} ({error}). Correct data.encoding.") from None
 

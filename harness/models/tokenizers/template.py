@@ -98,7 +98,8 @@ class ChatTemplate:
         loops = [n for n, node in enumerate(tree.body, 1) if isinstance(node, nodes.For) or node.find(nodes.For)]
         end = max(loops, default=len(tree.body))
         tree.body[end:] = [nodes.If(nodes.Name("add_generation_prompt", "load"), tree.body[end:], [], [])]
-        self._template = environment.from_string(tree.set_lineno(1).set_environment(environment))
+        tree.set_lineno(1).set_environment(environment)
+        self._template = environment.from_string(tree)
         if self._always_appends_prompt():
             raise InputError(
                 f"{self._file}: the chat template always adds the generation prompt, so the end of a reply cannot be "
