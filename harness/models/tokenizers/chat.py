@@ -22,12 +22,11 @@ Parts = list[list[int]]
 
 
 class ChatTokenizer:
-    def __init__(self, model_dir: Path | str, template: str | None = None, *, legacy: bool = False) -> None:
-        """`template` is the recipe's `data.chat_template`. `legacy` is for a run that the first release began."""
+    def __init__(self, model_dir: Path | str, template: str | None = None) -> None:
+        """`template` is the recipe's `data.chat_template`."""
         self._folder = Path(model_dir)
         self._vocabulary = load_vocabulary(self._folder)
-        self._template = ChatTemplate(self._folder, template, legacy=legacy)
-        self.warnings = self._template.warnings
+        self._template = ChatTemplate(self._folder, template)
         self._specials = self._vocabulary.specials
         self._spellings = {special.id: spelling for spelling, special in self._specials.items()}
         any_special = "|".join(map(re.escape, sorted(self._specials, key=len, reverse=True))) or "(?!)"
@@ -36,6 +35,10 @@ class ChatTokenizer:
         eos = self._specials.get(named_tokens(tokenizer_settings(self._folder)).get("eos_token", ""))
         self._eos_id = eos.id if eos else None
         self._strips = any(special.lstrip or special.rstrip for special in self._specials.values())
+
+    def keep_first_release_tokens(self) -> list[str]:
+        """Call this before `render` in a run that the first release began. Return the warnings about its tokens."""
+        return self._template.keep_first_release_tokens()
 
     @property
     def stop_ids(self) -> list[int]:

@@ -47,9 +47,7 @@ def _find_source(folder: Path, settings: dict[str, Any], override: str | None) -
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, override: str | None = None, *, legacy: bool = False) -> None:
-        """With `legacy`, a generation prompt after a reply is trained, as the first release did."""
-        self.warnings: list[str] = []
+    def __init__(self, folder: Path, override: str | None = None) -> None:
         settings = tokenizer_settings(folder)
         self._file, source = _find_source(folder, settings, override)
         # The `generation` tag only marks replies, which are found here by comparing renderings.
@@ -64,14 +62,10 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{self._file}: line {error.lineno} of the chat template: {error.message}") from None
+        self._as_written = self._template
+        self._hides_reply_end = False
         if self._always_appends_prompt():
-            if legacy:
-                self.warnings.append(
-                    f"{self._file}: THIS RUN TRAINS ON WRONG TOKENS. The release that began it trained the generation "
-                    "prompt that this template adds after each reply. Start again in a new output_dir."
-                )
-            else:
-                self._make_prompt_optional(source)
+            self._make_prompt_optional(source)
         fields = (name for name in _REASONING_FIELDS if self._shows([_USER, {**_REPLY, name: _PROBE}]))
         self._reasoning_field = next(fields, _REASONING)
         self._ignored = self._find_ignored()
@@ -100,11 +94,16 @@ class ChatTemplate:
         tree.body[end:] = [nodes.If(nodes.Name("add_generation_prompt", "load"), tree.body[end:], [], [])]
         tree.set_lineno(1).set_environment(environment)
         self._template = environment.from_string(tree)
-        if self._always_appends_prompt():
-            raise InputError(
-                f"{self._file}: the chat template always adds the generation prompt, so the end of a reply cannot be "
-                "found. Put that part inside {% if add_generation_prompt %}, and name the file in data.chat_template."
-            )
+        self._hides_reply_end = self._always_appends_prompt()
+
+    def keep_first_release_tokens(self) -> list[str]:
+        """Train a generation prompt that follows a reply, as the first release did. Return the warnings about it."""
+        self._template, self._hides_reply_end = self._as_written, False
+        warning = (
+            f"{self._file}: THIS RUN TRAINS ON WRONG TOKENS. The release that began it trained the generation prompt "
+            "that this template adds after each reply. Start again in a new output_dir."
+        )
+        return [warning] if self._always_appends_prompt() else []
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool) -> str:
         variables = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}
@@ -122,6 +121,11 @@ class ChatTemplate:
         Turns after the first `enough` characters are not rendered: each rendering costs as much as all before it.
         """
         messages, trained, tools = conversation
+        if self._hides_reply_end:
+            raise InputError(
+                f"{self._file}: the chat template always adds the generation prompt, so the end of a reply cannot be "
+                "found. Put that part inside {% if add_generation_prompt %}, and name the file in data.chat_template."
+            )
         self._refuse_ignored(conversation)
         if self._reasoning_field != _REASONING:
             messages = [
