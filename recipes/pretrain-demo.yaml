@@ -11,7 +11,7 @@ model:
 
 data:
   train: pretrain-demo/train.txt
-  eval: pretrain-demo/eval.jsonl
+  eval: pretrain-demo/eval.jsonl  # a part of the training text: a model this small can only memorise
   max_length: 64
 
 train:

@@ -16,8 +16,6 @@ from tests.training.rig import BATCH, LORA, SETTINGS, WITH_LORA, evaluations_of,
 pytestmark = MARKS
 
 DEGREES = ("tp", "pp", "sharding")
-PAIR_TOLERANCE = 2 * BFLOAT16_TOLERANCE
-"""DPO adds up the rounding errors of a reply's tokens, where the other objectives average them."""
 
 
 def read_shipped(name):
@@ -93,7 +91,7 @@ def test_dpo(name, dense, moe, reference, tmp_path):
     job = ObjectiveJob.dpo(task, tmp_path, **recipe["train"]["dpo"])
     arguments = ["recipe.yaml", *job.overrides, "train.save_steps=2"]
     train_on_cards(tmp_path, arguments, cards=cards)
-    job.check(reference, tmp_path / "run", tolerance=PAIR_TOLERANCE, names=("loss", "grad_norm"))
+    job.check(reference, tmp_path / "run", tolerance=BFLOAT16_TOLERANCE, names=("loss", "grad_norm"))
     check_kernels(tmp_path)
     if task is dense:
         # Without its cache, the resume loads the checkpoint late, into the fused buffers of `split_param`.
