@@ -13,11 +13,11 @@ from netprobe.support.files import write_atomically
 from tests.rigs.commands import ROOT
 
 PAGE = ROOT / "docs/benchmarks.md"
-NAMES = ("startup", "scale", "throughput", "packing", "preparation", "faults")
+NAMES = ("startup", "scale", "throughput", "packing", "preparation", "objectives", "faults")
 
 
 def with_tables(page: str, name: str, tables: str) -> str:
-    """The prose around them stays."""
+    """Replace one benchmark's tables in the page, and keep the text around them."""
     opening, closing = f"<!-- {name}: written by `make bench` -->\n", "<!-- end -->\n"
     start = page.index(opening) + len(opening)
     return f"{page[:start]}\n{tables.strip()}\n\n{page[page.index(closing, start) :]}"

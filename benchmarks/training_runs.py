@@ -7,6 +7,7 @@ import random
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import yaml
@@ -55,13 +56,13 @@ def bare(*overrides: str, grouped: bool) -> list[str]:
     return ["benchmarks.bare_trainer", "grouped" if grouped else "in-order", "recipe.yaml", *overrides]
 
 
-def race(*jobs: list[str], steps: int, rounds: int) -> list[list[float]]:
-    """For each job, its tokens per second in each round. A round has new processes, since no two are equally fast."""
+def race(*jobs: list[str], steps: int, rounds: int, write: Callable[[Path], None] = write_job) -> list[list[float]]:
+    """Return each job's tokens per second in each round. A round has new processes, as no two are equally fast."""
     results = []
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as running:
             folder, runners = Path(name), []
-            write_job(folder)
+            write(folder)
             for index, job in enumerate(jobs):
                 # The steps beyond the last timed one keep the final checkpoint out of the figure.
                 command = [sys.executable, "-m", *job, f"output_dir=run-{index}", f"train.max_steps={steps + 2}"]
@@ -73,6 +74,6 @@ def race(*jobs: list[str], steps: int, rounds: int) -> list[list[float]]:
 
 
 def compare(speeds: list[float], baselines: list[float]) -> tuple[float, str]:
-    """The median of the rounds' ratios, and a table's cell with their range."""
+    """Return the median of the rounds' ratios, and a table's cell with their range."""
     ratios = [speed / baseline for speed, baseline in zip(speeds, baselines, strict=True)]
     return statistics.median(ratios), f"{statistics.median(ratios):.3f} ({min(ratios):.3f}-{max(ratios):.3f})"
