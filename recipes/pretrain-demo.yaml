@@ -18,7 +18,7 @@ train:
   objective: pretrain
   max_steps: 90
   global_batch_size: 4
-  micro_batch_size: 4
+  micro_batch_size: 2
   learning_rate: 6e-3
   warmup_steps: 10
   eval_steps: 30
