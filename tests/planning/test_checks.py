@@ -99,10 +99,11 @@ def test_what_a_classifier_cannot_do_is_refused(original, override, cause):
         check(original, f"model.path={original}/encoder", override, workers=2, installed=False)
 
 
-def test_all_missing_files_are_named_at_once(original):
-    overrides = [f"data.train={original}/trian.jsonl", f"data.eval={original}", f"model.path={original}/modle"]
+def test_all_missing_files_are_named_at_once(original, tmp_path):
+    (tmp_path / "empty").mkdir()
+    overrides = [f"data.train={original}/trian.jsonl", f"data.eval={tmp_path}/empty", f"model.path={original}/modle"]
     with pytest.raises(
-        InputError, match=r"model.path: .*mean model\?\ndata.train: .*mean train.jsonl\?\ndata.eval: .*folder"
+        InputError, match=r"model.path: .*mean model\?\ndata.eval: .*folder.*\ndata.train: .*mean train.jsonl\?"
     ):
         check(original, *overrides)
     assert check(original, *overrides, files=False) == []
