@@ -21,7 +21,7 @@ class NodeEnd(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FaultOutcome:
     kind: Kind
     seconds: float = 0.0
     note: str = ""
@@ -32,26 +32,26 @@ class Outcome:
         return self.kind + took + f" ({self.note})" * bool(self.note) + ", **false alarm**" * self.false_alarm
 
 
-Row = tuple[str, list[Outcome]]
+Row = tuple[str, list[FaultOutcome]]
 """A case's name, and the outcome of each launcher."""
 
 
-def judge(cause: str | None, nodes: list[NodeEnd], started: float, ended: float) -> Outcome:
+def judge(cause: str | None, nodes: list[NodeEnd], started: float, ended: float) -> FaultOutcome:
     """`cause` is the pattern of an error that names it, and None for a healthy cluster."""
     if all(node.exit_code == 0 and collective_times(node.output) for node in nodes):
         alarm = cause is None and any(re.search(r"^warning \[", node.output, re.M) for node in nodes)
-        return Outcome("trains", max(collective_times(node.output)[0] for node in nodes) - started, "", alarm)
+        return FaultOutcome("trains", max(collective_times(node.output)[0] for node in nodes) - started, "", alarm)
     failed = [node for node in nodes if node.exit_code]
     naming = sum(bool(cause and re.search(cause, _WARNING.sub("", node.output))) for node in failed)
     share = f"{naming} of {len(nodes)} nodes"
     if any(node.exit_code is None for node in nodes):
-        return Outcome("hangs", note=f"{share} names it" if naming == 1 else f"{share} name it" if naming else "")
+        return FaultOutcome("hangs", note=f"{share} names it" if naming == 1 else f"{share} name it" if naming else "")
     if naming:
-        return Outcome("names the cause", ended - started, f"on {share}" if naming < len(nodes) else "")
-    return Outcome("misleads", ended - started, false_alarm=cause is None)
+        return FaultOutcome("names the cause", ended - started, f"on {share}" if naming < len(nodes) else "")
+    return FaultOutcome("misleads", ended - started, false_alarm=cause is None)
 
 
-def loses(outcomes: list[Outcome]) -> bool:
+def loses(outcomes: list[FaultOutcome]) -> bool:
     """Whether another launcher has a better outcome than the harness, or the same in clearly less time."""
     *others, ours = outcomes
     return any(

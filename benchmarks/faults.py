@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.fault_cases import GROUPS, Case
-from benchmarks.fault_outcomes import LAUNCHERS, NodeEnd, Outcome, judge, summary, table
+from benchmarks.fault_outcomes import LAUNCHERS, FaultOutcome, NodeEnd, judge, summary, table
 from benchmarks.launchers import harness, stock, torchrun
 from tests.rigs.commands import ROOT
 from tests.rigs.pods import Pods, address
@@ -44,7 +44,7 @@ def command(launcher: str, case: Case, pods: Pods, pod: int, env: dict[str, obje
     return [str(word).replace(address(0), named[1] if named else "pod-0") for word in line]
 
 
-class Activity:
+class PodLoad:
     def __init__(self, pods: Pods) -> None:
         self._pods, self._looked_at, self._cpu_s = pods, time.monotonic(), 0.0
 
@@ -60,7 +60,7 @@ class Activity:
         return 0 <= used_s < IDLE_S * IDLE_CORES
 
 
-def run(launcher: str, case: Case, turn: threading.Lock, may_yield: bool = True) -> Outcome:
+def run(launcher: str, case: Case, turn: threading.Lock, may_yield: bool = True) -> FaultOutcome:
     """One run has the cores at a time. One that only waits lets the next begin, and is repeated if it then ends."""
     turn.acquire()
     has_turn = True
@@ -68,7 +68,7 @@ def run(launcher: str, case: Case, turn: threading.Lock, may_yield: bool = True)
         with tempfile.TemporaryDirectory() as folder, Pods(case.pods, folder) as pods:
             envs = case.inject(pods) or [{}] * case.pods
             pods.settle()
-            started, activity = time.time(), Activity(pods)
+            started, activity = time.time(), PodLoad(pods)
             nodes = pods.start_all(lambda pod: command(launcher, case, pods, pod, envs[pod]), envs.__getitem__)
             while any(node.returncode is None for node in nodes) and time.time() - started < LIMIT_S:
                 if has_turn and may_yield and activity.is_idle() and time.time() - started > PATIENCE_S:

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.__main__ import NAMES, PAGE, with_tables
 from benchmarks.fault_cases import GROUPS
-from benchmarks.fault_outcomes import NodeEnd, Outcome, judge, loses, summary
+from benchmarks.fault_outcomes import FaultOutcome, NodeEnd, judge, loses, summary
 from benchmarks.turns import started, tokens_per_second
 from tests.rigs.commands import clean_env, wait_until
 
@@ -47,9 +47,9 @@ def test_only_an_error_names_a_cause_and_one_running_node_is_a_hang(cause, nodes
 
 
 def test_a_worse_or_clearly_slower_outcome_is_a_loss():
-    hangs, fast, slow = Outcome("hangs"), Outcome("trains", 5), Outcome("trains", 6.5)
-    assert loses([hangs, slow, Outcome("names the cause", 1)]) and loses([fast, hangs, slow])
-    assert not loses([slow, hangs, fast]) and not loses([fast, fast, Outcome("trains", 5.9)])
+    hangs, fast, slow = FaultOutcome("hangs"), FaultOutcome("trains", 5), FaultOutcome("trains", 6.5)
+    assert loses([hangs, slow, FaultOutcome("names the cause", 1)]) and loses([fast, hangs, slow])
+    assert not loses([slow, hangs, fast]) and not loses([fast, fast, FaultOutcome("trains", 5.9)])
     assert "| trains | 1 | 0 | 1 |" in summary([("a", [slow, hangs, fast])], [])
 
 
