@@ -59,7 +59,7 @@ async def run_preflight(
     ports stay in `reservations`, which the caller must close when its job is over.
     """
     coordinator = _Coordinator(settings)
-    with contextlib.ExitStack() as held:
+    async with contextlib.AsyncExitStack() as held:
         listeners = Listeners(node_tag(session.job_id, node.rank), reservations)
         held.callback(listeners.close)
         if node.rank == 0 and settings.any_store_port and not settings.store_port:
@@ -76,7 +76,9 @@ async def run_preflight(
             ephemeral_ports=listeners.ephemeral_ports,
             store_ports=listeners.store_ports,
             busy_ports=listeners.busy_ports,
-            storage_mark=held.enter_context(storage.marked(settings.output_dir if node.rank == 0 else None)),
+            storage_mark=await held.enter_async_context(
+                storage.marked(settings.output_dir if node.rank == 0 else None)
+            ),
         )
         pauses = held.enter_context(contextlib.closing(Pauses()))
         plan = await session.exchange("inventory", node, _Plan, coordinator.plan)

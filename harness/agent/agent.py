@@ -4,42 +4,43 @@ import asyncio
 import contextlib
 import socket
 import tempfile
+import time
 from collections.abc import Awaitable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 from harness.agent import restart_policy, shutdown
 from harness.agent.attempt import Attempt, Rules
 from harness.agent.console import Console
 from harness.agent.health.stalls import read_inputs
 from harness.agent.options import Options
+from harness.agent.outcome import Outcome
+from harness.agent.preflight_policy import Past, count_rails, probe_patiently
 from harness.agent.preflight_settings import preflight_settings
+from harness.agent.reporter import NodeReporter
 from harness.agent.restart_policy import Decision, History
 from harness.agent.run_record import RunRecord, merge_histories
 from harness.agent.workers.launch import Launcher
 from harness.agent.workloads import choose_workload
 from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError
-from harness.diagnosis.failure import Failure, render_failure
+from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import lost_node, suspect_the_path
 from harness.protocol.job import Job, resolve_shape
 from harness.recipe.schema import Recipe
-from harness.runfolder.lock import lock_node_folder
 from harness.runfolder.paths import RunFolder
-from harness.runfolder.state import Stage
 from harness.runfolder.writer import Writer
 from netprobe.control.greeting import Credentials, Ending
 from netprobe.control.membership import Membership
 from netprobe.control.place import Place
 from netprobe.control.session import Session
-from netprobe.control.session_errors import SessionEnded, internal_error
+from netprobe.control.session_errors import SessionEnded, internal_error, node_lost
 from netprobe.observe.node import Inventory
 from netprobe.preflight import PreflightResult, run_preflight
 from netprobe.probe.reservations import Reservations
 from netprobe.records.findings import exit_code
 from netprobe.records.inventory import Node
-from netprobe.render import render_findings, render_verdict
 from netprobe.report import Report, unjoined_report
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.redact import Redactor
@@ -64,7 +65,7 @@ class AgentState(Enum):
         ----------------------------------------- DONE ----------------------------------
 
     Every state from JOINING on goes to DISCONNECTED if the control session ends: a node was lost, left or was told to
-    stop. Bad input leads from any state to DONE.
+    stop. Bad input leads from any state to DONE. In a restart, PREFLIGHT repeats while it waits for the network.
     """
 
     CHECKING = auto()
@@ -92,6 +93,7 @@ class Agent:
     _preflight: PreflightResult
     _job: Job
     _failure: Failure
+    _outcome: Outcome
     _ending: Ending
     _was_working: bool
 
@@ -100,6 +102,7 @@ class Agent:
         self._redactor = Redactor(inherited, recipe.env)
         self.console = Console(self._redactor, quiet=bool(options.local_nodes and place.rank))
         self._writer = Writer(RunFolder(recipe.run_dir), place.rank, self.console.warn)
+        self.reporter = NodeReporter(self._writer, self.console)
         self._scratch = tempfile.TemporaryDirectory(prefix="fleet-harness-", ignore_cleanup_errors=True)
         self._record = RunRecord(self._writer, self._redactor)
         launcher = Launcher(recipe, inherited, Path(self._scratch.name), self._writer, self.console)
@@ -110,13 +113,12 @@ class Agent:
         self._reservations = Reservations()
         self._attempt: Attempt | None = None
         self._preparing: asyncio.Future[Job] | None = None
-        self._lock: BinaryIO | None = None
         self._hostnames: list[str] = []
+        self._rails = 0
+        """How many rails the last attempt had."""
         self._stop_code: int | None = None
         self._exit_code: int = Exit.DONE
         self.state = AgentState.CHECKING
-        self.failure_text = ""
-        """Why the job failed, without colours."""
 
     def stop(self, code: int) -> None:
         """Handle a signal. The first lets the workers save. A second Ctrl-C does not wait for that."""
@@ -181,8 +183,15 @@ class Agent:
         return AgentState.PREFLIGHT
 
     async def _run_preflight(self) -> AgentState:
-        preflight = run_preflight(self._session, self._node, self._settings, self._inherited, self._reservations)
-        self._preflight = await self._while_preparing(preflight)
+        async def probe(again: bool) -> PreflightResult:
+            if again:
+                self._reservations.close()
+                await self._read_node()
+            preflight = run_preflight(self._session, self._node, self._settings, self._inherited, self._reservations)
+            return await self._while_preparing(preflight)
+
+        past, patience_s = Past(self._record.history.started, self._rails), self._recipe.cluster.join_timeout
+        self._preflight = await probe_patiently(self._session, probe, past, patience_s, self.reporter.waiting)
         report = self._preflight.report
         self._record_preflight(report)
         return AgentState.PREPARING if report.ok and self._workload.has_work else self._done(exit_code(report.findings))
@@ -206,20 +215,29 @@ class Agent:
         by_index = {card.index: card for card in self._node.cards.visible}
         cards = [by_index[index] for index in verdict.assignments[self._place.rank].cards]
         job, real_cards = self._job.model_copy(update=changes), self._options.sysroot is None
-        outcome = await self._workload.run(
+        self._rails, self._attempt = count_rails(self._preflight), None
+        self._outcome = outcome = await self._workload.run(
             Round(session, self._preflight, membership, job, cards, real_cards, self._new_attempt)
         )
         self._reservations.close()
-        if not outcome.failure:
+        if outcome.failure and outcome.stop_code:
+            self.reporter.failure(outcome.failure)
+        if outcome.stop_code or not outcome.failure:
             return self._done(outcome.stop_code or Exit.DONE)
         self._failure = suspect_the_path(outcome.failure, verdict.intercepted)
         return AgentState.DECIDING
 
     async def _decide(self) -> AgentState:
-        self._record_failure(self._failure)
+        self.reporter.failure(self._failure)
 
         def on_node_0(_: object) -> Decision:
-            return restart_policy.decide(self._failure, self._record.history, self._recipe.max_restarts)
+            return restart_policy.decide(
+                self._failure,
+                self._record.history,
+                self._recipe.max_restarts,
+                in_start_up=self._outcome.in_start_up,
+                progressed=bool(self._attempt and self._attempt.progressed),
+            )
 
         if not self._accept(await self._session.agree("restart", True, Decision, on_node_0)):
             return AgentState.DONE
@@ -232,7 +250,11 @@ class Agent:
             return self._done(stop_code)
         codes = [finding.code for finding in ending.findings]
         if "node-lost" in codes and (self._record.history.started or self._was_working):
-            return await self._handle_lost_node(lost_node(ending, self._hostnames))
+            if frozen_s := self._session.frozen_s:  # to this node it looks as if the others had gone
+                ending = node_lost([self._place.rank], f"did not run for {frozen_s:.0f} s, so the others gave it up")
+            return await self._handle_lost_node(
+                lost_node(ending, self._hostnames, self._record.history.restarts), attempt
+            )
         if "bad-input" in codes and self._preparing and await first_of(self._preparing, timeout_s=OWN_INPUT_GRACE_S):
             self._preparing.result()
         if codes:
@@ -241,17 +263,34 @@ class Agent:
             self._record_preflight(unjoined_report(self._place.rank, socket.gethostname(), ending.findings))
         return self._done(ending.exit_code)
 
-    async def _handle_lost_node(self, failure: Failure) -> AgentState:
-        self._record_failure(failure)
-        decision = restart_policy.decide(failure, self._record.history, self._recipe.max_restarts, node_lost=True)
+    async def _handle_lost_node(self, failure: Failure, attempt: Attempt | None) -> AgentState:
+        progressed = bool(attempt and self._was_working and attempt.progressed)
+        self.reporter.failure(failure)
+        decision = restart_policy.decide(
+            failure, self._record.history, self._recipe.max_restarts, node_lost=True, progressed=progressed
+        )
         if not self._accept(decision):
             return AgentState.DONE
         self._writer.status("waiting for the lost node")
         await self._session.close()
+        if attempt and not await self._outwait_survivors(attempt):
+            return self._done(self._stop_code or Exit.TRAINING_FAILED)
         if self._stop_code:
             return self._done(self._stop_code)
-        self._session = self._new_session()
+        self._session = self._new_session(rejoining=True)
         return AgentState.JOINING
+
+    async def _outwait_survivors(self, attempt: Attempt) -> bool:
+        """Return whether the old workers are all gone. One that lives may hold a card, or still write a checkpoint."""
+        limit_s = self._recipe.cluster.join_timeout
+        deadline = time.monotonic() + limit_s
+        while (pids := attempt.survivors()) and time.monotonic() < deadline and not self._stop_code:
+            self.console.warn(f"this node waits up to {limit_s:g} s for the end of process {pids[0]}")
+            await asyncio.sleep(0.5)
+        if pids:
+            message, fix = f"process {pids[0]} outlived SIGKILL", "It is stuck in a driver or a mount: reboot the node."
+            self.reporter.failure(Failure("worker-hang", self._place.rank, None, message, fix, socket.gethostname()))
+        return not pids
 
     def _done(self, code: int) -> AgentState:
         self._exit_code = code
@@ -269,12 +308,12 @@ class Agent:
         self._settings = replace(self._settings, ignore=[*self._recipe.network.ignore, "xpu-busy"])
         return True
 
-    def _new_session(self) -> Session:
-        return Session(self._place, self._credentials, self.console.say)
+    def _new_session(self, rejoining: bool = False) -> Session:
+        return Session(self._place, self._credentials, self.console.say, rejoining)
 
     async def _new_attempt(self, rules: Rules) -> Attempt:
         """Return once every node has made its attempt, so that none misses a notice from another's workers."""
-        self._attempt = Attempt(self._session, rules, self._writer, self.console)
+        self._attempt = Attempt(self._session, rules, self._writer, self.console, self._record.history.restarts)
         await self._session.agree("start", True, bool, all)
         return self._attempt
 
@@ -308,47 +347,21 @@ class Agent:
 
     def _take_lock(self, wait_for_own: bool = False) -> None:
         job = f"{self._credentials.job_id} at {self._place.master}"
-        self._lock = self._lock or lock_node_folder(self._writer.folder, self._place.rank, job, wait_for_own)
+        self.reporter.take_folder(job, wait_for_own)
 
     def _record_preflight(self, report: Report) -> None:
-        writer, colour = self._writer, self.console.colour
         self._hostnames = [node.hostname for node in report.nodes]
-        if self._lock:
-            writer.json(writer.folder.preflight(self._place.rank), report.as_json())
-            writer.timeline("preflight", ok=report.ok, codes=[finding.code for finding in report.findings])
-        if report.ok:
-            self.console.say(self._workload.describe_preflight(report))
-        else:
-            self.console.fail(f"{render_findings(report.findings, colour)}\n{render_verdict(report, colour)}")
-            self.failure_text = render_findings(f for f in report.findings if f.severity == "error")
-
-    def _record_failure(self, failure: Failure) -> None:
-        self._writer.json(self._writer.folder.failure(self._place.rank), asdict(failure))
-        self._writer.timeline("failure", code=failure.code, where=failure.where, message=failure.message)
-        self.console.fail(render_failure(failure, self.console.colour))
-        self.failure_text = render_failure(failure)
+        self.reporter.preflight(report, self._workload.describe_preflight(report) if report.ok else "")
 
     def _refuse(self, error: InputError) -> None:
-        self.state, self.failure_text = self._done(Exit.BAD_INPUT), self._redactor.text(f"error: {error}")
-        self.console.fail(self.failure_text)
+        self.state, text = self._done(Exit.BAD_INPUT), self._redactor.text(str(error))
+        self.reporter.bad_input(text)
         if not isinstance(error, SharedInputError):
-            self._session.leave(shutdown.bad_input(self._place.rank, self._redactor.text(str(error))))
+            self._session.leave(shutdown.bad_input(self._place.rank, text))
 
     async def _shut_down(self) -> None:
-        code, writer = int(self._exit_code), self._writer
-        if self._lock:
-            stage: Stage = "stopped" if code > 128 else "failed" if code else "finished"
-            self._record.record_end(stage)
-            writer.timeline("end", exit_code=code, mode=self._options.mode, message=self.failure_text)
-            writer.status(stage, exit_code=code)
-        await writer.flush()
+        code = int(self._exit_code)
+        await self.reporter.record_end(code, self._options.mode, self._record)
         await self._session.close()
-        if code in (Exit.TERMINATED, Exit.INTERRUPTED):
-            self.console.say("stopped" + "; the same command resumes from the last checkpoint" * self._workload.resumes)
-        elif code and self.failure_text:
-            shutdown.write_termination_message(self._inherited, self.failure_text)
-        elif not code and self._lock:
-            self.console.say(self._workload.describe_success())
-        if self._lock and writer.keeps_run_files:
-            await shutdown.write_report(writer.folder, self.console)
+        await self.reporter.say_end(code, self._workload.describe_success(), self._workload.resumes, self._inherited)
         self._scratch.cleanup()

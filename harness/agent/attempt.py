@@ -1,9 +1,11 @@
 """One attempt: this node's workers, from their start until all nodes agree on how it ended."""
 
 import asyncio
+import math
+import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
@@ -11,13 +13,16 @@ from harness.agent.console import Console
 from harness.agent.health.activity import Activity, NodeActivity, job_hangs
 from harness.agent.health.evidence import WorkerInspector
 from harness.agent.health.memory import Memory
+from harness.agent.health.storage import StorageWatch
+from harness.agent.outcome import Heard, NodeEnd, Outcome, judge
 from harness.agent.workers.children import Child, Children, Listener
 from harness.diagnosis.failure import Failure
-from harness.diagnosis.first_cause import RankState, Vitals, first_cause
-from harness.protocol.events import Event
+from harness.diagnosis.first_cause import RankState, Vitals
+from harness.protocol.events import Checkpoint, Event
 from harness.runfolder.status import WorkerStatus
 from harness.runfolder.writer import Writer
-from netprobe.control.session import Session
+from netprobe.control.session import EXCHANGE_TIMEOUT_S, Session
+from netprobe.records.settings import DEFAULT_JOIN_TIMEOUT_S
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit
 from netprobe.support.waiting import cancel, first_of, in_thread
@@ -25,6 +30,8 @@ from netprobe.support.waiting import cancel, first_of, in_thread
 LOOK_S = 0.5
 FOLLOW_ON_GRACE_S = 3.0
 """After a follow-on error, the rank that caused it gets this long to finish dying."""
+SCRIPT_START_UP_S = 120.0
+"""A script does not report its first step, so a failure this soon counts as one at start-up."""
 BROKEN_STOP_GRACE_S = 10.0
 """Once a rank has gone without saving, the others cannot finish a checkpoint. They get this long to notice."""
 
@@ -64,36 +71,28 @@ class Rules:
     stops_together: bool = False
     """On SIGTERM all ranks save together and exit with 143. Exit code 0 then always means that the work is done."""
     deadline_s: float | None = None
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """With neither field set, the work is done."""
-
-    failure: Failure | None = None
-    stop_code: int | None = None
+    forgive_after_s: float = math.inf
+    storage_timeout_s: float = DEFAULT_JOIN_TIMEOUT_S
 
 
 @dataclass(frozen=True)
 class _Notice:
     done: bool = False
+    progressed: bool = False
+    give_up: bool = False
+    storage_answers: bool | None = None
+    """Sent when this changes on a node."""
     failed_rank: int | None = None
     follow_on: bool = False
     hang: str | None = None
     stop_code: int | None = None
 
 
-@dataclass(frozen=True)
-class _NodeEnd:
-    ranks: list[RankState] = field(default_factory=list)
-    all_dead: bool = True
-    store_cut: Failure | None = None
-
-
 class Attempt:
     _children: Children
 
-    def __init__(self, session: Session, rules: Rules, writer: Writer, console: Console) -> None:
+    def __init__(self, session: Session, rules: Rules, writer: Writer, console: Console, generation: int = 0) -> None:
+        self._generation = generation
         self._session, self._rules, self._writer, self._console = session, rules, writer, console
         self._memory = Memory()
         self._inspector = WorkerInspector(self._memory, writer, console.redactor, rules.hang_timeout_s)
@@ -108,11 +107,22 @@ class Attempt:
         """The first node that was told to stop, and its exit code."""
         self.state = AttemptState.STARTING
         self.stop_code: int | None = None
+        self.progressed = False
+        """It ran long enough, or saved a checkpoint, for the earlier restarts to be forgiven. Node 0 says when."""
+        self._started_at = time.monotonic()
+        self._storage = StorageWatch(writer, rules.hang_timeout_s, rules.storage_timeout_s)
+        self._stalled_nodes: set[int] = set()
+        self._no_hang_before = 0.0
+        self._wrappers: set[asyncio.Task[None]] = set()
         session.on_notice = self._on_notice
 
     @property
     def has_workers(self) -> bool:
         return self.state in (AttemptState.RUNNING, AttemptState.STOPPING)
+
+    def survivors(self) -> list[int]:
+        """List the processes that were killed and still live, as one does that is stuck in a driver or a mount."""
+        return [] if self.state is AttemptState.STARTING else self._children.survivors()
 
     def request_stop(self, exit_code: int) -> None:
         self.stop_code = self.stop_code or exit_code
@@ -131,6 +141,8 @@ class Attempt:
         def take_event(child: Child, event: Event) -> None:
             self._workers[child.rank].note_event(event)
             on_event(child, event)
+            if isinstance(event, Checkpoint):
+                self._note_progress()
 
         self._children = Children(workers, Listener(self._on_output, take_event, self._on_exit), self._console.redactor)
         watching = asyncio.create_task(self._watch())
@@ -143,29 +155,28 @@ class Attempt:
                 watching.result()
             self.state = AttemptState.COLLECTING
             ranks = await self._describe_ranks()
+            await self._storage.wait(session.ended)  # a worker cannot even be killed while its write is stuck
         finally:
             self.state = AttemptState.COLLECTING
-            await cancel(watching)
-            all_dead = await self._children.kill()
-        outcome = await session.agree("outcome", _NodeEnd(ranks, all_dead, store_cut()), Outcome, self._judge)
+            await cancel(watching, *self._wrappers)
+            await self._children.kill()
+            for pid in self.survivors():
+                self._console.warn(f"process {pid} on node {self._writer.node_rank} outlived SIGKILL")
+        await self._writer.flush()  # this also looks whether the folder is still there
+        end = NodeEnd(ranks, self.survivors(), store_cut(), self._storage.failure())
+        timeout_s = EXCHANGE_TIMEOUT_S + self._rules.storage_timeout_s * bool(self._stalled_nodes)
+        outcome = await session.agree("outcome", end, Outcome, self._judge, timeout_s)
         self.state, session.status = AttemptState.ENDED, None
         return outcome
 
-    def _judge(self, ends: list[_NodeEnd]) -> Outcome:
-        """Decide, on node 0, how the attempt ended."""
-        ranks = [state for end in ends for state in end.ranks]
-        # A user's script may well answer SIGTERM with exit code 0.
-        if all(state.exit_code == 0 for state in ranks) and (self._rules.stops_together or not self.stop_code):
-            return Outcome()
-        if self.stop_code:
-            return Outcome(stop_code=self.stop_code)
-        store_cut = next((end.store_cut for end in ends if end.store_cut), None)
-        failure = first_cause(ranks, self._failed_ranks, self._hang, store_cut)
-        if stuck := [node for node, end in enumerate(ends) if not end.all_dead]:
-            message = f"{failure.message}; a process on node {stuck[0]} outlived SIGKILL"
-            fix = f"Node {stuck[0]} is stuck in a driver or a mount: reset its cards or reboot it. {failure.fix}"
-            failure = replace(failure, message=message, fix=fix, retry=False)
-        return Outcome(failure)
+    def _judge(self, ends: list[NodeEnd]) -> Outcome:
+        early = self._rules.reports_events or time.monotonic() - self._started_at < SCRIPT_START_UP_S
+        heard = Heard(self._failed_ranks, self._hang, self.stop_code, early and not self.progressed)
+        return judge(ends, heard, stops_together=self._rules.stops_together)
+
+    def _note_progress(self) -> None:
+        if self._session.hub and not self.progressed:
+            self._announce(_Notice(progressed=True))
 
     async def _on_output(self, child: Child, text: str) -> None:
         self._workers[child.rank].note_output()
@@ -178,8 +189,28 @@ class Attempt:
             self.request_stop(Exit.TERMINATED)
         elif failure := self._inspector.failure_of(self._workers[child.rank]):
             self._announce(_Notice(failed_rank=child.rank, follow_on=failure.echo))
-        if all(worker.child.exit_code is not None for worker in self._workers.values()):
+        if self.state is AttemptState.STOPPING and not self._rules.stops_together:
+            self._wrappers.add(asyncio.create_task(self._wait_for_group(child)))
+        else:
+            self._announce_if_done()
+
+    async def _wait_for_group(self, child: Child) -> None:
+        """A wrapper may end at once on SIGTERM, while the script that it started still has to save."""
+        if not self._signals_groups:
+            child.signal_group(signal.SIGTERM)
+        while child.signal_group(0):
+            await asyncio.sleep(0.05)
+        self._wrappers = {task for task in self._wrappers if task is not asyncio.current_task()}
+        self._announce_if_done()
+
+    def _announce_if_done(self) -> None:
+        if not self._wrappers and all(worker.child.exit_code is not None for worker in self._workers.values()):
             self._announce(_Notice(done=True))
+
+    @property
+    def _signals_groups(self) -> bool:
+        """A shell does not pass SIGTERM on, so its whole group gets it. A trainer's data loaders must not get it."""
+        return next(iter(self._workers.values())).child.command[0].endswith("sh")
 
     def _announce(self, notice: _Notice) -> None:
         if self.state not in (AttemptState.COLLECTING, AttemptState.ENDED):
@@ -198,22 +229,36 @@ class Attempt:
                 self._collect_in(FOLLOW_ON_GRACE_S if notice.follow_on else 0)
             elif self._rules.stops_together:
                 self._collect_in(BROKEN_STOP_GRACE_S)
-        if notice.hang and not self.stop_code:
+        if notice.hang and not self.stop_code and not self._stalled_nodes and time.monotonic() > self._no_hang_before:
             self._hang = self._hang or notice.hang
+            self._collect_in(0)
+        self.progressed |= notice.progressed
+        if notice.storage_answers is not None:
+            self._note_storage(node, notice.storage_answers)
+        if notice.give_up:
             self._collect_in(0)
         if notice.done:
             self._nodes_done.add(node)
             if len(self._nodes_done) == self._session.place.nnodes:
                 self._collect_in(0)
 
+    def _note_storage(self, node: int, answers: bool) -> None:
+        folder = self._writer.folder.root
+        if answers:
+            self._stalled_nodes.discard(node)
+            self._console.say(f"node {node}: {folder} answers again")
+            self._no_hang_before = time.monotonic() + self._rules.hang_timeout_s  # the wait does not count
+        else:
+            self._stalled_nodes.add(node)
+            patience = f"the job waits for up to {self._rules.storage_timeout_s:g} s"
+            self._console.say(f"warning [storage-stalled] node {node}: {folder} does not answer; {patience}")
+
     def _stop_if_asked(self) -> None:
         if self.state is not AttemptState.RUNNING or not self._stop_notice:
             return
         self.state, grace_s = AttemptState.STOPPING, self._rules.stop_timeout_s
         self._console.say(f"node {self._stop_notice[0]} was told to stop; the workers get up to {grace_s:g} s to save")
-        # A shell does not pass the signal on. A trainer's data loaders must not get it.
-        program = next(iter(self._workers.values())).child.command[0]
-        self._children.terminate(whole_group=program.endswith("sh"))
+        self._children.terminate(whole_group=self._signals_groups)
         self._collect_in(grace_s)
 
     def _collect_in(self, delay_s: float) -> None:
@@ -228,7 +273,7 @@ class Attempt:
         activity = NodeActivity(workers, rules.on_cpu, rules.hang_timeout_s)
         while True:
             await asyncio.sleep(LOOK_S)
-            vitals = await in_thread(lambda: Vitals(*self._memory.use_and_limit(), *activity.look()))
+            vitals = await in_thread(lambda: Vitals(*self._memory.use_and_limit(), *activity.look(), self._generation))
             self._session.status = vitals
             if self._writer.status_is_due:
                 rows = [vars(WorkerStatus(w.child.rank, w.child.pid, w.phase, w.step)) for w in workers]
@@ -236,9 +281,13 @@ class Attempt:
             for worker in filter(self._inspector.hanging_card, workers):
                 self._announce(_Notice(failed_rank=worker.child.rank))
             hang, age_s = activity.stuck_worker(), time.monotonic() - started
-            # Just after a restart, the nodes' latest beats may still describe the attempt that hung.
-            old_enough = age_s > rules.hang_timeout_s
-            if self._session.hub and old_enough and job_hangs(self._all_vitals(), rules.hang_timeout_s):
+            if age_s > rules.forgive_after_s:
+                self._note_progress()
+            if self._storage.look():
+                self._announce(_Notice(storage_answers=self._storage.answers))
+            if self._storage.is_lost:
+                self._announce(_Notice(give_up=True))
+            if self._session.hub and job_hangs(self._all_vitals(), rules.hang_timeout_s):
                 hang = f"no rank made progress for {rules.hang_timeout_s:g} s"
             if rules.deadline_s and age_s > rules.deadline_s:
                 hang = f"the stage was not done in {rules.deadline_s:g} s"
@@ -248,9 +297,10 @@ class Attempt:
     def _all_vitals(self) -> list[Vitals]:
         assert self._session.hub
         try:
-            return [decode(Vitals, status) for status in self._session.hub.statuses().values()]
+            reported = [decode(Vitals, status) for status in self._session.hub.statuses().values()]
         except ProtocolError:  # a node has not looked at its workers yet
             return [Vitals()]
+        return [vitals if vitals.generation == self._generation else Vitals() for vitals in reported]
 
     async def _describe_ranks(self) -> list[RankState]:
         workers = list(self._workers.values())

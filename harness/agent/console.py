@@ -4,14 +4,15 @@ A separate thread does the writing, so that a stalled terminal cannot stop the h
 """
 
 import asyncio
+import os
 import shutil
 import sys
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TextIO
 
+from harness.agent.outlet import Outlet
 from netprobe.support.redact import Redactor
-from netprobe.support.terminal import discard, paint, printable, wants_colour
+from netprobe.support.terminal import paint, printable, wants_colour
 
 _REDRAW_S = 0.1
 _PIPE_LINE_S = 30.0
@@ -25,7 +26,10 @@ class Console:
     def __init__(self, redactor: Redactor, quiet: bool = False) -> None:
         """With `quiet`, show only the workers' output. `--local-nodes` uses this for every node but the first."""
         self.redactor, self._quiet = redactor, quiet
-        self._thread = ThreadPoolExecutor(1)
+        self._out = Outlet()
+        # If the streams go to different places, errors must not wait behind output that nobody reads.
+        self._err = self._out if os.path.sameopenfile(1, 2) else Outlet()
+        self._dropped_lines = 0
         self._bar_shown = False
         self._bar: tuple[str, float, int] | None = None
         self._drawn_at, self._drawn_part = 0.0, -1
@@ -51,8 +55,10 @@ class Console:
         self.say(text, sys.stderr)
 
     async def show_output(self, text: str) -> None:
-        """Print a worker's output, and wait until it is written."""
-        await asyncio.wrap_future(self._write(text))
+        """Print a worker's output. A slow reader slows the worker down, but one that has stopped does not."""
+        while self._out.full and not self._out.stalled:
+            await asyncio.sleep(0.01)
+        self._write(text)
 
     def progress(self, label: str, done: int, total: int, unit: str, postfix: str = "") -> None:
         """Update the progress bar. Calls that come too soon after the last redraw are skipped."""
@@ -84,18 +90,27 @@ class Console:
         self._bar_shown = terminal and not finished
 
     def close(self) -> None:
+        self._out.drain()
         self._write("")
-        self._thread.shutdown()
+        self._count_dropped_lines()
+        self._out.drain()
+        self._err.drain()
 
-    def _write(self, text: str, stream: TextIO | None = None) -> "Future[None]":
-        erase, self._bar_shown = self._bar_shown, False
-        return self._thread.submit(_emit, text, stream or sys.stdout, erase)
+    def _write(self, text: str, stream: TextIO | None = None) -> None:
+        if self._bar_shown and not self._out.full:
+            self._out.put("\r\x1b[K", sys.stdout)
+        self._bar_shown = False
+        if stream:
+            self._err.put(text, stream)
+        elif self._out.full and self._out.stalled:
+            self._dropped_lines += text.count("\n")
+        else:
+            self._count_dropped_lines()
+            self._out.put(text, sys.stdout)
 
-
-def _emit(text: str, stream: TextIO, erase_bar: bool) -> None:
-    try:
-        if erase_bar:
-            print("\r\x1b[K", end="", flush=True)
-        print(text, end="", file=stream, flush=True)
-    except OSError:  # the reader closed the stream; the job continues, and the log files keep the output
-        discard(stream)
+    def _count_dropped_lines(self) -> None:
+        if count := self._dropped_lines:
+            self._dropped_lines = 0
+            self._err.put(
+                f"warning: {count:,} lines were left out of the console, which nobody read; see the logs\n", sys.stderr
+            )

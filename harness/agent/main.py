@@ -78,5 +78,8 @@ async def _run(agents: list[Agent]) -> int:
         for agent in agents:
             agent.console.close()
     if exit_codes[0] == Exit.DONE and any(exit_codes):
-        show(next(agent.failure_text for agent, code in zip(agents, exit_codes, strict=True) if code), sys.stderr)
+        show(
+            next(agent.reporter.failure_text for agent, code in zip(agents, exit_codes, strict=True) if code),
+            sys.stderr,
+        )
     return Exit.BAD_INPUT if Exit.BAD_INPUT in exit_codes else max(exit_codes)

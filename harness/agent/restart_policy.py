@@ -4,6 +4,7 @@ Node 0 calls it and sends the decision to all nodes. A lost node is the exceptio
 may be node 0. Then each node that is left calls it with the history that node 0 last sent, so they still agree.
 """
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -20,6 +21,7 @@ class History:
     forgiven: int = 0
     """The restarts that no longer count against `recovery.max_restarts`."""
     last_failure: Failure | None = None
+    last_in_start_up: bool = False
 
     @property
     def used(self) -> int:
@@ -37,15 +39,27 @@ class Decision:
     """Why the job stops although it could be expected to restart."""
 
 
-def decide(failure: Failure, history: History, max_restarts: int, *, node_lost: bool = False) -> Decision:
+def decide(
+    failure: Failure,
+    history: History,
+    max_restarts: int,
+    *,
+    node_lost: bool = False,
+    in_start_up: bool = False,
+    progressed: bool = False,
+) -> Decision:
+    """`progressed` says that the failed attempt ran for `recovery.forgive_after`, or saved a checkpoint."""
+    history = replace(history, forgiven=history.restarts) if progressed else history
     if not history.started:
         return Decision("stop", history, _exit_code(failure))
     if reason := cannot_succeed(failure, history.last_failure):
         return Decision("stop", history, _exit_code(failure), reason)
+    if in_start_up and history.last_in_start_up and _repeats(failure, history.last_failure):
+        return Decision("stop", history, _exit_code(failure), "the same error came back at start-up")
     if history.used >= max_restarts:
         reason = f"all {max_restarts} restarts are used up" if max_restarts else "recovery.max_restarts is 0"
         return Decision("stop", history, _exit_code(failure), reason)
-    counted = replace(history, restarts=history.restarts + 1, last_failure=failure)
+    counted = replace(history, restarts=history.restarts + 1, last_failure=failure, last_in_start_up=in_start_up)
     return Decision("wait" if node_lost else "restart", counted)
 
 
@@ -53,14 +67,26 @@ def cannot_succeed(failure: Failure, previous: Failure | None) -> str | None:
     """Say why a restart would fail in the same way, or return None if it may help."""
     if not failure.retry:
         return "a restart cannot cure this"
-    from_outside = failure.code in ("node-lost", "worker-hang", "store-connection-cut") or failure.echo
-    if previous and failure.step is not None and not from_outside and failure.signal not in ("SIGKILL", "SIGTERM"):
+    if previous and failure.step is not None and not _from_outside(failure):
         kinds = [
             (each.code, each.step, each.signal, (each.exception or "").split(":")[0]) for each in (failure, previous)
         ]
         if kinds[0] == kinds[1]:
             return "the same error came back at the same step"
     return None
+
+
+def _from_outside(failure: Failure) -> bool:
+    """Whether its cause may lie outside the job, so that it says nothing about the next attempt."""
+    outside = failure.code in ("node-lost", "worker-hang", "store-connection-cut", "storage-stalled")
+    return outside or failure.echo or failure.signal in ("SIGKILL", "SIGTERM")
+
+
+def _repeats(failure: Failure, previous: Failure | None) -> bool:
+    """Compare the messages without their numbers, which may be process ids or ports."""
+    if not previous or _from_outside(failure):
+        return False
+    return re.sub(r"[0-9]+", "", failure.message) == re.sub(r"[0-9]+", "", previous.message)
 
 
 def _exit_code(failure: Failure) -> int:

@@ -52,7 +52,7 @@ class RunRecord:
     def record_restart(self, history: History) -> None:
         self.history = history
         if self._state:
-            self._save(replace(self._state, restarts=history.restarts))
+            self._save(replace(self._state, restarts=history.restarts, restarts_forgiven=history.forgiven))
         self._writer.timeline("restart", restarts=history.restarts)
 
     def record_end(self, stage: Stage) -> None:

@@ -49,15 +49,15 @@ def _recorded_cause(folders: list[RunFolder]) -> str | None:
     causes: list[tuple[float, bool, str]] = []
     for folder, node in [(each, node) for each in folders for node in each.node_ranks()]:
         if failure := read_as(Failure, path := folder.failure(node), FAILURE_VERSION):
-            causes.append((path.stat().st_mtime, False, render_failure(failure)))
+            causes.append((path.stat().st_mtime, failure.code == "save-failed", render_failure(failure)))
         if (report := read_as(Report, path := folder.preflight(node), REPORT_VERSION)) and not report.ok:
             errors = [finding for finding in report.findings if finding.severity == "error"]
             causes.append((path.stat().st_mtime, True, render_findings(errors)))
     if not causes:
         calm = {"finished": "The run finished", "stopped": "The run was stopped by a signal"}
         return f"{calm[state.state]}, and nothing failed." if state and state.state in calm else None
-    _, in_preflight, text = max(causes)
-    if state and state.state != "failed" and not in_preflight:
+    _, needs_no_recovery, text = max(causes)
+    if state and state.state != "failed" and not needs_no_recovery:
         return f"The run recovered from this, and is {state.state}:\n{text}"
     return text
 

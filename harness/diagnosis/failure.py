@@ -16,6 +16,8 @@ CODES = (
     "store-connection-cut",
     "loss-not-finite",
     "disk-full",
+    "save-failed",
+    "storage-stalled",
     "bad-input",
 )
 
@@ -40,6 +42,8 @@ class Failure:
     """Whether a restart may help."""
     echo: bool = False
     """True for a follow-on error: one that looks like the result of another rank's failure."""
+    steps_lost: int | None = None
+    """For `save-failed`: the steps since the last checkpoint."""
     version: int = FAILURE_VERSION
 
     @property

@@ -30,6 +30,8 @@ class RankState:
     """The main thread's stack, innermost frame first."""
     waiting: bool = False
     """True if the innermost frame is a call that communicates with other ranks."""
+    saved_step: int = 0
+    """The step of the last checkpoint that it saved or resumed from."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Vitals:
     """The time since any worker on this node made progress."""
     resting_s: float = 0.0
     """The time since all running workers on this node were last computing at once."""
+    generation: int = 0
+    """Which attempt this describes. Just after a restart, a node's latest heartbeat is still from the one before."""
 
 
 def first_cause(ranks: list[RankState], heard: list[int], hang: str | None, store_cut: Failure | None) -> Failure:
@@ -119,7 +123,7 @@ def suspect_the_path(failure: Failure, intercepted: list[int]) -> Failure:
     return replace(failure, fix=fix)
 
 
-def lost_node(ending: Ending, hostnames: list[str]) -> Failure:
+def lost_node(ending: Ending, hostnames: list[str], generation: int = 0) -> Failure:
     """Build the failure for a lost node: `host-oom` if it was close to its memory limit, otherwise `node-lost`."""
     finding = ending.findings[0]
     node = finding.nodes[0] if finding.nodes else None
@@ -128,8 +132,27 @@ def lost_node(ending: Ending, hostnames: list[str]) -> Failure:
         vitals = decode(Vitals, ending.last_status)
     except ProtocolError:
         vitals = Vitals()
-    if 0 < vitals.memory_limit_bytes * NEAR_MEMORY_LIMIT <= vitals.memory_bytes:
+    if vitals.generation == generation and 0 < vitals.memory_limit_bytes * NEAR_MEMORY_LIMIT <= vitals.memory_bytes:
         used, limit = (f"{count / 2**20:,.0f}" for count in (vitals.memory_bytes, vitals.memory_limit_bytes))
         message = f"{finding.message} while using {used} of its {limit} MiB, so it was most likely killed for memory"
         return Failure("host-oom", node, None, message, HOST_MEMORY_FIX, hostname)
     return Failure("node-lost", node, None, finding.message, finding.fix, hostname)
+
+
+def failed_save(ranks: list[RankState]) -> Failure | None:
+    """Return the failure if the built-in trainer was stopped and did not save its last steps."""
+    step, saved = max(state.step or 0 for state in ranks), max(state.saved_step for state in ranks)
+    if step <= saved:
+        return None
+    resumes = f"resumes from checkpoint-{saved}" if saved else "starts again"
+    loss = f"the job was stopped, and its save did not complete: {step - saved} steps are lost, and the run {resumes}"
+    if failed := sorted(
+        (state for state in ranks if state.failure), key=lambda state: bool(state.failure and state.failure.echo)
+    ):
+        cause = failed[0].failure
+        assert cause
+        failure = _place(replace(cause, code="save-failed", message=f"{loss}; this rank: {cause.message}"), failed[0])
+    else:
+        fix = "Raise recovery.stop_timeout, and the scheduler's grace period with it, or save more often."
+        failure = Failure("save-failed", None, None, loss, fix)
+    return replace(failure, step=step, steps_lost=step - saved)

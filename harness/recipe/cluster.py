@@ -79,5 +79,7 @@ class Recovery(Section):
     """Restarts before giving up. By default 3, but 0 for `command`, as a script may be unable to resume."""
     hang_timeout: Seconds = 1800
     """Seconds without progress that count as a hang."""
+    forgive_after: Seconds = 3600
+    """A job that runs this many seconds without a failure, or saves a checkpoint, gets `max_restarts` again."""
     stop_timeout: Seconds = 300
     """Seconds that workers get to save after SIGTERM, before they are killed."""

@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from harness.runfolder.logs import append_to_log
 from harness.runfolder.paths import RunFolder, read_lines
 from harness.runfolder.status import STATUS_EVERY_S, STATUS_VERSION
 from netprobe.support.files import write_atomically, write_json
@@ -31,6 +32,10 @@ class Writer:
         self._queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()  # a dead mount must not keep the process alive
         self._status_at = 0.0
+        self._writing_since: float | None = None
+        self._device: int | None = None
+        self.folder_is_gone = False
+        """The file system that held the folder is no longer mounted there. Nothing more is written."""
         self.keeps_run_files = node_rank == 0
         """Whether this node writes the files outside node-*/. Node 0 does; without shared storage, all do."""
 
@@ -41,7 +46,7 @@ class Writer:
         self._submit(write_atomically, path, text)
 
     async def log(self, rank: int, text: str) -> None:
-        await asyncio.wrap_future(self._submit(_append, self.folder.log(self.node_rank, rank), text))
+        await asyncio.wrap_future(self._submit(append_to_log, self.folder.log(self.node_rank, rank), text))
 
     def redial(self, message: str) -> None:
         """Append a line to relay.log."""
@@ -70,15 +75,34 @@ class Writer:
     def status_is_due(self) -> bool:
         return time.monotonic() - self._status_at >= STATUS_EVERY_S
 
+    @property
+    def stalled_s(self) -> float:
+        """How long the current write has taken so far. While workers run, the status is written every few seconds."""
+        since = self._writing_since
+        return 0.0 if since is None else time.monotonic() - since
+
     async def flush(self) -> None:
         """Wait until all queued writes are done. Warn if that takes too long."""
         flushed = asyncio.wrap_future(self._submit(lambda *_: None, self.folder.root, None))
-        if not await first_of(flushed, timeout_s=FLUSH_TIMEOUT_S):
+        if not await first_of(flushed, timeout_s=max(FLUSH_TIMEOUT_S - self.stalled_s, 0)):
             self._warn(f"{self.folder.root} has not answered for {FLUSH_TIMEOUT_S:g} s; check its mount")
+
+    def _folder_is_there(self) -> bool:
+        """A mount that has gone leaves a path on another device, which lacks this node's lock file."""
+        lock = self.folder.lock(self.node_rank)
+        try:
+            self._device = lock.stat().st_dev
+        except FileNotFoundError:
+            nearest = next(folder for folder in lock.parents if folder.exists())
+            self.folder_is_gone |= self._device not in (None, nearest.stat().st_dev)
+        return not self.folder_is_gone
 
     def _work(self) -> None:
         while True:
-            self._queue.get()()
+            write = self._queue.get()
+            self._writing_since = time.monotonic()
+            write()
+            self._writing_since = None
 
     def _submit(self, write: Callable[[Path, Any], None], path: Path, value: Any) -> "Future[None]":
         loop = asyncio.get_running_loop()
@@ -87,7 +111,8 @@ class Writer:
 
         def attempt() -> None:
             try:
-                write(path, value)
+                if self._folder_is_there():
+                    write(path, value)
             except OSError as error:
                 loop.call_soon_threadsafe(self._warn, f"cannot write {path}: {error.strerror}")
             finally:

@@ -58,6 +58,8 @@ class Hello:
     received: int = 0
     joined: bool = False
     """True if the node is reconnecting to a session that it had joined. A new hub must not count it as joined."""
+    rejoining: bool = False
+    """True if the node was in an earlier session of this job."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.nnodes <= MAX_NODES:

@@ -59,8 +59,8 @@ def listen(port: int) -> socket.socket:
 class Hub:
     """The server that all nodes of one session connect to, including node 0 itself."""
 
-    def __init__(self, place: Place, credentials: Credentials) -> None:
-        self._place, self._credentials = place, credentials
+    def __init__(self, place: Place, credentials: Credentials, rejoining: bool = False) -> None:
+        self._place, self._credentials, self._rejoining = place, credentials, rejoining
         self._members: dict[int, _Member] = {}
         self._rounds: dict[str, _Round] = {}
         self._greeting: dict[asyncio.StreamWriter, None] = {}
@@ -140,7 +140,8 @@ class Hub:
         while True:
             await asyncio.sleep(BEAT_S)
             statuses = self.statuses()
-            news = {"missing": self._missing()[:64], "master": statuses.get(0)}
+            late = [rank for rank in self._members if any(rank not in each.values for each in self._rounds.values())]
+            news = {"missing": self._missing()[:64], "late": late[:64], "master": statuses.get(0)}
             for member in self._members.values():
                 member.link.beat(news)
             lost = [rank for rank, member in self._members.items() if member.link.lost]
@@ -201,11 +202,17 @@ class Hub:
             self._expected_arrivals = max(self._expected_arrivals, hello.nnodes)
 
         fault = session_errors.disagreement(self._place, hello)
+        if member and hello.rejoining and self._complete:
+            answer("later")  # most likely our own member, which has given up this session before we did
+            return None
         if member and not fault and await self._is_alive(member):
             fault = session_errors.rank_conflict(member.hello, hello, self._missing())
-        if fault and not self._complete:
-            self.end(fault)  # a job that is already running is not disturbed
-        fault = fault if self._complete else self._ending
+        if not (self._complete or self._rejoining or hello.rejoining):  # a job that has been running is not disturbed
+            if fault:
+                self.end(fault)
+            fault = self._ending
+        elif not self._complete:
+            fault = fault or self._ending
         if fault:
             answer("refused", ending=fault)
         elif self._complete or hello.rank in self._members:

@@ -5,6 +5,7 @@ session.
 """
 
 import asyncio
+import itertools
 import socket
 import time
 from collections.abc import Awaitable, Callable
@@ -15,7 +16,7 @@ from netprobe.control import dialer, other_masters, session_errors
 from netprobe.control.dialer import Connection, NotReached
 from netprobe.control.greeting import PROTOCOL, Credentials, Ending, Hello, new_nonce
 from netprobe.control.hub import FAREWELL_S, LINGER_S, Hub, listen
-from netprobe.control.link import BEAT_S, Link
+from netprobe.control.link import BEAT_S, LOST_AFTER_SILENT_BEATS, Link
 from netprobe.control.place import Place
 from netprobe.control.session_errors import SessionEnded
 from netprobe.control.wire import Message
@@ -29,6 +30,7 @@ Reply = TypeVar("Reply")
 T = TypeVar("T")
 
 EXCHANGE_TIMEOUT_S = 120.0
+REMINDER_S = 60.0
 REDIAL_AFTER_SILENT_BEATS = 4
 FOREIGN_FOR_S = 5.0
 """How long another program must keep answering on the master port before we report the port as busy."""
@@ -37,10 +39,21 @@ FOREIGN_FOR_S = 5.0
 class Session:
     """One node's connection to the job, through which it exchanges values with all other nodes."""
 
-    def __init__(self, place: Place, credentials: Credentials, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, place: Place, credentials: Credentials, say: Callable[[str], None], rejoining: bool = False
+    ) -> None:
+        """With `rejoining`, this node was in an earlier session of the job. It then waits where it would refuse."""
         self.place, self._credentials, self._say = place, credentials, say
         self.job_id = credentials.job_id
-        self._hello = Hello(PROTOCOL, credentials.job_id, place.rank, place.nnodes, socket.gethostname(), new_nonce())
+        self._hello = Hello(
+            PROTOCOL,
+            credentials.job_id,
+            place.rank,
+            place.nnodes,
+            socket.gethostname(),
+            new_nonce(),
+            rejoining=rejoining,
+        )
         loop = asyncio.get_running_loop()
         self._joined: asyncio.Future[None] = loop.create_future()
         self._hub_knows: asyncio.Future[None] = loop.create_future()
@@ -59,6 +72,9 @@ class Session:
         self.local_address = self.master_address = ""
         self.clock_skew_s = 0.0
         self.name_was_late = False
+        self.frozen_s = 0.0
+        """How long this process was kept from running, if that was long enough for the others to give it up."""
+        self._frozen_at = 0.0
 
     async def join(self, timeout_s: float) -> None:
         """Wait until all nodes have joined. Raise SessionEnded on a timeout or a conflict."""
@@ -89,6 +105,7 @@ class Session:
         Every node must call this with the same `name`. On node 0, `decide` turns the offers into one reply per node.
         """
         reply = self._replies[name] = asyncio.get_running_loop().create_future()
+        reminding = asyncio.create_task(self._remind(name, timeout_s))
         try:
             self._link.send({"type": "offer", "name": name, "value": offer})
             if self.hub:
@@ -107,6 +124,7 @@ class Session:
             self.leave(session_errors.internal_error(self.place.rank, bug))
             raise
         finally:
+            reminding.cancel()
             del self._replies[name]
 
     async def agree(
@@ -176,6 +194,15 @@ class Session:
         # In a thread, so that heartbeats continue during a slow decision for a large job.
         hub.reply(name, await in_thread(lambda: decide([decode(offer_type, value) for value in values])))
 
+    async def _remind(self, name: str, timeout_s: float) -> None:
+        """Say each minute which nodes an exchange still waits for."""
+        for minutes in itertools.count(1):
+            await asyncio.sleep(REMINDER_S)
+            late = self._hub_status("late")
+            known = isinstance(late, list) and late and all(isinstance(rank, int) for rank in late)
+            who, left_min = name_nodes(late if known else [0]), max(timeout_s - minutes * REMINDER_S, 0) / 60
+            self._say(f"waiting for {who} at the step {name!r}, for up to {left_min:.0f} more minutes")
+
     async def _open(self) -> None:
         if self._tasks:
             return
@@ -188,7 +215,7 @@ class Session:
         except OSError as error:
             self._tasks.append(asyncio.create_task(self._explain_busy_port(error)))
             return
-        self.hub = Hub(self.place, self._credentials)
+        self.hub = Hub(self.place, self._credentials, self._hello.rejoining)
         ours, theirs = socket.socketpair()
         self.hub.accept(*await asyncio.open_connection(sock=theirs))
         connection = await dialer.shake_hands(ours, self._hello, self._credentials)
@@ -226,7 +253,8 @@ class Session:
             except NotReached as failure:
                 self._last_failure = str(failure)
                 self.name_was_late |= failure.unresolved
-                if not failure.foreign:
+                # The kernel of a frozen node 0 accepts connections too, and nothing answers.
+                if not failure.foreign or self._hello.rejoining:
                     not_foreign_at = time.monotonic()
                 elif time.monotonic() - not_foreign_at > FOREIGN_FOR_S and not self._joined.done():
                     self._end(session_errors.master_port_busy(self.place, str(failure)))
@@ -258,7 +286,12 @@ class Session:
 
     async def _send_heartbeats(self) -> None:
         while True:
+            before = time.monotonic()
             await asyncio.sleep(BEAT_S)
+            if (slept_s := time.monotonic() - before) > LOST_AFTER_SILENT_BEATS * BEAT_S:
+                self.frozen_s, self._frozen_at = slept_s, time.monotonic()
+            elif time.monotonic() - self._frozen_at > 2 * LOST_AFTER_SILENT_BEATS * BEAT_S:
+                self.frozen_s = 0.0  # the session has outlived it
             self._link.beat(self.status)
             if self.place.rank and self._link.silent_beats > REDIAL_AFTER_SILENT_BEATS:
                 self._link.disconnect()

@@ -3,27 +3,33 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
+from netprobe.support.waiting import first_of, in_thread
+
+_WRITE_TIMEOUT_S = 60.0
 PATIENCE_S = 1.5
 """How long to wait for the marker file. A network file system may show a new file late."""
 
 
-@contextlib.contextmanager
-def marked(folder: Path | None) -> Iterator[str]:
-    """Create a marker file in the folder, yield its name, and remove it afterwards."""
+@contextlib.asynccontextmanager
+async def marked(folder: Path | None) -> AsyncIterator[str]:
+    """Create a mark file in `folder`, yield its name, and remove it. Threads do this, since the folder may stall."""
     if folder is None:
         yield ""
         return
     mark = folder / f".shared-{os.urandom(8).hex()}"
-    with contextlib.suppress(OSError):  # a full disk has its own finding
-        mark.touch()
+    await first_of(in_thread(_try, mark.touch), timeout_s=_WRITE_TIMEOUT_S)
     try:
         yield mark.name
     finally:
-        with contextlib.suppress(OSError):
-            mark.unlink()
+        await first_of(in_thread(_try, mark.unlink), timeout_s=_WRITE_TIMEOUT_S)
+
+
+def _try(change: Callable[[], None]) -> None:
+    with contextlib.suppress(OSError):  # a full disk has a finding of its own
+        change()
 
 
 def sees_mark(folder: Path, mark: str) -> bool:

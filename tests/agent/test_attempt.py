@@ -2,8 +2,9 @@
 
 import asyncio
 
-from harness.agent.attempt import Attempt, Outcome, Rules
+from harness.agent.attempt import Attempt, Rules
 from harness.agent.console import Console
+from harness.agent.outcome import Outcome
 from harness.agent.workers.children import Child
 from harness.diagnosis.first_cause import Vitals
 from harness.runfolder.paths import RunFolder
@@ -30,7 +31,9 @@ def test_a_restart_that_is_quicker_than_a_beat_does_not_inherit_the_hang(tmp_pat
         while session.hub.statuses()[0] is None:
             await asyncio.sleep(0.01)
         session.status = None
-        return await Attempt(session, rules, writer, console).run([Child(0, command, clean_env())], lambda *_: None)
+        return await Attempt(session, rules, writer, console, generation=1).run(
+            [Child(0, command, clean_env())], lambda *_: None
+        )
 
     async def main():
         session = Session(place, Credentials("job", ""), print)

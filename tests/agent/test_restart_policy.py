@@ -57,3 +57,26 @@ def test_what_cannot_succeed_is_not_retried():
     assert not cannot_succeed(error, None)
     assert not cannot_succeed(error, replace(error, step=3))
     assert not cannot_succeed(killed, killed)
+
+
+AT_START = replace(ERROR, step=None, message="raised OSError: port 8091")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "both_in_start_up", "action"),
+    [
+        (AT_START, replace(AT_START, message="raised OSError: port 8092"), True, "stop"),
+        (AT_START, replace(AT_START, message="raised KeyError"), True, "restart"),
+        (AT_START, AT_START, False, "restart"),
+        (replace(KILLED, step=None), replace(KILLED, step=None), True, "restart"),
+    ],
+)
+def test_a_second_failure_at_start_up(first, second, both_in_start_up, action):
+    history = decide(first, FRESH, 3, in_start_up=both_in_start_up).history
+    assert decide(second, history, 3, in_start_up=True).action == action
+
+
+def test_progress_forgives_the_earlier_restarts_but_allows_none_where_none_is_allowed():
+    after = decide(KILLED, replace(FRESH, restarts=3), 3, progressed=True)
+    assert (after.action, after.history.restarts, after.history.used) == ("restart", 4, 1)
+    assert decide(KILLED, FRESH, 0, progressed=True).action == "stop"

@@ -116,6 +116,42 @@ def test_a_bug_in_a_decision_shows_as_ours_with_its_traceback():
     run(scenario)
 
 
+def test_a_node_that_wakes_after_its_replacement_joined_disturbs_nothing():
+    async def main():
+        port = free_port()
+
+        def session(rank, rejoining):
+            return Session(Place(3, rank, "127.0.0.1", port), Credentials("job"), lambda text: None, rejoining)
+
+        master, replacement, woken, last = session(0, True), session(1, False), session(1, True), session(2, True)
+        joining = [asyncio.create_task(each.join(30)) for each in (master, replacement)]
+        while not master.hub or 1 not in master.hub.statuses():
+            await asyncio.sleep(0.01)
+        with pytest.raises(SessionEnded, match="two nodes claim rank 1"):
+            await woken.join(30)
+        await asyncio.gather(*joining, last.join(30))
+        assert await sums([master, replacement, last]) == [6, 6, 6]
+        await asyncio.gather(*(each.close() for each in (master, replacement, woken, last)))
+
+    asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_a_long_wait_says_for_whom(monkeypatch):
+    monkeypatch.setattr("netprobe.control.session.REMINDER_S", 0.1)
+
+    async def main():
+        port, said = free_port(), []
+        nodes = [Session(Place(3, rank, "127.0.0.1", port), Credentials("job"), said.append) for rank in range(3)]
+        await asyncio.gather(*(node.join(30) for node in nodes))
+        early = [asyncio.create_task(node.agree("ready", 1, int, sum, 600)) for node in nodes[:2]]
+        while "waiting for node 2 at the step 'ready', for up to 10 more minutes" not in said:
+            await asyncio.sleep(0.05)
+        assert await asyncio.gather(*early, nodes[2].agree("ready", 1, int, sum)) == [3, 3, 3]
+        await asyncio.gather(*(node.close() for node in nodes))
+
+    asyncio.run(asyncio.wait_for(main(), 25))
+
+
 def test_a_crowd_of_silent_callers_does_not_keep_a_node_out():
     async def scenario(session, port):
         master, node = session(0), session(1)

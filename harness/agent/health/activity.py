@@ -8,7 +8,7 @@ import psutil
 
 from harness.agent.workers.children import Child
 from harness.diagnosis.first_cause import Vitals
-from harness.protocol.events import Begin, Event, Fatal, Phase, StepDone
+from harness.protocol.events import Begin, Checkpoint, Event, Fatal, Phase, StepDone
 
 MOVED_BYTES = 2**18
 """This much file I/O or memory growth between two checks counts as progress."""
@@ -30,6 +30,7 @@ class Activity:
     phase: str = ""
     phase_at: float = 0.0
     step: int | None = None
+    saved_step: int = 0
     error: Fatal | None = None
     stopped_at: float | None = None
     busy: bool = False
@@ -49,8 +50,12 @@ class Activity:
         match event:
             case Phase():
                 self.phase, self.phase_at = event.name, self.progress_at
-            case Begin() | StepDone():
+            case Begin():
+                self.step = self.saved_step = event.step
+            case StepDone():
                 self.step = event.step
+            case Checkpoint():
+                self.saved_step = event.step
             case Fatal():
                 self.error = event
 

@@ -64,6 +64,7 @@ class WorkerInspector:
             worker.phase,
             stopped=worker.stopped_at is not None,
             idle_s=time.monotonic() - worker.progress_at,
+            saved_step=worker.saved_step,
         )
 
     async def states_with_stacks(self, workers: list[Activity]) -> list[RankState]:

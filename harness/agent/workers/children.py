@@ -51,6 +51,14 @@ class Child:
                 return [process, *process.children(recursive=True)]
         return []
 
+    def signal_group(self, number: int) -> bool:
+        """Signal the processes that are left in the child's process group. Return whether there are any."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if self.pid:
+                os.killpg(self.pid, number)
+                return True
+        return False
+
     def lines_since(self, count: int) -> list[str]:
         """Return the lines printed after the first `count` lines, as far as `tail` still holds them."""
         return list(self.tail)[max(len(self.tail) - (self.lines_printed - count), 0) :]
@@ -106,19 +114,24 @@ class Children:
             self._send([index, signal.SIGTERM, whole_group])
             self._send([index, signal.SIGCONT, whole_group])
 
-    async def kill(self) -> bool:
+    async def kill(self) -> None:
         """Kill the children and all their descendants. Return whether they all died in time."""
-        dead = True
         if self._keeper and self._keeper.stdin:
             self._keeper.stdin.close()
-            dead = await first_of(self._tasks[0], timeout_s=KILL_TIMEOUT_S)
+            await first_of(self._tasks[0], timeout_s=KILL_TIMEOUT_S)
         pumps = [pump for pair in self._pumps for pump in pair]
         if pumps:
             await asyncio.wait(pumps + self._tasks, timeout=2)
         await cancel(*pumps, *self._tasks)
         if self.bug.done():
             raise self.bug.result()
-        return dead
+
+    def survivors(self) -> list[int]:
+        """After `kill`, list the processes that are still alive. The keeper ends only when none is left."""
+        with contextlib.suppress(psutil.Error):
+            if self._keeper and self._keeper.returncode is None:
+                return [process.pid for process in psutil.Process(self._keeper.pid).children(recursive=True)]
+        return []
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         def note_bug(task: "asyncio.Task[None]") -> None:

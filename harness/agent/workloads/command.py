@@ -5,8 +5,9 @@ import shutil
 import socket
 from dataclasses import dataclass, replace
 
-from harness.agent.attempt import Outcome, Rules
+from harness.agent.attempt import Rules
 from harness.agent.health import card_test
+from harness.agent.outcome import Outcome
 from harness.agent.workers.environment import cards_per_process, visible_cards
 from harness.agent.workloads.training import TrainingWorkload
 from harness.agent.workloads.workload import Round

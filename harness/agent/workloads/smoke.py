@@ -7,7 +7,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from harness import planning
-from harness.agent.attempt import Outcome, Rules
+from harness.agent.attempt import Rules
+from harness.agent.outcome import Outcome
 from harness.agent.workers.children import Child
 from harness.agent.workers.environment import Group
 from harness.agent.workloads.workload import Round, Workload

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness import checkpoints, planning
-from harness.agent.attempt import Outcome, Rules
+from harness.agent.attempt import Rules
+from harness.agent.outcome import Outcome
 from harness.agent.workloads.preparation import run_preparation
 from harness.agent.workloads.training import TrainingWorkload
 from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError

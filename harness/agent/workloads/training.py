@@ -1,6 +1,9 @@
 """What a user's command and the built-in trainer have in common: both are a run, which restarts after a failure."""
 
-from harness.agent.attempt import Outcome, Rules
+from dataclasses import replace
+
+from harness.agent.attempt import Rules
+from harness.agent.outcome import Outcome
 from harness.agent.progress import ProgressReporter
 from harness.agent.workloads.workload import Round, Workload
 from harness.protocol.job import Job
@@ -31,6 +34,8 @@ class TrainingWorkload(Workload):
     ) -> Outcome:
         """Run `command` as this node's workers, for one attempt."""
         launcher, preflight, job = self._launcher, current.preflight, current.job
+        recovery, cluster = job.recipe.recovery, job.recipe.cluster
+        rules = replace(rules, forgive_after_s=recovery.forgive_after, storage_timeout_s=cluster.join_timeout)
         attempt = await current.new_attempt(rules)
         async with launcher.open_store(
             preflight.verdict, current.membership, job.shape.nproc_per_node, command

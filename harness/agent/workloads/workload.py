@@ -3,8 +3,9 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from harness.agent.attempt import Attempt, Outcome, Rules
+from harness.agent.attempt import Attempt, Rules
 from harness.agent.console import Console
+from harness.agent.outcome import Outcome
 from harness.agent.run_record import RunRecord
 from harness.agent.workers.launch import Launcher
 from harness.protocol.job import Job, Shape

@@ -1,0 +1,55 @@
+"""Decide how an attempt ended, from what every node saw. Node 0 calls this pure function."""
+
+from dataclasses import dataclass, field, replace
+
+from harness.diagnosis.failure import Failure
+from harness.diagnosis.first_cause import RankState, failed_save, first_cause
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """With neither a failure nor a stop code, the work is done. With both, the stop lost some of it."""
+
+    failure: Failure | None = None
+    stop_code: int | None = None
+    in_start_up: bool = False
+    """It failed before any work was done."""
+
+
+@dataclass(frozen=True)
+class NodeEnd:
+    ranks: list[RankState] = field(default_factory=list)
+    survivors: list[int] = field(default_factory=list)
+    store_cut: Failure | None = None
+    storage: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Heard:
+    """What the notices of the attempt have told node 0."""
+
+    failed_ranks: list[int]
+    hang: str | None
+    stop_code: int | None
+    may_be_start_up: bool
+
+
+def judge(ends: list[NodeEnd], heard: Heard, *, stops_together: bool) -> Outcome:
+    ranks = [state for end in ends for state in end.ranks]
+    storage = min(filter(None, (end.storage for end in ends)), key=lambda each: each.retry, default=None)
+    if storage and not storage.retry:
+        return Outcome(storage)
+    # A user's script may well answer SIGTERM with exit code 0.
+    if all(state.exit_code == 0 for state in ranks) and (stops_together or not heard.stop_code):
+        return Outcome()
+    if heard.stop_code:
+        return Outcome(failed_save(ranks) if stops_together else None, heard.stop_code)
+    store_cut = next((end.store_cut for end in ends if end.store_cut), None)
+    failure = first_cause(ranks, heard.failed_ranks, heard.hang, store_cut)
+    if storage and (failure.echo or failure.code == "worker-hang"):  # ranks gave up on one that waited for its disk
+        failure = storage
+    if stuck := [node for node, end in enumerate(ends) if end.survivors]:
+        message = f"{failure.message}; process {ends[stuck[0]].survivors[0]} on node {stuck[0]} outlived SIGKILL"
+        fix = f"Node {stuck[0]} is stuck in a driver or a mount: reset its cards or reboot it. {failure.fix}"
+        failure = replace(failure, message=message, fix=fix, retry=False)
+    return Outcome(failure, in_start_up=heard.may_be_start_up and all(r.step is None for r in ranks))

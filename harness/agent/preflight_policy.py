@@ -1,0 +1,80 @@
+"""What a job does with a preflight's result. Before its first attempt it refuses quickly; afterwards it waits."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+
+from netprobe.control.session import REMINDER_S, Session
+from netprobe.preflight import PreflightResult
+from netprobe.records.findings import Finding, exit_code
+from netprobe.report import Report
+
+_PAUSE_S = 1.0
+_PASSING_CODES = ("tcp-", "mtu-", "rdma-", "nic-unusable", "port-busy")
+"""The beginnings of the codes that a switch's reboot or a firewall's reload can cause."""
+
+
+@dataclass(frozen=True)
+class Past:
+    """What one node remembers of the job. A node that replaces another remembers nothing."""
+
+    started: bool = False
+    rails: int = 0
+    """How many rails the last attempt had."""
+
+
+@dataclass(frozen=True)
+class Ruling:
+    waiting_for: str = ""
+    """If this is set, the preflight is run again."""
+    finding: Finding | None = None
+    """To add to the report."""
+
+
+def rule(report: Report, rails: int, nodes: list[Past], time_is_up: bool) -> Ruling:
+    if not any(node.started for node in nodes):
+        return Ruling()
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    if errors:
+        passing = all(finding.code.startswith(_PASSING_CODES) for finding in errors)
+        return Ruling(f"[{errors[0].code}] {errors[0].message}" if passing and not time_is_up else "")
+    had = max(node.rails for node in nodes)
+    if rails >= had:
+        return Ruling()
+    if not time_is_up:
+        return Ruling(f"only {rails} of the job's {had} rails work")
+    outcome = "the job goes on, and will be slower" if rails else "the job does not go on over TCP"
+    message = f"only {rails} of the job's {had} rails came back within cluster.join_timeout; {outcome}"
+    fix = "Repair the rails that the other findings name, and start the job again."
+    everyone = list(range(len(nodes)))
+    return Ruling(finding=Finding("rdma-unreachable", "warning" if rails else "error", everyone, message, fix))
+
+
+def count_rails(result: PreflightResult) -> int:
+    return len({rail for assignment in result.verdict.assignments[:1] for rail in assignment.rails})
+
+
+async def probe_patiently(
+    session: Session,
+    probe: Callable[[bool], Awaitable[PreflightResult]],
+    past: Past,
+    patience_s: float,
+    say_waiting: Callable[[str], None],
+) -> PreflightResult:
+    """Run `probe` until node 0 accepts its result. Its argument says whether it has run before."""
+    deadline, reminded_at = time.monotonic() + patience_s, -math.inf
+
+    def on_node_0(nodes: list[Past]) -> Ruling:
+        return rule(result.report, count_rails(result), nodes, time.monotonic() > deadline)
+
+    result = await probe(False)
+    while (ruling := await session.agree("ruling", past, Ruling, on_node_0)).waiting_for:
+        if (now := time.monotonic()) - reminded_at >= REMINDER_S:
+            reminded_at = now
+            say_waiting(f"waiting for the network, for up to {max(deadline - now, 0):.0f} s: {ruling.waiting_for}")
+        await session.unless_ended(asyncio.sleep(_PAUSE_S))
+        result = await probe(True)
+    findings = [*filter(None, [ruling.finding]), *result.report.findings]
+    return replace(result, report=replace(result.report, findings=findings, ok=not exit_code(findings)))

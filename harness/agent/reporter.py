@@ -1,0 +1,75 @@
+"""Tell the operator what happened on this node: on the console, and in the run's folder."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import BinaryIO
+
+from harness.agent import shutdown
+from harness.agent.console import Console
+from harness.agent.run_record import RunRecord
+from harness.diagnosis.failure import Failure, render_failure
+from harness.runfolder.lock import lock_node_folder
+from harness.runfolder.state import Stage
+from harness.runfolder.writer import Writer
+from netprobe.render import render_findings, render_verdict
+from netprobe.report import Report
+from netprobe.support.errors import Exit
+
+
+class NodeReporter:
+    """It writes into the folder only after `take_folder`, because the folder may belong to another job."""
+
+    def __init__(self, writer: Writer, console: Console) -> None:
+        self._writer, self._console = writer, console
+        self._lock: BinaryIO | None = None
+        self.failure_text = ""
+        """Why the job failed, without colours."""
+
+    def take_folder(self, job: str, wait_for_own: bool) -> None:
+        """Lock this node's part of the folder. Raise InputError if another job has it."""
+        self._lock = self._lock or lock_node_folder(self._writer.folder, self._writer.node_rank, job, wait_for_own)
+
+    def preflight(self, report: Report, text_if_passed: str) -> None:
+        writer, colour = self._writer, self._console.colour
+        if self._lock:
+            writer.json(writer.folder.preflight(writer.node_rank), report.as_json())
+            writer.timeline("preflight", ok=report.ok, codes=[finding.code for finding in report.findings])
+        if report.ok:
+            self._console.say(text_if_passed)
+        else:
+            self._console.fail(f"{render_findings(report.findings, colour)}\n{render_verdict(report, colour)}")
+            self.failure_text = render_findings(f for f in report.findings if f.severity == "error")
+
+    def waiting(self, text: str) -> None:
+        self._console.say(text)
+        self._writer.status("waiting for the network")
+
+    def failure(self, failure: Failure) -> None:
+        self._writer.json(self._writer.folder.failure(self._writer.node_rank), asdict(failure))
+        self._writer.timeline("failure", code=failure.code, where=failure.where, message=failure.message)
+        self._console.fail(render_failure(failure, self._console.colour))
+        self.failure_text = render_failure(failure)
+
+    def bad_input(self, text: str) -> None:
+        self.failure_text = f"error: {text}"
+        self._console.fail(self.failure_text)
+
+    async def record_end(self, code: int, mode: str, record: RunRecord) -> None:
+        if self._lock:
+            stage: Stage = "stopped" if code > 128 else "failed" if code else "finished"
+            record.record_end(stage)
+            self._writer.timeline("end", exit_code=code, mode=mode, message=self.failure_text)
+            self._writer.status(stage, exit_code=code)
+        await self._writer.flush()
+
+    async def say_end(self, code: int, text_if_done: str, resumes: bool, env: Mapping[str, str]) -> None:
+        """Print the last lines, leave a message for the scheduler, and write the HTML report."""
+        writer = self._writer
+        if code in (Exit.TERMINATED, Exit.INTERRUPTED):
+            self._console.say("stopped" + "; the same command resumes from the last checkpoint" * resumes)
+        elif code and self.failure_text:
+            shutdown.write_termination_message(env, self.failure_text)
+        elif not code and self._lock:
+            self._console.say(text_if_done)
+        if self._lock and writer.keeps_run_files and not (writer.folder_is_gone or writer.stalled_s > 1):
+            await shutdown.write_report(writer.folder, self._console)
