@@ -66,7 +66,6 @@ def init(name: str, folder: Path) -> Path:
     data = load_recipe(source, []).data
     files = [source, *(Path(file.path) for file in (data.train + (data.eval or []) if data else ()))]
     files += [Path(data.chat_template)] if data and data.chat_template else []
-    files += [Path(data.chat_template)] if data and data.chat_template else []
     copies = {folder / file.resolve().relative_to(SHIPPED.resolve()): file.read_bytes() for file in files}
     try:
         if taken := [str(path) for path, content in copies.items() if _holds_other(path, content)]:

@@ -122,7 +122,7 @@ def assumed_shared_experts(names: Iterable[str]) -> int:
 
 
 def published_shape(name: str, overrides: dict[str, Any]) -> ModelShape | None:
-    config = _PUBLISHED.get(re.sub(r"(-base|-thinking)?-(pt|paddle)$", "", name.rpartition("/")[2].lower()))
+    config = _PUBLISHED.get(re.sub(r"(-base|-thinking)?(-(pt|paddle))?$", "", name.rpartition("/")[2].lower()))
     return _shape(config | overrides, name) if config else None
 
 

@@ -18,6 +18,7 @@ from harness.objectives import objective_of
 from harness.planning.engines import paddleformers_settings
 from harness.protocol.events import Caution, emit
 from harness.protocol.job import Job, dtype_of
+from harness.recipe.encoding import read_text
 from harness.training import cpu_shims
 from harness.training.clipping import GlobalNormClip
 from harness.training.loop import Loop, Step
@@ -114,7 +115,7 @@ class DecoderTraining(Loop):
             "dtype": dtype_of(job.recipe, job.shape),
             "config": paddleformers_settings.architecture(source.config, model.config),
             "stop_ids": job.prepared["stop_ids"],
-            "chat_template": template and Path(template).read_text(encoding="utf-8-sig"),
+            "chat_template": template and read_text(template),
             "lora": model.lora and {**model.lora.model_dump(), "alpha": model.lora.effective_alpha},
             "model_nodes": sorted(set(map(ranks.node_of, first_replica))),
             "trained": sorted({name for own in names for name in own}),
