@@ -56,6 +56,15 @@ def test_a_run_of_format_1_keeps_its_tokens_only_once_it_has_a_checkpoint(tmp_pa
     assert trained_text(tmp_path, model, agreed={"adds_eos": True}).endswith("</s>")
 
 
+def test_a_run_of_format_1_keeps_the_generation_prompt_that_it_trained(tmp_path, model):
+    turns = "{% for turn in messages %}{{ turn.role }}:{{ turn.content }}</s>{% endfor %}"
+    (tmp_path / "template.jinja").write_text(turns + "assistant:")
+    assert trained_text(tmp_path, model, chat_template="template.jinja").endswith("d</s>")
+    (tmp_path / "run/checkpoint-2").mkdir(parents=True)
+    shutil.copy(FORMAT_1 / "run/run.json", tmp_path / "run")
+    assert trained_text(tmp_path, model, chat_template="template.jinja").endswith("d</s>assistant:")
+
+
 def test_a_node_that_knows_nothing_of_a_run_of_format_1_is_told_to_prepare_again(tmp_path, model):
     job, seen = make_job(tmp_path, model), survey(FORMAT_1 / "run")
     stayed = trainer._FolderSurvey(checkpoints=seen, run_adds_eos=False, prepared_with_eos=False)
