@@ -189,6 +189,7 @@ def test_an_xpu_build_of_paddle_is_a_sign(tmp_path, monkeypatch):
     assert read_cards(tmp_path, {}).signs == ["Paddle is an XPU build"]
 
 
+@pytest.mark.waits
 def test_the_topology_gets_more_time_than_the_other_queries_and_is_asked_once(tmp_path, monkeypatch):
     host = P800Host(tmp_path)
     script = (host.programs / "xpu-smi").read_text()

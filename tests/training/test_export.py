@@ -101,6 +101,7 @@ def test_paddle_formats_give_the_same_weights_and_come_back_as_they_were(base, t
     assert index["metadata"]["total_size"] == sum(array.nbytes for array in after.values())
 
 
+@pytest.mark.waits
 def test_shards_that_transformers_wrote_give_the_same_weights(base, reference, tmp_path):
     reference.ask("save_again", model=base, folder=tmp_path / "saved")
     ours, theirs = SourceModel(base), SourceModel(tmp_path / "saved")

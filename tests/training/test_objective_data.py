@@ -135,6 +135,7 @@ def test_windows_keep_each_files_weight_and_fill_the_sequences(tmp_path, model, 
     assert max(lengths) == 128 and sum(lengths) > 0.99 * 128 * len(lengths)
 
 
+@pytest.mark.waits
 def test_a_corpus_may_have_more_files_than_a_process_can_open(tmp_path, model):
     (tmp_path / "corpus").mkdir()
     for number in range(400):

@@ -25,8 +25,8 @@ def model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("model"), num_hidden_layers=1)
 
 
-def trained_text(folder, model, *, agreed=None, **data):
-    write_records(folder / "train.jsonl", [chat("a", "b", "c", "d")])
+def trained_text(folder, model, *, agreed=None, turns="abcd", **data):
+    write_records(folder / "train.jsonl", [chat(*turns)])
     job = make_job(folder, model, data=data).model_copy(update={"prepared": agreed or {}})
     ((tokens,),) = (sequence.examples for sequence in epoch(job.model_copy(update={"prepared": prepare(job)})))
     return ChatTokenizer(model).decode(tokens[tokens >= MARK] - MARK, specials=True)
@@ -59,10 +59,10 @@ def test_a_run_of_format_1_keeps_its_tokens_only_once_it_has_a_checkpoint(tmp_pa
 def test_a_run_of_format_1_keeps_the_generation_prompt_that_it_trained(tmp_path, model):
     turns = "{% for turn in messages %}{{ turn.role }}:{{ turn.content }}</s>{% endfor %}"
     (tmp_path / "template.jinja").write_text(turns + "assistant:")
-    assert trained_text(tmp_path, model, chat_template="template.jinja").endswith("d</s>")
+    assert trained_text(tmp_path, model, turns="ab", chat_template="template.jinja") == "b</s>"
     (tmp_path / "run/checkpoint-2").mkdir(parents=True)
     shutil.copy(FORMAT_1 / "run/run.json", tmp_path / "run")
-    assert trained_text(tmp_path, model, chat_template="template.jinja").endswith("d</s>assistant:")
+    assert trained_text(tmp_path, model, turns="ab", chat_template="template.jinja") == "b</s>assistant:"
 
 
 def test_a_node_that_knows_nothing_of_a_run_of_format_1_is_told_to_prepare_again(tmp_path, model):
