@@ -8,7 +8,6 @@ import math
 import os
 import shutil
 import signal
-import socket
 import sys
 from pathlib import Path
 
@@ -28,6 +27,7 @@ from netprobe.records.settings import DEFAULT_JOIN_TIMEOUT_S, Settings, is_nic_n
 from netprobe.render import render_exports, render_findings, render_report, render_verdict
 from netprobe.report import unjoined_report
 from netprobe.support.errors import Exit, InputError, nearest_hint
+from netprobe.support.host_name import host_name
 from netprobe.support.terminal import show, wants_colour
 from netprobe.support.usage import Parser, split_command
 
@@ -143,7 +143,7 @@ async def _preflight(
             result = await run_preflight(session, node, settings, os.environ, reservations)
         return result, exit_code(result.report.findings)
     except SessionEnded as ended:
-        report = unjoined_report(place.rank, socket.gethostname(), ended.ending.findings)
+        report = unjoined_report(place.rank, host_name(), ended.ending.findings)
         return PreflightResult(report, Verdict(report.findings), {}), ended.ending.exit_code
     finally:
         await session.close()

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
 import tempfile
 import time
 from collections.abc import Awaitable, Mapping
@@ -43,6 +42,7 @@ from netprobe.records.findings import exit_code
 from netprobe.records.inventory import Node
 from netprobe.report import Report, unjoined_report
 from netprobe.support.errors import Exit, InputError
+from netprobe.support.host_name import host_name
 from netprobe.support.redact import Redactor
 from netprobe.support.waiting import cancel, first_of, in_thread
 
@@ -113,7 +113,7 @@ class Agent:
         self._reservations = Reservations()
         self._attempt: Attempt | None = None
         self._preparing: asyncio.Future[Job] | None = None
-        self._hostnames: list[str] = []
+        self._hostnames: dict[int, str] = {}
         self._rails = 0
         """How many rails the last attempt had."""
         self._stop_code: int | None = None
@@ -260,7 +260,7 @@ class Agent:
         if codes:
             with contextlib.suppress(InputError):  # the folder of another job is left alone
                 self._take_lock()
-            self._record_preflight(unjoined_report(self._place.rank, socket.gethostname(), ending.findings))
+            self._record_preflight(unjoined_report(self._place.rank, host_name(), ending.findings))
         return self._done(ending.exit_code)
 
     async def _handle_lost_node(self, failure: Failure, attempt: Attempt | None) -> AgentState:
@@ -289,7 +289,7 @@ class Agent:
             await asyncio.sleep(0.5)
         if pids:
             message, fix = f"process {pids[0]} outlived SIGKILL", "It is stuck in a driver or a mount: reboot the node."
-            self.reporter.failure(Failure("worker-hang", self._place.rank, None, message, fix, socket.gethostname()))
+            self.reporter.failure(Failure("worker-hang", self._place.rank, None, message, fix, host_name()))
         return not pids
 
     def _done(self, code: int) -> AgentState:
@@ -350,7 +350,7 @@ class Agent:
         self.reporter.take_folder(job, wait_for_own)
 
     def _record_preflight(self, report: Report) -> None:
-        self._hostnames = [node.hostname for node in report.nodes]
+        self._hostnames |= {node.rank: node.hostname for node in report.nodes}
         self.reporter.preflight(report, self._workload.describe_preflight(report) if report.ok else "")
 
     def _refuse(self, error: InputError) -> None:

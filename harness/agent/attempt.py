@@ -70,6 +70,8 @@ class Rules:
     """The workers show progress by events. Their output then goes only to the logs, and is no sign of progress."""
     stops_together: bool = False
     """On SIGTERM all ranks save together and exit with 143. Exit code 0 then always means that the work is done."""
+    learns_hang_limit: bool = False
+    """`hang_timeout_s` holds only until the step times are known."""
     deadline_s: float | None = None
     forgive_after_s: float = math.inf
     storage_timeout_s: float = DEFAULT_JOIN_TIMEOUT_S
@@ -239,7 +241,7 @@ class Attempt:
             self._collect_in(0)
         if notice.done:
             self._nodes_done.add(node)
-            if len(self._nodes_done) == self._session.place.nnodes:
+            if len(self._nodes_done) == len(self._session.seated):
                 self._collect_in(0)
 
     def _note_storage(self, node: int, answers: bool) -> None:

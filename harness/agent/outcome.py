@@ -14,6 +14,8 @@ class Outcome:
     stop_code: int | None = None
     in_start_up: bool = False
     """It failed before any work was done."""
+    stuck_nodes: list[int] = field(default_factory=list)
+    """The nodes on which a worker outlived SIGKILL."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,10 @@ def judge(ends: list[NodeEnd], heard: Heard, *, stops_together: bool) -> Outcome
     failure = first_cause(ranks, heard.failed_ranks, heard.hang, store_cut)
     if storage and (failure.echo or failure.code == "worker-hang"):  # ranks gave up on one that waited for its disk
         failure = storage
-    if stuck := [node for node, end in enumerate(ends) if end.survivors]:
-        message = f"{failure.message}; process {ends[stuck[0]].survivors[0]} on node {stuck[0]} outlived SIGKILL"
-        fix = f"Node {stuck[0]} is stuck in a driver or a mount: reset its cards or reboot it. {failure.fix}"
+    stuck = {end.ranks[0].node: end.survivors[0] for end in ends if end.survivors}
+    for node, pid in list(stuck.items())[:1]:
+        message = f"{failure.message}; process {pid} on node {node} outlived SIGKILL"
+        fix = f"Node {node} is stuck in a driver or a mount: reset its cards or reboot it. {failure.fix}"
         failure = replace(failure, message=message, fix=fix, retry=False)
-    return Outcome(failure, in_start_up=heard.may_be_start_up and all(r.step is None for r in ranks))
+    in_start_up = heard.may_be_start_up and all(r.step is None for r in ranks)
+    return Outcome(failure, in_start_up=in_start_up, stuck_nodes=list(stuck))

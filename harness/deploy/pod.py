@@ -10,6 +10,7 @@ from harness.protocol.job import Shape
 from harness.recipe.schema import Recipe
 from netprobe.observe.visibility import GRANTED_VARIABLE
 from netprobe.support.errors import InputError
+from netprobe.support.host_name import MACHINE_VARIABLE
 
 CONTAINER = "harness"
 DEFAULT_TOKEN_SECRET = "fleet-harness"
@@ -118,6 +119,7 @@ def _environment(job: Deployment) -> list[Manifest]:
     token = {"name": site.token_secret or DEFAULT_TOKEN_SECRET, "key": "token", "optional": not site.token_secret}
     return [
         {"name": "NODE_RANK", "valueFrom": {"fieldRef": index}},
+        {"name": MACHINE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         # Kubernetes expands $(NAME) in a value, and reads $$ as $.
         *({"name": name, "value": value.replace("$", "$$")} for name, value in values.items()),
         {"name": "HARNESS_TOKEN", "valueFrom": {"secretKeyRef": token}},

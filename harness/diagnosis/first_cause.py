@@ -123,11 +123,11 @@ def suspect_the_path(failure: Failure, intercepted: list[int]) -> Failure:
     return replace(failure, fix=fix)
 
 
-def lost_node(ending: Ending, hostnames: list[str], generation: int = 0) -> Failure:
+def lost_node(ending: Ending, hostnames: dict[int, str], generation: int = 0) -> Failure:
     """Build the failure for a lost node: `host-oom` if it was close to its memory limit, otherwise `node-lost`."""
     finding = ending.findings[0]
     node = finding.nodes[0] if finding.nodes else None
-    hostname = hostnames[node] if node is not None and 0 <= node < len(hostnames) else ""
+    hostname = "" if node is None else hostnames.get(node, "")
     try:
         vitals = decode(Vitals, ending.last_status)
     except ProtocolError:

@@ -10,6 +10,8 @@ from netprobe.records.findings import CODES, JOIN_CODES
 from netprobe.records.settings import DEFAULT_JOIN_TIMEOUT_S, check_nic_name
 from netprobe.support.errors import nearest_hint
 
+UNLEARNT_HANG_LIMIT_S = 1800.0
+
 
 def _check_endpoint(text: str) -> str:
     split_endpoint(text)
@@ -77,9 +79,15 @@ class Recovery(Section):
 
     max_restarts: int | None = Field(default=None, ge=0)
     """Restarts before giving up. By default 3, but 0 for `command`, as a script may be unable to resume."""
-    hang_timeout: Seconds = 1800
-    """Seconds without progress that count as a hang."""
+    hang_timeout: Seconds | Literal["auto"] = "auto"
+    """Seconds without progress that count as a hang. `auto` is 1800 for `command`; the built-in trainer learns it from
+    its step times, and it is at least 60."""
     forgive_after: Seconds = 3600
     """A job that runs this many seconds without a failure, or saves a checkpoint, gets `max_restarts` again."""
     stop_timeout: Seconds = 300
     """Seconds that workers get to save after SIGTERM, before they are killed."""
+
+    @property
+    def hang_limit_s(self) -> float:
+        """The limit while nothing has been learnt."""
+        return UNLEARNT_HANG_LIMIT_S if self.hang_timeout == "auto" else self.hang_timeout

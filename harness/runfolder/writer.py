@@ -7,7 +7,6 @@ import asyncio
 import json
 import os
 import queue
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from harness.runfolder.logs import append_to_log
 from harness.runfolder.paths import RunFolder, read_lines
 from harness.runfolder.status import STATUS_EVERY_S, STATUS_VERSION
 from netprobe.support.files import write_atomically, write_json
+from netprobe.support.host_name import host_name
 from netprobe.support.waiting import first_of
 
 FLUSH_TIMEOUT_S = 60.0
@@ -68,7 +68,7 @@ class Writer:
 
     def status(self, state: str, **fields: Any) -> None:
         self._status_at = time.monotonic()
-        status = {"version": STATUS_VERSION, "hostname": socket.gethostname(), "pid": os.getpid(), "state": state}
+        status = {"version": STATUS_VERSION, "hostname": host_name(), "pid": os.getpid(), "state": state}
         self.json(self.folder.status(self.node_rank), {**status, "time": time.time(), **fields})
 
     @property

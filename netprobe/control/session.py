@@ -23,6 +23,7 @@ from netprobe.control.wire import Message
 from netprobe.records.findings import name_nodes
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit
+from netprobe.support.host_name import host_name
 from netprobe.support.waiting import cancel, first_of, in_thread
 
 Offer = TypeVar("Offer")
@@ -50,7 +51,7 @@ class Session:
             credentials.job_id,
             place.rank,
             place.nnodes,
-            socket.gethostname(),
+            host_name(),
             new_nonce(),
             rejoining=rejoining,
         )
@@ -64,6 +65,8 @@ class Session:
         self._last_failure = "no attempt finished"
         self._leaving: Ending | None = None
         self.hub: Hub | None = None
+        self.seated = list(range(place.nnodes))
+        """The ranks of the nodes that take part in exchanges and notices, in the order of an exchange's offers."""
         self.ended: asyncio.Future[Ending] = loop.create_future()
         self.on_notice: Callable[[int, Any], None] = lambda node, value: None
         """Called for each notice from any node, including this one. All nodes get them in the same order."""

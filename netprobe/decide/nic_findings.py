@@ -123,7 +123,7 @@ def _dead_nics(cluster: Inventories, node: Node, chosen: Nic) -> Iterator[Findin
 def _hostname(cluster: Inventories, node: Node) -> Iterator[Finding]:
     address = node.host.hostname_address
     owner = next((nic for nic in node.nics if address in nic.addresses), None)
-    if node.hostname.isdigit():
+    if node.hostname.split(" ")[0].isdigit():  # the machine may follow
         problem = "is all digits, which resolvers read as an address"
     elif address is None:
         problem = "does not resolve"

@@ -1,7 +1,6 @@
 """Collect a node's inventory: everything that it can find out without contacting other nodes."""
 
 import asyncio
-import socket
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from netprobe.observe.visibility import GRANTED_VARIABLE, TOOLKIT_VARIABLE, VISI
 from netprobe.observe.xpu_smi import SmiOutput, run_xpu_smi
 from netprobe.records.inventory import Cards, Node, Wishes
 from netprobe.records.settings import Settings
+from netprobe.support.host_name import host_name
 from netprobe.support.waiting import in_thread
 
 SOCKET_VARIABLES = ("BKCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
@@ -68,7 +68,7 @@ class Inventory:
         nics = self._replay.nics if self._replay else read_nics(settings.root)
         return Node(
             self._place.rank,
-            socket.gethostname(),
+            host_name(),
             nics,
             network_id(),
             rdma=read_rdma_ports(settings.root, nics),

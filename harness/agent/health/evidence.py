@@ -1,6 +1,5 @@
 """Collect the state of this node's workers when an attempt ends. `first_cause` works from these states."""
 
-import socket
 import time
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ from harness.diagnosis.classify import classify, crash_signal, last_traceback
 from harness.diagnosis.failure import CODES, Failure
 from harness.diagnosis.first_cause import RankState
 from harness.runfolder.writer import Writer
+from netprobe.support.host_name import host_name
 from netprobe.support.redact import Redactor
 
 
@@ -57,7 +57,7 @@ class WorkerInspector:
         return RankState(
             self._writer.node_rank,
             worker.child.rank,
-            socket.gethostname(),
+            host_name(),
             worker.child.exit_code,
             self.failure_of(worker),
             worker.step,

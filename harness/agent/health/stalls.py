@@ -27,7 +27,7 @@ _ANSWER_S = 2.0
 
 def stall_timeout_s(recipe: Recipe) -> float:
     recovery = recipe.recovery
-    return recovery.hang_timeout if "hang_timeout" in recovery.model_fields_set else STALL_TIMEOUT_S
+    return STALL_TIMEOUT_S if recovery.hang_timeout == "auto" else recovery.hang_timeout
 
 
 def file_traffic(*proc_folders: str) -> list[str]:

@@ -1,12 +1,12 @@
 """Watch the run's folder during an attempt, through the agent's own writes to it."""
 
 import asyncio
-import socket
 import time
 from typing import Any
 
 from harness.diagnosis.failure import Failure
 from harness.runfolder.writer import Writer
+from netprobe.support.host_name import host_name
 from netprobe.support.waiting import first_of
 
 STALLED_AFTER_S = 10.0
@@ -53,4 +53,4 @@ class StorageWatch:
         else:
             return None
         node = self._writer.node_rank
-        return Failure("storage-stalled", node, None, message, fix, socket.gethostname(), retry=not self.is_lost)
+        return Failure("storage-stalled", node, None, message, fix, host_name(), retry=not self.is_lost)

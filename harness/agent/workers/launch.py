@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shutil
-import socket
 import sys
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from netprobe.decide.verdict import Verdict
 from netprobe.exports import Exports, values_of
 from netprobe.observe.host import paddle_version
 from netprobe.records.settings import with_changes
+from netprobe.support.host_name import host_name
 from netprobe.support.waiting import run_program
 
 _REDIALS_SHOWN = 3
@@ -43,7 +43,7 @@ class Store:
             return None
         message = f"the store relay could not restore a worker's connection: {self.relay.gave_up}"
         fix = "Take sidecars and stateful firewalls off the store's port on node 0, or pin another network.store_port."
-        return Failure("store-connection-cut", self.node_rank, None, message, fix, socket.gethostname())
+        return Failure("store-connection-cut", self.node_rank, None, message, fix, host_name())
 
 
 class Launcher:

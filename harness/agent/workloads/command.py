@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 from dataclasses import dataclass, replace
 
 from harness.agent.attempt import Rules
@@ -19,6 +18,7 @@ from netprobe.control.session import EXCHANGE_TIMEOUT_S
 from netprobe.observe.host import has_xpu_paddle
 from netprobe.records.inventory import Cards
 from netprobe.support.errors import InputError
+from netprobe.support.host_name import host_name
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class CommandWorkload(TrainingWorkload):
             return Outcome(failure)
         self._record.record_start(job)
         self._announce_start(job)
-        rules = Rules(job.shape.device == "cpu", recovery.hang_timeout, recovery.stop_timeout)
+        rules = Rules(job.shape.device == "cpu", recovery.hang_limit_s, recovery.stop_timeout)
         return await self._supervise(current, self._command, rules, [], share_cards=True)
 
     async def _test_cards_on_all_nodes(self, current: Round) -> Failure | None:
@@ -81,8 +81,8 @@ class CommandWorkload(TrainingWorkload):
             self._say_cards_not_tested("the test needs an XPU build of Paddle, and the command's Python has none")
             return None
         env = self._launcher.node_environment(current.preflight.exports, current.job)
-        limit_s = card_test.timeout_s(self._recipe.recovery.hang_timeout)
+        limit_s = card_test.timeout_s(self._recipe.recovery.hang_limit_s)
         failure = await card_test.run_in_processes(
             python, env, cards, limit_s, self._console.redactor, self._say_cards_not_tested
         )
-        return failure and replace(failure, node=self._writer.node_rank, hostname=socket.gethostname())
+        return failure and replace(failure, node=self._writer.node_rank, hostname=host_name())

@@ -72,7 +72,7 @@ class SmokeWorkload(Workload):
         command = [sys.executable, "-m", "harness.training.smoke", str(path)]
         rules = Rules(
             job.shape.device == "cpu",
-            recovery.hang_timeout,
+            recovery.hang_limit_s,
             recovery.stop_timeout,
             reports_events=True,
             stops_together=True,

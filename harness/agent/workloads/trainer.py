@@ -81,7 +81,8 @@ class TrainerWorkload(TrainingWorkload):
         writer.rewind_metrics(start.resume_step or 0)
         await writer.flush()
         on_cpu, command = job.shape.device == "cpu", [sys.executable, "-m", "harness.training", str(job_file)]
-        rules = Rules(on_cpu, recovery.hang_timeout, recovery.stop_timeout, reports_events=True, stops_together=True)
+        rules = Rules(on_cpu, recovery.hang_limit_s, recovery.stop_timeout, reports_events=True, stops_together=True)
+        rules = replace(rules, learns_hang_limit=recovery.hang_timeout == "auto")
         return await self._supervise(replace(current, job=job), command, rules, cards, share_cards=False)
 
     def describe_success(self) -> str:
