@@ -10,24 +10,29 @@ from enum import Enum, auto
 from typing import Any
 
 from harness.agent.console import Console
-from harness.agent.health.activity import Activity, NodeActivity, job_hangs
+from harness.agent.health.activity import Activity, NodeActivity, job_hang
 from harness.agent.health.evidence import WorkerInspector
+from harness.agent.health.hang_limit import HangLimit
 from harness.agent.health.memory import Memory
+from harness.agent.health.slowness import Slowness, SlownessWatch, report_slowness
 from harness.agent.health.storage import StorageWatch
 from harness.agent.outcome import Heard, NodeEnd, Outcome, judge
 from harness.agent.workers.children import Child, Children, Listener
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import RankState, Vitals
-from harness.protocol.events import Checkpoint, Event
+from harness.protocol.events import Checkpoint, Event, Pace
 from harness.runfolder.status import WorkerStatus
 from harness.runfolder.writer import Writer
 from netprobe.control.session import EXCHANGE_TIMEOUT_S, Session
 from netprobe.records.settings import DEFAULT_JOIN_TIMEOUT_S
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit
+from netprobe.support.host_name import host_name
 from netprobe.support.waiting import cancel, first_of, in_thread
 
 LOOK_S = 0.5
+PAUSED_AFTER_S = 10.0
+"""A look that comes this late shows that the agent itself did not run, as when a scheduler suspends the whole job."""
 FOLLOW_ON_GRACE_S = 3.0
 """After a follow-on error, the rank that caused it gets this long to finish dying."""
 SCRIPT_START_UP_S = 120.0
@@ -87,6 +92,7 @@ class _Notice:
     failed_rank: int | None = None
     follow_on: bool = False
     hang: str | None = None
+    slowness: Slowness | None = None
     stop_code: int | None = None
 
 
@@ -97,7 +103,7 @@ class Attempt:
         self._generation = generation
         self._session, self._rules, self._writer, self._console = session, rules, writer, console
         self._memory = Memory()
-        self._inspector = WorkerInspector(self._memory, writer, console.redactor, rules.hang_timeout_s)
+        self._inspector = WorkerInspector(self._memory, writer, console.redactor, rules.hang_timeout_s, rules.on_cpu)
         self._workers: dict[int, Activity] = {}
         self._time_to_collect: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._failed_ranks: list[int] = []
@@ -114,7 +120,9 @@ class Attempt:
         self._started_at = time.monotonic()
         self._storage = StorageWatch(writer, rules.hang_timeout_s, rules.storage_timeout_s)
         self._stalled_nodes: set[int] = set()
-        self._no_hang_before = 0.0
+        self._excused_at = -math.inf
+        """When a fault that is no hang last kept the workers from making progress."""
+        self._slowness = SlownessWatch(host_name())
         self._wrappers: set[asyncio.Task[None]] = set()
         session.on_notice = self._on_notice
 
@@ -137,14 +145,19 @@ class Attempt:
         store_cut: Callable[[], Failure | None] = lambda: None,
     ) -> Outcome:
         """Start and supervise the workers. None is left when this returns or raises."""
-        session = self._session
-        self._workers = {child.rank: Activity(child, self._rules.reports_events) for child in workers}
+        session, rules = self._session, self._rules
+        self._workers = {
+            child.rank: Activity(child, rules.reports_events, HangLimit(rules.hang_timeout_s, rules.learns_hang_limit))
+            for child in workers
+        }
 
         def take_event(child: Child, event: Event) -> None:
             self._workers[child.rank].note_event(event)
             on_event(child, event)
             if isinstance(event, Checkpoint):
                 self._note_progress()
+            if isinstance(event, Pace) and (news := self._slowness.note(child.rank, event.factor)):
+                self._announce(_Notice(slowness=news))
 
         self._children = Children(workers, Listener(self._on_output, take_event, self._on_exit), self._console.redactor)
         watching = asyncio.create_task(self._watch())
@@ -231,9 +244,11 @@ class Attempt:
                 self._collect_in(FOLLOW_ON_GRACE_S if notice.follow_on else 0)
             elif self._rules.stops_together:
                 self._collect_in(BROKEN_STOP_GRACE_S)
-        if notice.hang and not self.stop_code and not self._stalled_nodes and time.monotonic() > self._no_hang_before:
+        if notice.hang and not self.stop_code and not self._stalled_nodes:
             self._hang = self._hang or notice.hang
             self._collect_in(0)
+        if notice.slowness:
+            report_slowness(node, notice.slowness, self._console, self._writer)
         self.progressed |= notice.progressed
         if notice.storage_answers is not None:
             self._note_storage(node, notice.storage_answers)
@@ -246,14 +261,20 @@ class Attempt:
 
     def _note_storage(self, node: int, answers: bool) -> None:
         folder = self._writer.folder.root
+        self._excuse_wait()
         if answers:
             self._stalled_nodes.discard(node)
             self._console.say(f"node {node}: {folder} answers again")
-            self._no_hang_before = time.monotonic() + self._rules.hang_timeout_s  # the wait does not count
         else:
             self._stalled_nodes.add(node)
             patience = f"the job waits for up to {self._rules.storage_timeout_s:g} s"
             self._console.say(f"warning [storage-stalled] node {node}: {folder} does not answer; {patience}")
+
+    def _excuse_wait(self) -> None:
+        """The time until now counts neither towards a hang nor as the length of a step."""
+        self._excused_at = time.monotonic()
+        for worker in self._workers.values():
+            worker.limit.skip_current()
 
     def _stop_if_asked(self) -> None:
         if self.state is not AttemptState.RUNNING or not self._stop_notice:
@@ -272,11 +293,18 @@ class Attempt:
 
     async def _watch(self) -> None:
         rules, workers, started = self._rules, list(self._workers.values()), time.monotonic()
-        activity = NodeActivity(workers, rules.on_cpu, rules.hang_timeout_s)
+        activity = NodeActivity(workers, rules.on_cpu)
+        looked_at = started
+
+        def look() -> Vitals:
+            return Vitals(*self._memory.use_and_limit(), *activity.look(), self._generation, activity.limit_s)
+
         while True:
             await asyncio.sleep(LOOK_S)
-            vitals = await in_thread(lambda: Vitals(*self._memory.use_and_limit(), *activity.look(), self._generation))
-            self._session.status = vitals
+            self._session.status = vitals = await in_thread(look)
+            if time.monotonic() - looked_at > PAUSED_AFTER_S:
+                self._excuse_wait()
+            looked_at = time.monotonic()
             if self._writer.status_is_due:
                 rows = [vars(WorkerStatus(w.child.rank, w.child.pid, w.phase, w.step)) for w in workers]
                 self._writer.status("running", workers=rows, **vars(vitals))
@@ -289,8 +317,10 @@ class Attempt:
                 self._announce(_Notice(storage_answers=self._storage.answers))
             if self._storage.is_lost:
                 self._announce(_Notice(give_up=True))
-            if self._session.hub and job_hangs(self._all_vitals(), rules.hang_timeout_s):
-                hang = f"no rank made progress for {rules.hang_timeout_s:g} s"
+            if self._session.hub:
+                hang = job_hang(self._all_vitals()) or hang
+            if self._stalled_nodes or looked_at - self._excused_at < vitals.hang_limit_s:
+                hang = None
             if rules.deadline_s and age_s > rules.deadline_s:
                 hang = f"the stage was not done in {rules.deadline_s:g} s"
             if hang:
@@ -299,7 +329,8 @@ class Attempt:
     def _all_vitals(self) -> list[Vitals]:
         assert self._session.hub
         try:
-            reported = [decode(Vitals, status) for status in self._session.hub.statuses().values()]
+            statuses = self._session.hub.statuses()
+            reported = [decode(Vitals, statuses.get(node)) for node in self._session.seated]
         except ProtocolError:  # a node has not looked at its workers yet
             return [Vitals()]
         return [vitals if vitals.generation == self._generation else Vitals() for vitals in reported]

@@ -32,6 +32,9 @@ class RankState:
     """True if the innermost frame is a call that communicates with other ranks."""
     saved_step: int = 0
     """The step of the last checkpoint that it saved or resumed from."""
+    turn: int | None = None
+    """How far the built-in trainer has come through its micro-batches, in a measure that all pipeline stages share."""
+    on_card: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Vitals:
     """The time since all running workers on this node were last computing at once."""
     generation: int = 0
     """Which attempt this describes. Just after a restart, a node's latest heartbeat is still from the one before."""
+    hang_limit_s: float = 0.0
+    """How long this node's workers may go without progress in what they do now."""
 
 
 def first_cause(ranks: list[RankState], heard: list[int], hang: str | None, store_cut: Failure | None) -> Failure:
@@ -88,16 +93,22 @@ def first_cause(ranks: list[RankState], heard: list[int], hang: str | None, stor
 
 def _stalled(running: list[RankState], symptom: str, peers_gave_up: bool) -> Failure:
     """Build the failure for a hang, naming the rank that most likely caused it."""
-    busy = [state for state in running if not state.waiting]
-    candidates = busy or running
+    # On the CPU a rank waits inside the collective, so its stack tells. On cards a collective only queues work, and
+    # a rank waits wherever it next needs a result. There the counts come first.
+    by_counts = all(state.on_card and state.turn is not None for state in running)
+    candidates = _not_waiting(_furthest_behind(running)) if by_counts else _furthest_behind(_not_waiting(running))
     places = Counter(tuple(state.stack) for state in candidates)
-    if not candidates or (not busy and len(places) == 1 and len(running) > 1):
+    all_alike = len(places) == 1 and len(candidates) == len(running) > 1
+    if not candidates or (all_alike and (by_counts or candidates[0].waiting)):
         fix = "No rank stands out, so suspect the network or the collective library: run `--smoke`."
         stack = running[0].stack[:8] if running else []
         return Failure("worker-hang", None, None, f"all ranks wait for each other; {symptom}", fix, log=stack)
     # Take the rank with the rarest stack; on a tie, the one with the lowest step, then the one idle for longest.
     culprit = min(candidates, key=lambda state: (places[tuple(state.stack)], state.step or 0, -state.idle_s))
-    others = " while the other ranks wait for it" if peers_gave_up or 0 < len(busy) < len(running) else ""
+    others = " while the other ranks wait for it" if peers_gave_up or len(candidates) < len(running) else ""
+    behind = _furthest_behind(running)
+    if culprit in behind and len(behind) < len(running):
+        others += f"; by the count of steps and micro-batches, {_name_behind(behind)} furthest behind"
     phase = f" in the phase `{culprit.phase}`" if culprit.phase else ""
     fix = (
         f"Every rank's stack is in node-*/stack-<rank>.txt; start with stack-{culprit.rank}.txt. If it was only slow,"
@@ -105,6 +116,24 @@ def _stalled(running: list[RankState], symptom: str, peers_gave_up: bool) -> Fai
     )
     log = culprit.failure.log if culprit.failure else culprit.stack[:8]
     return _place(Failure("worker-hang", None, None, f"stalled{phase}{others}; {symptom}", fix, log=log), culprit)
+
+
+def _not_waiting(ranks: list[RankState]) -> list[RankState]:
+    """Return the ranks that are not in a communication call, or all if there is none."""
+    return [state for state in ranks if not state.waiting] or ranks
+
+
+def _furthest_behind(ranks: list[RankState]) -> list[RankState]:
+    """Return the ranks that have done the fewest steps and micro-batches, or all if some keep no count."""
+    if any(state.turn is None for state in ranks):
+        return ranks
+    least = min(((state.step, state.turn) for state in ranks), default=None)
+    return [state for state in ranks if (state.step, state.turn) == least]
+
+
+def _name_behind(behind: list[RankState]) -> str:
+    nodes = sorted({state.node for state in behind})
+    return "it is" if len(behind) == 1 else f"{len(behind)} ranks on {name_nodes(nodes)} are"
 
 
 def _place(failure: Failure, state: RankState) -> Failure:

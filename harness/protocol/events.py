@@ -55,6 +55,14 @@ class StepDone(Event):
 
 
 @dataclass(frozen=True)
+class Pace(Event):
+    """This rank's speed in the last round of steps."""
+
+    factor: float
+    """How many times as long as the other nodes it needed for the same work. Waiting for them does not count."""
+
+
+@dataclass(frozen=True)
 class Evaluation(Event):
     step: int
     figures: dict[str, float]
@@ -125,6 +133,7 @@ _KINDS: dict[str, type[Event]] = {
     "phase": Phase,
     "begin": Begin,
     "step": StepDone,
+    "pace": Pace,
     "evaluation": Evaluation,
     "checkpoint": Checkpoint,
     "measure": Measure,

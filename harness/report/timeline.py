@@ -61,10 +61,11 @@ def history_of(run: Run) -> RunHistory:
     spans: list[Span] = []
     offsets = [0.0]
     phase: str | None = None
-    for event, following in itertools.pairwise(events):
+    for index, (event, following) in enumerate(itertools.pairwise(events), 1):
         phase = _phase_after(event, phase, run.own_script)
         # A preflight straight after training means that the node that keeps the timeline was killed.
-        broke_off = phase == "training" and following.event in ("failure", "preflight")
+        outcome = next((events[at].event for at in range(index, len(events)) if events[at].event != "warning"), "")
+        broke_off = phase == "training" and outcome in ("failure", "preflight")
         shown = "lost" if broke_off and not run.own_script else phase  # what a script has saved is not known
         seconds = max(following.time - event.time, 0) if shown else 0
         if shown and spans and spans[-1].phase == shown:
@@ -96,6 +97,7 @@ def _describe(event: TimelineEntry) -> str | None:
         "begin": f"Training began with step {(event.step or 0) + 1}",
         "checkpoint": f"Saved checkpoint-{event.step}",
         "failure": f"[{event.code}] {event.where}{': ' * bool(event.where)}{event.message}",
+        "warning": f"Warning [{event.code}] {event.where}: {event.message}",
         "restart": f"Restart {event.restarts}",
         "end": f"Ended with exit code {event.exit_code}",
     }.get(event.event)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from harness.protocol.events import Phase, emit
 from harness.training.clipping import GlobalNormClip
+from harness.training.pace.meter import PaceMeter
 from harness.training.saving import CheckpointSaver
 from harness.training.session import StepTracker
 from harness.training.state import TrainingState, Weight, decay_by_name
@@ -36,6 +37,7 @@ class Loop(ABC):
     _state: TrainingState
     _saver: CheckpointSaver
     _clip: GlobalNormClip
+    _pace: PaceMeter  # set here, before the first step
 
     @abstractmethod
     def _last_step(self) -> Step:
@@ -80,6 +82,7 @@ class Loop(ABC):
         trainer.state.global_step = self._session.step
         self._before_training()
         self._session.begin()
+        self._pace = PaceMeter(trainer.model, self._session.ranks, self._session.job.shape.device != "cpu")
         # A checkpoint comes before its step's evaluation, which may not have been reached.
         self._evaluate_or_end()
 
@@ -87,6 +90,7 @@ class Loop(ABC):
         session, step, grad_norm = self._session, self._last_step(), self._take_grad_norm()
         figures = session.end_step(step.shares, step.learning_rate, grad_norm, step.tokens)
         self._log(**figures, learning_rate=step.learning_rate, grad_norm=grad_norm or 0.0)
+        self._pace.end_step(session.step_s)
         if session.save_is_due:
             self._saver.save(session.step, self._write_checkpoint)
             session.resume_training()

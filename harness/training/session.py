@@ -23,6 +23,8 @@ class StepTracker:
         self.total_steps: int = job.prepared["total_steps"]
         self.stopping = False
         """Whether some rank has received SIGTERM. It becomes true on all ranks at the same time."""
+        self.step_s = 0.0
+        """How long the last step took on rank 0."""
         self._started = time.monotonic()
         # The libraries are imported by now, and their objects never become garbage.
         gc.freeze()
@@ -58,7 +60,7 @@ class StepTracker:
         now = time.monotonic()
         *sums, seconds = self.add_up([*shares.values(), now - self._started if self.ranks.rank == 0 else 0.0])
         figures = dict(zip(shares, sums, strict=True))
-        self._started = now
+        self._started, self.step_s = now, seconds
         self.step += 1
         for what, value in (*figures.items(), ("gradient's norm", grad_norm or 0.0)):
             if not math.isfinite(value):

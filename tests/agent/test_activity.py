@@ -9,7 +9,9 @@ import psutil
 import pytest
 
 from harness.agent.health import activity
+from harness.agent.health.hang_limit import HangLimit
 from harness.agent.workers.children import Child
+from harness.diagnosis.first_cause import Vitals
 from harness.protocol import events
 from tests.rigs.commands import wait_until
 
@@ -34,8 +36,8 @@ def wrapper():
 
 def watch(child, tmp_path, timeout_s):
     child.heartbeat_file = tmp_path / "heartbeat"
-    worker = activity.Activity(child, reports_events=False)
-    return worker, activity.NodeActivity([worker], True, timeout_s)
+    worker = activity.Activity(child, reports_events=False, limit=HangLimit(timeout_s))
+    return worker, activity.NodeActivity([worker], True)
 
 
 def test_a_minute_of_looks_searches_the_machine_s_processes_six_times(clock, wrapper, tmp_path, monkeypatch):
@@ -62,6 +64,26 @@ def test_a_late_child_is_seen_long_before_the_timeout(clock, wrapper, tmp_path, 
     assert worker.stopped_at == clock.now
     clock.now += timeout_s + 1
     assert node.stuck_worker() == f"rank 0 did not run for {timeout_s} s"
+
+
+def test_a_worker_that_reports_between_two_stops_is_not_suspended(clock, wrapper, tmp_path):
+    worker, node = watch(Child(0, [], {}, pid=wrapper.pid), tmp_path, 5)
+    wrapper.send_signal(signal.SIGSTOP)
+    wait_until(lambda: psutil.Process(wrapper.pid).status() == psutil.STATUS_STOPPED, "the shell to be stopped", 10)
+    for _ in range(10):
+        worker.note_event(events.Alive())
+        node.look()
+        clock.now += 1
+    assert worker.stopped_at
+    assert node.stuck_worker() is None
+
+
+def test_a_job_does_not_hang_while_one_node_is_within_its_longer_limit():
+    def vitals(quiet_s):
+        return [Vitals(quiet_s=quiet_s, resting_s=quiet_s, hang_limit_s=limit_s) for limit_s in (60, 240)]
+
+    assert activity.job_hang(vitals(239)) is None
+    assert activity.job_hang(vitals(241)) == "no rank made progress for 240 s"
 
 
 def test_a_worker_that_was_not_yet_started_at_the_first_look_is_seen_at_the_next(clock, wrapper, tmp_path):

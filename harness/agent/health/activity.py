@@ -1,4 +1,4 @@
-"""Detect hangs by watching whether the workers make progress. docs/recovery.md states the rules."""
+"""Detect hangs by watching whether the workers make progress. docs/hangs.md states the rules."""
 
 import contextlib
 import time
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from harness.agent.health.hang_limit import HangLimit
 from harness.agent.workers.children import Child
 from harness.diagnosis.first_cause import Vitals
 from harness.protocol.events import Begin, Checkpoint, Event, Fatal, Phase, StepDone
@@ -13,9 +14,6 @@ from harness.protocol.events import Begin, Checkpoint, Event, Fatal, Phase, Step
 MOVED_BYTES = 2**18
 """This much file I/O or memory growth between two checks counts as progress."""
 BUSY_CPU_S = 0.03
-SLOW_PHASES = ("save", "export")
-SLOW_PHASE_PATIENCE = 4
-"""The hang timeout is multiplied by this in slow phases: a long flush to a shared disk shows no I/O."""
 SEARCH_EVERY_S = 10.0
 """How long a worker's list of descendants is reused at most. Building it reads every process of the machine."""
 
@@ -26,6 +24,7 @@ class Activity:
 
     child: Child
     reports_events: bool
+    limit: HangLimit
     progress_at: float = field(default_factory=time.monotonic)
     phase: str = ""
     phase_at: float = 0.0
@@ -46,7 +45,8 @@ class Activity:
             self.progress_at = time.monotonic()
 
     def note_event(self, event: Event) -> None:
-        self.progress_at = time.monotonic()
+        self.progress_at, self.stopped_at = time.monotonic(), None  # it has run, even if each look finds it stopped
+        self.limit.note(event, self.progress_at)
         match event:
             case Phase():
                 self.phase, self.phase_at = event.name, self.progress_at
@@ -87,13 +87,18 @@ class Activity:
 class NodeActivity:
     """The progress of all workers on this node."""
 
-    def __init__(self, workers: list[Activity], computing_counts: bool, timeout_s: float) -> None:
+    def __init__(self, workers: list[Activity], computing_counts: bool) -> None:
         """`computing_counts` says whether CPU use counts as work.
 
         On cards it does not, because a rank that waits in a collective may spin on the CPU.
         """
-        self._workers, self._computing_counts, self._timeout_s = workers, computing_counts, timeout_s
+        self._workers, self._computing_counts = workers, computing_counts
         self._all_busy_at = time.monotonic()
+
+    @property
+    def limit_s(self) -> float:
+        """How long this node may now go without progress."""
+        return max(worker.limit.seconds for worker in self._workers)
 
     def look(self) -> tuple[float, float]:
         """Sample all workers, and return `quiet_s` and `resting_s` for the node's `Vitals`.
@@ -102,21 +107,21 @@ class NodeActivity:
         """
         running = [worker for worker in self._workers if worker.child.exit_code is None]
         for worker in running:
-            worker.look(min(SEARCH_EVERY_S, self._timeout_s / 10))  # a new child's work is seen well before a hang
+            # A new child's work is seen well before a hang.
+            worker.look(min(SEARCH_EVERY_S, worker.limit.for_steps_s / 10))
         now = time.monotonic()
         if self._computing_counts and all(worker.busy for worker in running):
             self._all_busy_at = now
-        patience = SLOW_PHASE_PATIENCE if any(worker.phase in SLOW_PHASES for worker in running) else 1
-        quiet_s = now - max(worker.progress_at for worker in self._workers)
-        return quiet_s / patience, now - self._all_busy_at
+        return now - max(worker.progress_at for worker in self._workers), now - self._all_busy_at
 
     def stuck_worker(self) -> str | None:
         """Describe a worker that has been suspended, or has not touched its heartbeat file, for too long.
 
         This counts as a hang even while other ranks make progress. Return None if there is no such worker.
         """
-        now, timeout_s = time.monotonic(), self._timeout_s
+        now = time.monotonic()
         for worker in (worker for worker in self._workers if worker.child.exit_code is None):
+            timeout_s = worker.limit.for_steps_s
             if worker.stopped_at and now - worker.stopped_at > timeout_s:
                 return f"rank {worker.child.rank} did not run for {timeout_s:g} s"
             if worker.heartbeat is not None and now - worker.progress_at > timeout_s:
@@ -124,6 +129,9 @@ class NodeActivity:
         return None
 
 
-def job_hangs(vitals: list[Vitals], timeout_s: float) -> bool:
-    """Return whether the job hangs: no rank made progress within the timeout, and not all ranks are computing."""
-    return all(each.quiet_s > timeout_s for each in vitals) and any(each.resting_s > timeout_s for each in vitals)
+def job_hang(vitals: list[Vitals]) -> str | None:
+    """Describe the hang, if no rank made progress within the longest of the nodes' limits, and not all compute."""
+    limit_s = max(each.hang_limit_s for each in vitals)
+    if all(each.quiet_s > limit_s for each in vitals) and any(each.resting_s > limit_s for each in vitals):
+        return f"no rank made progress for {limit_s:g} s"
+    return None

@@ -9,6 +9,7 @@ from harness.agent.health.memory import Memory
 from harness.diagnosis.classify import classify, crash_signal, last_traceback
 from harness.diagnosis.failure import CODES, Failure
 from harness.diagnosis.first_cause import RankState
+from harness.protocol.turn import read_turn
 from harness.runfolder.writer import Writer
 from netprobe.support.host_name import host_name
 from netprobe.support.redact import Redactor
@@ -17,8 +18,8 @@ from netprobe.support.redact import Redactor
 class WorkerInspector:
     """Finds out whether and why a worker failed. Create it before the workers start: it ignores earlier OOM kills."""
 
-    def __init__(self, memory: Memory, writer: Writer, redactor: Redactor, hang_timeout_s: float) -> None:
-        self._memory, self._writer, self._redactor = memory, writer, redactor
+    def __init__(self, memory: Memory, writer: Writer, redactor: Redactor, hang_timeout_s: float, on_cpu: bool) -> None:
+        self._memory, self._writer, self._redactor, self._on_cpu = memory, writer, redactor, on_cpu
         self._card_limit_s = card_test.timeout_s(hang_timeout_s)
         self._oom_kills = memory.oom_kills()
 
@@ -65,6 +66,9 @@ class WorkerInspector:
             stopped=worker.stopped_at is not None,
             idle_s=time.monotonic() - worker.progress_at,
             saved_step=worker.saved_step,
+            # Before `Begin`, the file may still be that of the attempt before.
+            turn=None if worker.step is None else read_turn(worker.child.heartbeat_file),
+            on_card=not self._on_cpu,
         )
 
     async def states_with_stacks(self, workers: list[Activity]) -> list[RankState]:

@@ -7,7 +7,8 @@ import paddle
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from harness.planning.engines.arguments import refuse_unknown
-from harness.protocol.events import Alive, emit
+from harness.training.cards import drain
+from harness.training.passes import PassCounter
 
 MicroBatch = dict[str, Any]
 
@@ -47,6 +48,7 @@ class HarnessTrainer(Trainer):
     ) -> None:
         self._micro_batches, self.before_steps, self.after_step = micro_batches, before_steps, after_step
         self.pipeline = arguments.pipeline_model_parallel_size > 1
+        self._passes = PassCounter()
         super().__init__(model=model, args=arguments, criterion=criterion, callbacks=[_Hooks(self)])
 
     def get_train_dataloader(self, dense_tensor_idx: Any = None) -> Iterable[MicroBatch]:
@@ -66,14 +68,29 @@ class HarnessTrainer(Trainer):
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         self.use_criterion(self.criterion)
+        if self.pipeline:
+            stage = self.model_wrapped
+            stage._forward_step = _counted(stage._forward_step, self._passes.count_forward)
+            stage._backward_step = _counted(stage._backward_step, self._passes.count_backward)
         return super()._inner_training_loop(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: MicroBatch, step_control: int = 0) -> Any:
         if self.pipeline and step_control == 0:
-            model._p2p_helper.clear_meta_cache()  # the stages remember shapes, and each step has its own length
+            self._begin_pipeline(self.args.gradient_accumulation_steps, backward=True)
         loss = super().training_step(model, inputs, step_control)
-        emit(Alive())
+        if not self.pipeline:
+            self._passes.count()
         return loss
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        loss = super().compute_loss(*args, **kwargs)
+        self._passes.count()
+        return loss
+
+    def _begin_pipeline(self, micro_batches: int, *, backward: bool) -> None:
+        stage = self.model_wrapped
+        stage._p2p_helper.clear_meta_cache()  # the stages remember shapes, and each batch has its own length
+        self._passes.begin_pipeline(stage.stage_id, stage.num_stages, micro_batches, backward=backward)
 
     def _check_loss_valid(self, loss: Any) -> None:
         """Do nothing. `StepTracker` checks the global loss, so that all ranks fail together."""
@@ -91,11 +108,22 @@ class HarnessTrainer(Trainer):
             if not self.pipeline:
                 for inputs in micro_batches:
                     self.compute_loss(model, inputs)
-                    emit(Alive())
                 return
             batches = list(micro_batches)
             accumulate_steps, model.accumulate_steps = model.accumulate_steps, len(batches)
-            model._p2p_helper.clear_meta_cache()
+            self._begin_pipeline(len(batches), backward=False)
             model.eval_batch(model._prepare_pipeline_inputs_func(batches), compute_loss=True)
             model.accumulate_steps = accumulate_steps
-            emit(Alive())
+
+
+def _counted(run_pass: Callable[..., Any], count: Callable[[], None]) -> Callable[..., Any]:
+    on_card = paddle.get_device() != "cpu"
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        result = run_pass(*args, **kwargs)
+        if on_card:
+            drain()  # or a stage could count passes that it has only queued, on a card that hangs
+        count()
+        return result
+
+    return counted

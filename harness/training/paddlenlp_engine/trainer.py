@@ -7,8 +7,8 @@ import paddle
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from harness.planning.engines.arguments import refuse_unknown
-from harness.protocol.events import Alive, emit
 from harness.training.paddlenlp_engine.predictions import ClassPredictions
+from harness.training.passes import PassCounter
 
 MicroBatch = dict[str, Any]
 
@@ -58,6 +58,7 @@ class ClassifierTrainer(Trainer):
     ) -> None:
         self._micro_batches, self._losses = micro_batches, [paddle.zeros([])]
         self._summed_loss, self.loss_scale = summed_loss, 1.0
+        self._passes = PassCounter()
         hooks = _ClassifierHooks(before_steps, after_step)
         super().__init__(model=model, args=arguments, callbacks=[hooks], optimizers=(None, _Schedule(rate)))
 
@@ -69,7 +70,7 @@ class ClassifierTrainer(Trainer):
         predictions = ClassPredictions(logits, inputs["labels"])
         total = self._summed_loss(predictions)
         self._losses.append(total.detach())
-        emit(Alive())
+        self._passes.count()
         loss = total * self.loss_scale
         return (loss, predictions) if return_outputs else loss
 

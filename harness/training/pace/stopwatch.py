@@ -1,0 +1,74 @@
+"""Time the calls of a layer, without the time that they wait for other ranks. This file needs no Paddle."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from harness.training.pace.times import LayerTimes
+
+
+class Stopwatch:
+    """On a card, a call only queues work. `drain` waits until the queue is empty, and comes before each reading.
+
+    So it does not matter whether a rank waits in the collective or later, nor whether it sleeps or spins meanwhile.
+    """
+
+    def __init__(self, drain: Callable[[], object] | None, clock: Callable[[], float] = time.perf_counter) -> None:
+        self._drain, self._clock = drain, clock
+        self.times = LayerTimes()
+        self.share = 0.0 if drain else 1.0
+        """The share of the calls that is timed. Ranks with the same share time the same calls, and so pause at once."""
+        self.calls = 0
+        self.cost_s = 0.0
+        """What the timed calls in `times` have lost by draining."""
+        self._credit = 0.0
+        self._since: float | None = None
+        self._seconds = 0.0
+        self._readings = 0
+
+    def start_anew(self) -> None:
+        self.times, self.cost_s = LayerTimes(), 0.0
+
+    def is_due(self) -> bool:
+        """Count a call, and return whether to time it."""
+        self.calls += 1
+        self._credit += self.share
+        if due := self._credit >= 1:
+            self._credit %= 1
+        return due
+
+    def time(self, tokens: int, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._seconds, self._readings = 0.0, 0
+        self._since = self._read()
+        try:
+            result = call(*args, **kwargs)
+            ended = self._read()
+            self.times.add(tokens, self._seconds + ended - self._since)
+        finally:
+            self._since = None
+        if self._drain:
+            # The queue is empty, so this reading shows what one costs. Filling the queue again costs as much.
+            self.cost_s += (self._read() - ended) * 2 * self._readings
+        return result
+
+    def leaving_out(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a call that may wait for other ranks, so that the watch stands still during it."""
+
+        @functools.wraps(call)
+        def wait_for_ranks(*args: Any, **kwargs: Any) -> Any:  # harness/agent/health/stacks.py knows this name
+            if self._since is None:
+                return call(*args, **kwargs)
+            self._seconds += self._read() - self._since
+            self._since = None
+            result = call(*args, **kwargs)
+            self._since = self._read()
+            return result
+
+        return wait_for_ranks
+
+    def _read(self) -> float:
+        if self._drain:
+            self._drain()
+            self._readings += 1
+        return self._clock()
