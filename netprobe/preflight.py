@@ -11,7 +11,7 @@ from netprobe.control.session_errors import SessionEnded
 from netprobe.decide.plan import ALL_PAIRS_UP_TO, common_rdma_program, plan_dials, plan_rdma_tests
 from netprobe.decide.rails import local_troubles
 from netprobe.decide.sockets import Quality
-from netprobe.decide.verdict import Evidence, Judge, Verdict
+from netprobe.decide.verdict import Assignment, Evidence, Judge, Verdict
 from netprobe.exports import Exports, exports_for
 from netprobe.launcher import launcher_exports
 from netprobe.observe import storage
@@ -23,6 +23,7 @@ from netprobe.probe.tcp import DIAL_TIMEOUT_S, dial_all, node_tag
 from netprobe.records.inventory import Node
 from netprobe.records.probes import Path, RdmaPlan, RdmaTest, Target
 from netprobe.records.settings import Settings
+from netprobe.renumbering import renumber_report
 from netprobe.report import Report, build_report, own_entry
 from netprobe.support.decoding import ProtocolError
 from netprobe.support.redact import Redactor
@@ -37,6 +38,11 @@ class PreflightResult:
     report: Report
     verdict: Verdict
     exports: Exports
+    ranks: list[int] = field(default_factory=list)
+    """The nodes that took part. The verdict numbers them by their place in this list, and the report by their ranks."""
+
+    def assignment(self, rank: int) -> Assignment:
+        return self.verdict.assignments[self.ranks.index(rank)]
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,8 @@ async def run_preflight(
     Raise SessionEnded if a node leaves meanwhile. Any other fault is a finding in the report. On node 0, the chosen
     ports stay in `reservations`, which the caller must close when its job is over.
     """
-    coordinator = _Coordinator(settings)
+    coordinator, ranks = _Coordinator(settings), session.seated
+    node = replace(node, rank=ranks.index(node.rank))
     async with contextlib.AsyncExitStack() as held:
         listeners = Listeners(node_tag(session.job_id, node.rank), reservations)
         held.callback(listeners.close)
@@ -95,14 +102,16 @@ async def run_preflight(
         if exports and settings.for_launcher:
             exports |= launcher_exports(verdict, node.rank, inherited)
     except ProtocolError as error:
-        ending = session_errors.error("job-mismatch", [0, node.rank], str(error), "Use one image on all nodes.")
+        ending = session_errors.error(
+            "job-mismatch", [0, session.place.rank], str(error), "Use one image on all nodes."
+        )
         session.leave(ending)
         raise SessionEnded(ending) from None
     entry = own_entry(node, exports, Redactor(inherited, settings.env), session.place.nnodes)
     report = await session.agree(
         "report", entry, Report, lambda all_: build_report(coordinator.judge, verdict, all_, settings)
     )
-    return PreflightResult(report, verdict, exports)
+    return PreflightResult(renumber_report(report, ranks), verdict, exports, ranks)
 
 
 async def _gather_evidence(session: Session, node: Node, settings: Settings, plan: _Plan, pauses: Pauses) -> Evidence:

@@ -16,10 +16,11 @@ from harness.agent.console import Console
 from harness.agent.health.stalls import read_inputs
 from harness.agent.options import Options
 from harness.agent.outcome import Outcome
-from harness.agent.preflight_policy import Past, count_rails, probe_patiently
+from harness.agent.preflight_policy import Past, count_rails, faulty_node, probe_patiently
 from harness.agent.preflight_settings import preflight_settings
 from harness.agent.reporter import NodeReporter
 from harness.agent.restart_policy import Decision, History
+from harness.agent.roster import JobEnd, Roster
 from harness.agent.run_record import RunRecord, merge_histories
 from harness.agent.workers.launch import Launcher
 from harness.agent.workloads import choose_workload
@@ -55,6 +56,8 @@ OWN_INPUT_GRACE_S = 10.0
 class AgentState(Enum):
     """The states of an agent. Each is one method of `Agent`, which returns the next.
 
+                        .---not seated---> STANDING_BY <---a spare
+                        |                                       |
         CHECKING --> JOINING --> PREFLIGHT --> PREPARING --> WORKING --failure--> DECIDING
            |            ^          |   ^                        |                  |   |
            |            |          |   '------------------------|----restart-------'   |
@@ -66,6 +69,9 @@ class AgentState(Enum):
 
     Every state from JOINING on goes to DISCONNECTED if the control session ends: a node was lost, left or was told to
     stop. Bad input leads from any state to DONE. In a restart, PREFLIGHT repeats while it waits for the network.
+
+    To change the nodes that train, all go back to JOINING, where node 0 seats them anew. So a node that stands by
+    does nothing until the session ends.
     """
 
     CHECKING = auto()
@@ -74,6 +80,7 @@ class AgentState(Enum):
     PREPARING = auto()
     WORKING = auto()
     DECIDING = auto()
+    STANDING_BY = auto()
     DISCONNECTED = auto()
     DONE = auto()
 
@@ -109,6 +116,7 @@ class Agent:
         self._workload = choose_workload(recipe, options)(recipe, launcher, self._record, self._writer, self.console)
         self._settings = preflight_settings(recipe, place, options, self._redactor)
         self._credentials = Credentials.from_env(inherited, recipe.name)
+        self._roster = Roster(recipe, place, self._workload.recovers, self._writer, self.console)
         self._session = self._new_session()
         self._reservations = Reservations()
         self._attempt: Attempt | None = None
@@ -154,6 +162,7 @@ class Agent:
             AgentState.PREPARING: self._finish_preparing,
             AgentState.WORKING: self._work,
             AgentState.DECIDING: self._decide,
+            AgentState.STANDING_BY: self._stand_by,
             AgentState.DISCONNECTED: self._handle_disconnect,
         }
         try:
@@ -165,8 +174,7 @@ class Agent:
 
     async def _check(self) -> AgentState:
         self._record.identity = await read_inputs(self._recipe, self._workload.identity)
-        if self._workload.is_finished():
-            self.console.say(f"this run is finished; its model is in {self._writer.folder.model}")
+        if await self._is_finished():
             return AgentState.DONE
         self._settings = preflight_settings(
             self._recipe, self._place, self._options, self._redactor, self._record.identity
@@ -180,7 +188,9 @@ class Agent:
             await self._start_preparing()
         await self._while_preparing(self._session.join(self._recipe.cluster.join_timeout))
         await self._session.unless_ended(in_thread(self._take_lock, self._place.nnodes > 1))
-        return AgentState.PREFLIGHT
+        if self._session.job_has_run:
+            self._record.history = replace(self._record.history, started=True)
+        return AgentState.PREFLIGHT if self._session.is_seated else AgentState.STANDING_BY
 
     async def _run_preflight(self) -> AgentState:
         async def probe(again: bool) -> PreflightResult:
@@ -194,7 +204,15 @@ class Agent:
         self._preflight = await probe_patiently(self._session, probe, past, patience_s, self.reporter.waiting)
         report = self._preflight.report
         self._record_preflight(report)
+        if not report.ok and self._record.history.started and self._recipe.cluster.is_elastic:
+            return await self._leave_out(faulty_node(report), exit_code(report.findings))
         return AgentState.PREPARING if report.ok and self._workload.has_work else self._done(exit_code(report.findings))
+
+    async def _leave_out(self, node: int | None, code_otherwise: int) -> AgentState:
+        history, reserve = self._record.history, self._roster.reserve(self._session)
+        ruled = restart_policy.go_on_without(node, history, reserve) or Decision("stop", history)
+        decision = await self._session.agree("leave out", True, Decision, lambda _: ruled)
+        return self._done(code_otherwise) if decision.action == "stop" else await self._regroup(decision)
 
     async def _finish_preparing(self) -> AgentState:
         preparing = self._preparing or await self._start_preparing()
@@ -202,33 +220,42 @@ class Agent:
         return AgentState.WORKING
 
     async def _work(self) -> AgentState:
-        session, verdict = self._session, self._preflight.verdict
+        session, verdict, rank = self._session, self._preflight.verdict, self._place.rank
+        standing_by = list(session.hub.standing_by()) if session.hub else []
 
         def agree(histories: list[History]) -> _Agreement:
             history = merge_histories(histories)
-            return _Agreement(history, Membership.of_all(self._place.nnodes, history.restarts))
+            return _Agreement(history, self._roster.next_membership(history.restarts, session.seated, standing_by))
 
         own = await session.unless_ended(in_thread(self._record.read_history))
         agreement = await session.agree("ready", own, _Agreement, agree, PREPARATION_TIMEOUT_S)
         self._record.history, membership = agreement.history, agreement.membership
-        changes = {"shared_storage": verdict.shared_storage, "node_rank": membership.position(self._place.rank)}
+        self._roster.adopt(membership, session)
+        self._record.training_nodes = membership.training
+        if not session.is_seated:
+            return AgentState.STANDING_BY
+        shape = self._job.shape.model_copy(update={"nnodes": len(membership.training)})
+        changes = {"shared_storage": verdict.shared_storage, "node_rank": membership.position(rank), "shape": shape}
         by_index = {card.index: card for card in self._node.cards.visible}
-        cards = [by_index[index] for index in verdict.assignments[self._place.rank].cards]
+        cards = [by_index[index] for index in self._preflight.assignment(rank).cards]
         job, real_cards = self._job.model_copy(update=changes), self._options.sysroot is None
         self._rails, self._attempt = count_rails(self._preflight), None
         self._outcome = outcome = await self._workload.run(
-            Round(session, self._preflight, membership, job, cards, real_cards, self._new_attempt)
+            Round(
+                session, self._preflight, membership, job, cards, real_cards, self._new_attempt, self._grow_if_possible
+            )
         )
         self._reservations.close()
         if outcome.failure and outcome.stop_code:
             self.reporter.failure(outcome.failure)
         if outcome.stop_code or not outcome.failure:
             return self._done(outcome.stop_code or Exit.DONE)
-        self._failure = suspect_the_path(outcome.failure, verdict.intercepted)
+        self._failure = suspect_the_path(outcome.failure, [self._preflight.ranks[n] for n in verdict.intercepted])
         return AgentState.DECIDING
 
     async def _decide(self) -> AgentState:
         self.reporter.failure(self._failure)
+        reserve = self._roster.reserve(self._session)
 
         def on_node_0(_: object) -> Decision:
             return restart_policy.decide(
@@ -237,18 +264,68 @@ class Agent:
                 self._recipe.max_restarts,
                 in_start_up=self._outcome.in_start_up,
                 progressed=bool(self._attempt and self._attempt.progressed),
+                reserve=reserve,
+                stuck_nodes=self._outcome.stuck_nodes,
             )
 
-        if not self._accept(await self._session.agree("restart", True, Decision, on_node_0)):
+        decision = await self._session.agree("restart", True, Decision, on_node_0)
+        if not self._accept(decision):
             return AgentState.DONE
+        if decision.action != "restart":
+            return await self._regroup(decision)
         await self._read_node()
         return AgentState.PREFLIGHT
+
+    async def _stand_by(self) -> AgentState:
+        self._reservations.close()
+        if self._roster.standing != "unfit" and self._workload.has_work:
+            await self._session.unless_ended(self._preparing or await self._start_preparing())
+        await self._roster.stand_by(self._session)
+        return await self._after_standing_by()
+
+    async def _after_standing_by(self) -> AgentState:
+        if self._stop_code:
+            return self._done(self._stop_code)
+        if end := self._roster.job_end(self._session):
+            self.reporter.job_ended(end.failure_text)
+            return self._done(end.exit_code)
+        return await self._rejoin() if self._workload.recovers else self._done(Exit.PEER_ABSENT)
+
+    def _grow_if_possible(self) -> None:
+        stopping = self._stop_code or (self._attempt and self._attempt.stop_code)
+        if not stopping and self._roster.reserve(self._session, prepared_only=True).can_grow:
+            self._session.leave(Ending([], Exit.PEER_ABSENT, regroups=True))
+
+    async def _regroup(self, decision: Decision) -> AgentState:
+        self._roster.note(decision)
+        self._reservations.close()
+        self._attempt = None
+        return await self._rejoin()
+
+    async def _rejoin(self, attempt: Attempt | None = None) -> AgentState:
+        await self._session.close()
+        if attempt and not await self._outwait_survivors(attempt):
+            if not (self._recipe.cluster.is_elastic and self._place.rank):
+                return self._done(self._stop_code or Exit.TRAINING_FAILED)
+            self._roster.standing = "unfit"
+        if self._stop_code:
+            return self._done(self._stop_code)
+        self._session = self._new_session(rejoining=True)
+        return AgentState.JOINING
 
     async def _handle_disconnect(self) -> AgentState:
         ending, attempt, self._attempt = self._ending, self._attempt, None
         if stop_code := self._stop_code or (attempt and attempt.stop_code):
             return self._done(stop_code)
+        if not self._session.is_seated:
+            return await self._after_standing_by()
+        if ending.regroups:
+            self.console.say("a node is back, so the job grows")
+            self._record.record_restart(restart_policy.after_growing(self._record.history))
+            return await self._rejoin(attempt)
         codes = [finding.code for finding in ending.findings]
+        if "master-unreachable" in codes and await self._is_finished():  # the job went on without this node
+            return AgentState.DONE
         if "node-lost" in codes and (self._record.history.started or self._was_working):
             if frozen_s := self._session.frozen_s:  # to this node it looks as if the others had gone
                 ending = node_lost([self._place.rank], f"did not run for {frozen_s:.0f} s, so the others gave it up")
@@ -272,13 +349,8 @@ class Agent:
         if not self._accept(decision):
             return AgentState.DONE
         self._writer.status("waiting for the lost node")
-        await self._session.close()
-        if attempt and not await self._outwait_survivors(attempt):
-            return self._done(self._stop_code or Exit.TRAINING_FAILED)
-        if self._stop_code:
-            return self._done(self._stop_code)
-        self._session = self._new_session(rejoining=True)
-        return AgentState.JOINING
+        self._roster.say_what_follows_a_loss()
+        return await self._rejoin(attempt)
 
     async def _outwait_survivors(self, attempt: Attempt) -> bool:
         """Return whether the old workers are all gone. One that lives may hold a card, or still write a checkpoint."""
@@ -291,6 +363,11 @@ class Agent:
             message, fix = f"process {pids[0]} outlived SIGKILL", "It is stuck in a driver or a mount: reboot the node."
             self.reporter.failure(Failure("worker-hang", self._place.rank, None, message, fix, host_name()))
         return not pids
+
+    async def _is_finished(self) -> bool:
+        if finished := await read_inputs(self._recipe, self._workload.is_finished):
+            self.console.say(f"this run is finished; its model is in {self._writer.folder.model}")
+        return finished
 
     def _done(self, code: int) -> AgentState:
         self._exit_code = code
@@ -309,7 +386,8 @@ class Agent:
         return True
 
     def _new_session(self, rejoining: bool = False) -> Session:
-        return Session(self._place, self._credentials, self.console.say, rejoining)
+        roster = self._roster
+        return Session(self._place, self._credentials, self.console.say, rejoining, roster.seating, roster.standing)
 
     async def _new_attempt(self, rules: Rules) -> Attempt:
         """Return once every node has made its attempt, so that none misses a notice from another's workers."""
@@ -331,6 +409,7 @@ class Agent:
         shape = resolve_shape(self._recipe, self._place.nnodes, self._node.cards)
         for warning in await read_inputs(self._recipe, lambda: self._workload.check(shape, self._node.cards)):
             self.console.warn(warning)
+        self._roster.plan(shape, resumes=self._writer.folder.holds_results())
         job = Job(recipe=self._recipe, shape=shape, node_rank=self._place.rank)
         self._preparing = asyncio.ensure_future(self._workload.prepare(job))
         return self._preparing
@@ -362,6 +441,8 @@ class Agent:
     async def _shut_down(self) -> None:
         code = int(self._exit_code)
         await self.reporter.record_end(code, self._options.mode, self._record)
+        if self._session.hub:
+            self._session.hub.give_last_word(JobEnd(code, self.reporter.failure_text if code else ""))
         await self._session.close()
         await self.reporter.say_end(code, self._workload.describe_success(), self._workload.resumes, self._inherited)
         self._scratch.cleanup()

@@ -48,8 +48,14 @@ def rule(report: Report, rails: int, nodes: list[Past], time_is_up: bool) -> Rul
     outcome = "the job goes on, and will be slower" if rails else "the job does not go on over TCP"
     message = f"only {rails} of the job's {had} rails came back within cluster.join_timeout; {outcome}"
     fix = "Repair the rails that the other findings name, and start the job again."
-    everyone = list(range(len(nodes)))
+    everyone = [node.rank for node in report.nodes]
     return Ruling(finding=Finding("rdma-unreachable", "warning" if rails else "error", everyone, message, fix))
+
+
+def faulty_node(report: Report) -> int | None:
+    """Return the one node, other than node 0, that all of a report's errors are about."""
+    named = [set(finding.nodes) - {0} for finding in report.findings if finding.severity == "error"]
+    return min(named[0]) if named and len(named[0]) == 1 and all(each == named[0] for each in named) else None
 
 
 def count_rails(result: PreflightResult) -> int:

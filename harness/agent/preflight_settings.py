@@ -39,6 +39,7 @@ def preflight_settings(
         tensor_parallel=recipe.parallel.tp,
         env=recipe.env,
         output_dir=recipe.run_dir,
+        needs_shared_storage=recipe.cluster.is_elastic and not recipe.command,
         agreed={key: _brief(redactor.text(value)) for key, value in alike.items()},
         store_relay=network.store_relay,
         skip_probes=options.skip_preflight,

@@ -1,5 +1,7 @@
 """Pass the children's events on to the console, metrics.jsonl and the timeline."""
 
+from collections.abc import Callable
+
 from harness.agent.console import Console
 from harness.agent.workers.children import Child
 from harness.protocol.events import Begin, Caution, Checkpoint, Evaluation, Event, Note, Progress, StepDone
@@ -20,7 +22,9 @@ def show_message(console: Console, event: Event) -> None:
 class ProgressReporter:
     """All ranks report the same figures, so only those of the node's first worker are used."""
 
-    def __init__(self, console: Console, writer: Writer, first_rank: int) -> None:
+    def __init__(self, console: Console, writer: Writer, first_rank: int, on_checkpoint: Callable[[], None]) -> None:
+        """`on_checkpoint` is called for each checkpoint that more steps follow."""
+        self._on_checkpoint = on_checkpoint
         self._console, self._writer, self._first_rank = console, writer, first_rank
         self._total_steps = 0
 
@@ -44,3 +48,5 @@ class ProgressReporter:
             case Checkpoint():
                 self._writer.timeline("checkpoint", step=event.step)
                 self._console.say(f"saved checkpoint-{event.step}")
+                if event.step < self._total_steps:
+                    self._on_checkpoint()

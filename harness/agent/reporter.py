@@ -14,6 +14,7 @@ from harness.runfolder.writer import Writer
 from netprobe.render import render_findings, render_verdict
 from netprobe.report import Report
 from netprobe.support.errors import Exit
+from netprobe.support.terminal import printable
 
 
 class NodeReporter:
@@ -49,6 +50,11 @@ class NodeReporter:
         self._writer.timeline("failure", code=failure.code, where=failure.where, message=failure.message)
         self._console.fail(render_failure(failure, self._console.colour))
         self.failure_text = render_failure(failure)
+
+    def job_ended(self, failure_text: str) -> None:
+        """For a node that stood by, and learns from node 0 how the job ended."""
+        self.failure_text = printable(failure_text)
+        self._console.fail(self.failure_text)
 
     def bad_input(self, text: str) -> None:
         self.failure_text = f"error: {text}"

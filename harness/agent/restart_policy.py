@@ -5,10 +5,13 @@ may be node 0. Then each node that is left calls it with the history that node 0
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from harness.agent.lineup import Reserve
 from harness.diagnosis.failure import Failure
+from netprobe.control.membership import Standing
 from netprobe.support.errors import Exit
 
 
@@ -30,13 +33,17 @@ class History:
 
 @dataclass(frozen=True)
 class Decision:
-    action: Literal["restart", "wait", "stop"]
-    """`wait` restarts once the lost node, or its replacement, has joined."""
+    action: Literal["restart", "wait", "replace", "shrink", "grow", "stop"]
+    """`wait` restarts once enough nodes have joined again. `replace` and `shrink` go on without `node`, and `grow`
+    takes in the nodes that stand by."""
     history: History
     """With this decision counted in."""
     exit_code: int = 0
     reason: str = ""
     """Why the job stops although it could be expected to restart."""
+    node: int | None = None
+    standing: Standing = "fit"
+    """What `node` is taken for from now on."""
 
 
 def decide(
@@ -47,9 +54,15 @@ def decide(
     node_lost: bool = False,
     in_start_up: bool = False,
     progressed: bool = False,
+    reserve: Reserve | None = None,
+    stuck_nodes: Sequence[int] = (),
 ) -> Decision:
     """`progressed` says that the failed attempt ran for `recovery.forgive_after`, or saved a checkpoint."""
     history = replace(history, forgiven=history.restarts) if progressed else history
+    counted = replace(history, restarts=history.restarts + 1, last_failure=failure, last_in_start_up=in_start_up)
+    reserve = reserve or Reserve()
+    if history.used < max_restarts and (change := _change_of_nodes(failure, history, reserve, stuck_nodes)):
+        return replace(change, history=counted)
     if not history.started:
         return Decision("stop", history, _exit_code(failure))
     if reason := cannot_succeed(failure, history.last_failure):
@@ -59,8 +72,30 @@ def decide(
     if history.used >= max_restarts:
         reason = f"all {max_restarts} restarts are used up" if max_restarts else "recovery.max_restarts is 0"
         return Decision("stop", history, _exit_code(failure), reason)
-    counted = replace(history, restarts=history.restarts + 1, last_failure=failure, last_in_start_up=in_start_up)
-    return Decision("wait" if node_lost else "restart", counted)
+    return Decision("wait" if node_lost else "grow" if reserve.can_grow else "restart", counted)
+
+
+def after_growing(history: History) -> History:
+    """Growing at a checkpoint starts a new attempt, but uses up no restart."""
+    return replace(history, restarts=history.restarts + 1, forgiven=history.restarts + 1)
+
+
+def go_on_without(node: int | None, history: History, reserve: Reserve) -> Decision | None:
+    """Leave out a node that cannot train, if the job can do without it. Node 0 holds the store, so it never can."""
+    if not node or not (reserve.has_spare or reserve.can_shrink):
+        return None
+    return Decision("replace" if reserve.has_spare else "shrink", history, node=node, standing="unfit")
+
+
+def _change_of_nodes(
+    failure: Failure, history: History, reserve: Reserve, stuck_nodes: Sequence[int]
+) -> Decision | None:
+    if broken := {*stuck_nodes, *[failure.node] * (failure.code == "xpu-dead")}:
+        return go_on_without(broken.pop(), history, reserve) if len(broken) == 1 else None
+    again = history.last_failure and history.last_failure.node == failure.node
+    if again and failure.node and failure.retry and not failure.echo and reserve.has_spare:
+        return Decision("replace", history, node=failure.node, standing="suspect")
+    return None
 
 
 def cannot_succeed(failure: Failure, previous: Failure | None) -> str | None:

@@ -16,6 +16,7 @@ class RunRecord:
         self.identity: dict[str, str] | None = None
         """What makes this run differ from others. None in a test of the cluster, which leaves the run alone."""
         self.history = History()
+        self.training_nodes: list[int] = []
 
     def known_states(self) -> list[RunState]:
         """Return what the folder and this agent know of this run. Raise InputError if the folder holds another."""
@@ -43,6 +44,7 @@ class RunRecord:
             total_steps=job.prepared.get("total_steps"),
             recipe=self._redactor.values(job.recipe.model_dump(mode="json")),
             adds_eos=adds_eos,
+            training_nodes=self.training_nodes,
             **job.shape.model_dump(),
         )
         self._save(state)

@@ -78,8 +78,14 @@ def checkpoint_dir(run_dir: Path, step: int) -> Path:
     return run_dir / f"checkpoint-{step}"
 
 
-def partial_dir(run_dir: Path, step: int) -> Path:
-    return run_dir / f".checkpoint-{step}.partial"
+def partial_dir(run_dir: Path, step: int, save_id: str = "") -> Path:
+    """Each save has a folder of its own: a worker on a node that was given up may wake, and go on writing."""
+    return run_dir / f".checkpoint-{step}{'.' * bool(save_id)}{save_id}.partial"
+
+
+def remove_partial(run_dir: Path) -> None:
+    for folder in run_dir.glob(".checkpoint-*.partial"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _steps(run_dir: Path, pattern: str) -> list[int]:
@@ -92,7 +98,7 @@ def saved_steps(run_dir: Path) -> list[int]:
 
 
 def partial_steps(run_dir: Path) -> list[int]:
-    return _steps(run_dir, r"\.checkpoint-([1-9][0-9]*)\.partial")
+    return _steps(run_dir, r"\.checkpoint-([1-9][0-9]*)(?:\.[0-9a-f]+)?\.partial")
 
 
 def remove(run_dir: Path, step: int) -> None:

@@ -26,11 +26,14 @@ def dry_run(recipe: Recipe, nnodes: int, sysroot: Path | None) -> int:
     inventory = Inventory(Place(), Settings(device=recipe.cluster.device, sysroot=sysroot), env)
     shape = resolve_shape(recipe, nnodes, asyncio.run(inventory.read_cards()))
     if recipe.command:
-        planning.check_worker_count(recipe.parallel, shape)
+        planning.check(recipe, shape)
         show(f"{recipe.name}: {shape.nnodes} x {shape.nproc_per_node} workers on {shape.device.upper()}, each running")
         show(f"  {Redactor(env).text(shlex.join(recipe.command))}\noutput: {recipe.run_dir}")
-        return Exit.DONE
-    asyncio.run(_plan_training(Job(recipe=recipe, shape=shape), env))
+    else:
+        asyncio.run(_plan_training(Job(recipe=recipe, shape=shape), env))
+    if recipe.cluster.is_elastic:
+        counts = " or ".join(map(str, planning.node_counts(recipe, shape)))
+        show(f"of its {nnodes} nodes, the job trains on {counts}; any others stand by")
     return Exit.DONE
 
 

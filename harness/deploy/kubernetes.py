@@ -58,7 +58,7 @@ def _objects(job: Deployment) -> Iterator[Manifest]:
     if site.network_policy:
         yield _object(job, "networking.k8s.io/v1", "NetworkPolicy", spec=_network_policy(job))
     if site.volcano_queue:
-        group = {"minMember": job.shape.nnodes, "queue": site.volcano_queue}
+        group = {"minMember": job.nnodes, "queue": site.volcano_queue}
         yield _object(job, "scheduling.volcano.sh/v1beta1", "PodGroup", spec=group)
     yield _object(job, "batch/v1", "Job", spec=_job_spec(job) | {"template": pod_template(job, config_map, env_secret)})
 
@@ -73,7 +73,7 @@ def _pod_recipe(job: Deployment) -> tuple[dict[str, Any], dict[str, str]]:
     values = dict(job.storage.values)
     cluster = {key: value for key, value in values.get("cluster", {}).items() if key != "master"}
     # With `auto`, a pod that got no cards would train on its CPU.
-    values["cluster"] = cluster | {"nnodes": job.shape.nnodes, "device": job.shape.device}
+    values["cluster"] = cluster | {"nnodes": job.nnodes, "device": job.shape.device}
     redactor = Redactor()
     secrets = {
         name: value for name, value in job.recipe.env.items() if value and redactor.variable(name, value) != value
@@ -84,7 +84,7 @@ def _pod_recipe(job: Deployment) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def _job_spec(job: Deployment) -> Manifest:
-    site, nnodes = job.recipe.kubernetes, job.shape.nnodes
+    site, nnodes = job.recipe.kubernetes, job.nnodes
     retries = 0 if job.preflight_only else site.retries
 
     def on_exit(action: str, *codes: Exit) -> Manifest:
@@ -129,7 +129,7 @@ def _network_warnings(job: Deployment) -> Iterator[str]:
     site = job.recipe.kubernetes
     if site.host_network and site.network_policy:
         yield "kubernetes.network_policy: most network plugins do not apply a policy to pods on the host network."
-    wants_rdma = job.shape.device == "xpu" and job.shape.nnodes > 1 and job.recipe.network.rdma != "off"
+    wants_rdma = job.shape.device == "xpu" and job.nnodes > 1 and job.recipe.network.rdma != "off"
     if wants_rdma and not (site.host_network or site.multus_networks or site.pod_patch):
         yield (
             "RoCE needs an address on each rail, and a pod on the cluster's network usually has none. Unless your "

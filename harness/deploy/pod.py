@@ -30,6 +30,11 @@ class Deployment:
     preflight_only: bool
 
     @property
+    def nnodes(self) -> int:
+        """The number of pods, with the spares."""
+        return self.shape.nnodes + self.recipe.cluster.spares
+
+    @property
     def labels(self) -> dict[str, str]:
         return {"app.kubernetes.io/name": "fleet-harness", "app.kubernetes.io/instance": self.name}
 
@@ -107,7 +112,7 @@ def _container(job: Deployment, env_secret: str | None) -> Manifest:
 def _environment(job: Deployment) -> list[Manifest]:
     site = job.recipe.kubernetes
     values = {
-        "NNODES": str(job.shape.nnodes),
+        "NNODES": str(job.nnodes),
         "MASTER_ADDR": f"{job.name}-0.{job.name}",
         "MASTER_PORT": str(site.master_port),
         "HARNESS_JOB_ID": job.name,
@@ -136,7 +141,7 @@ def _resources(job: Deployment) -> Manifest:
     devices = {site.card_resource: _cards(job)} if on_xpu else {}
     if site.rdma_resources is not None:
         devices |= site.rdma_resources
-    elif on_xpu and shape.nnodes > 1 and job.recipe.network.rdma != "off":
+    elif on_xpu and job.nnodes > 1 and job.recipe.network.rdma != "off":
         devices["rdma/hca"] = 1
     # No CPU limit, because one throttled rank would slow down all the others.
     return without_empty(

@@ -12,6 +12,7 @@ from harness.data.files import fixed_part
 from harness.deploy.target import checked_shape, data_entries, object_name, seconds_to_stop, warn
 from harness.recipe.load import load_recipe
 from harness.recipe.schema import Recipe
+from harness.runfolder.paths import RunFolder
 from netprobe.support.errors import InputError
 
 DEFAULT_REQUEUES = 10
@@ -48,11 +49,12 @@ def slurm_script(
     name = object_name(recipe.name, preflight_only)
     script = template.render(
         name=name,
-        options=_options(recipe, name, shape.nnodes, preflight_only, requeues > 0),
+        options=_options(recipe, name, shape.nnodes + recipe.cluster.spares, preflight_only, requeues > 0),
         setup=site.setup,
         folder=_quote(os.getcwd()),
         output_dir=image and _quote(str(recipe.run_dir)),
         agent=" ".join(map(_quote, [*(_apptainer(image, recipe, path, inputs) if image else []), *agent])),
+        status_of_node_0=recipe.cluster.is_elastic and _quote(str(RunFolder(recipe.run_dir).status(0))),
         max_requeues=0 if preflight_only else requeues,
     )
     warn(f"{each} is not on this machine; every node must have it." for each in inputs if not os.path.exists(each))
@@ -72,6 +74,7 @@ def _options(recipe: Recipe, name: str, nnodes: int, preflight_only: bool, reque
         f"--job-name={name}",
         f"--nodes={nnodes}",
         "--ntasks-per-node=1",
+        *["--no-kill"] * recipe.cluster.is_elastic,
         *["--exclusive", "--mem=0"] * site.exclusive,
         *(f"--{key}={value}" for key, value in given.items() if value),
         *([] if preflight_only else [f"--signal=B:USR1@{lead_s}"]),

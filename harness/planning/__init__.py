@@ -2,6 +2,7 @@
 
 from harness.planning.checks import check
 from harness.planning.layout import check_worker_count
+from harness.planning.resizing import node_counts
 from harness.planning.same_run import identity
 
-__all__ = ["check", "check_worker_count", "identity"]
+__all__ = ["check", "check_worker_count", "identity", "node_counts"]

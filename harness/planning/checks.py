@@ -16,6 +16,7 @@ from harness.planning.host import memory_limit_bytes
 from harness.planning.installation import check_installation, check_logger
 from harness.planning.layout import check_layout, check_worker_count
 from harness.planning.memory import host_memory_warnings, memory_warnings
+from harness.planning.resizing import node_counts
 from harness.protocol.job import Shape
 from harness.recipe.data import Data, DataFile
 from harness.recipe.encoding import UTF_8, encoding_notice, guess_encoding
@@ -35,6 +36,7 @@ def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool =
     """
     if not recipe.model or not recipe.data:
         check_worker_count(recipe.parallel, shape)
+        node_counts(recipe, shape)
         return []
     if files:
         check_files(recipe.model, recipe.data)
@@ -44,6 +46,7 @@ def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool =
     if folder and model and files:
         check_weights(folder, model.engine)
     warnings = check_settings(recipe, shape, model, folder)
+    node_counts(recipe, shape)
     warnings += _data_warnings(recipe.data) + _encoding_warnings(recipe.data) if files else []
     if installed:
         engine = model.engine if model else "paddlenlp" if hub.hub_of(recipe.model) == "paddlenlp" else None

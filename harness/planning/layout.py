@@ -66,7 +66,7 @@ def _batch_faults(parallel: Parallel, shape: Shape, train: Train) -> Iterator[st
         )
 
 
-def _faults(parallel: Parallel, shape: Shape, model: ModelShape | None, train: Train | None) -> list[str]:
+def layout_faults(parallel: Parallel, shape: Shape, model: ModelShape | None, train: Train | None) -> list[str]:
     return [
         *_worker_faults(parallel, shape),
         *(_model_faults(parallel, model) if model else ()),
@@ -96,7 +96,7 @@ def workable(current: Parallel, shape: Shape, model: ModelShape | None, train: T
                     }
                 )
                 offload_allowed = not (train and train.offload_optimizer and data_parallel(candidate, shape) > 1)
-                if offload_allowed and not _faults(candidate, shape, model, train):
+                if offload_allowed and not layout_faults(candidate, shape, model, train):
                     yield candidate
 
 
@@ -108,7 +108,7 @@ def nearest(candidates: Iterable[Parallel], current: Parallel) -> list[Parallel]
 
 
 def check_layout(parallel: Parallel, shape: Shape, model: ModelShape | None, train: Train | None) -> None:
-    if not (faults := _faults(parallel, shape, model, train)):
+    if not (faults := layout_faults(parallel, shape, model, train)):
         return
     lines = ["parallel: this layout is impossible:", *(f"  {fault}" for fault in faults)]
     for per_node in range(shape.nproc_per_node, 0, -1):

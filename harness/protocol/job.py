@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Parallel
 from netprobe.records.inventory import Cards
+from netprobe.support.errors import InputError
 
 P800_CARDS_PER_NODE = 8
 
@@ -20,6 +21,7 @@ class Shape(BaseModel):
 
     device: Literal["xpu", "cpu"]
     nnodes: int
+    """The nodes that train."""
     nproc_per_node: int
 
     @property
@@ -53,8 +55,17 @@ class Job(BaseModel):
 
 
 def resolve_shape(recipe: Recipe, nnodes: int, cards: Cards) -> Shape:
-    """Where the cards cannot be seen, as in a dry run elsewhere, an XPU node is taken to have eight."""
+    """`nnodes` counts the spares too, and the result does not.
+
+    Where the cards cannot be seen, as in a dry run elsewhere, an XPU node is taken to have eight.
+    """
     cluster, parallel = recipe.cluster, recipe.parallel
+    if cluster.spares >= nnodes:
+        raise InputError(
+            f"cluster.spares: {cluster.spares} of the job's {nnodes} nodes would stand by, and none would train. "
+            "cluster.nnodes counts the spares too: raise it."
+        )
+    nnodes -= cluster.spares
     on_xpu = cluster.device == "xpu" or (cluster.device == "auto" and cards.expected)
     if cluster.nproc_per_node != "auto":
         nproc = cluster.nproc_per_node

@@ -38,7 +38,7 @@ class Cluster(Section):
     """The job's nodes. The command line overrides the environment, which overrides the recipe."""
 
     nnodes: int | None = Field(default=None, ge=1, le=MAX_NODES)
-    """Number of nodes. By default `NNODES` or the platform's count, otherwise 1."""
+    """Number of nodes, with the spares. By default `NNODES` or the platform's count, otherwise 1."""
     node_rank: int | None = Field(default=None, ge=0)
     """This node's rank; set it on the command line. By default `NODE_RANK` or the platform's rank."""
     nproc_per_node: Count | Literal["auto"] = "auto"
@@ -51,6 +51,15 @@ class Cluster(Section):
     """Test every card with a small computation before each attempt. Status queries do not reveal a dead card."""
     join_timeout: Seconds = DEFAULT_JOIN_TIMEOUT_S
     """Seconds to wait for all nodes, and for a lost one to be replaced."""
+    spares: int = Field(default=0, ge=0, lt=MAX_NODES)
+    """This many of the job's nodes stand by, to take the place of one that fails. At first, the highest ranks."""
+    min_nodes: int | None = Field(default=None, ge=1, le=MAX_NODES)
+    """The job may go on with as few training nodes as this, with fewer data-parallel replicas and the same batch."""
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether the job can go on without some of its nodes."""
+        return bool(self.spares or self.min_nodes)
 
 
 class Network(Section):
@@ -84,6 +93,8 @@ class Recovery(Section):
     its step times, and it is at least 60."""
     forgive_after: Seconds = 3600
     """A job that runs this many seconds without a failure, or saves a checkpoint, gets `max_restarts` again."""
+    shrink_after: float = Field(default=60, ge=0, le=10**7)
+    """Seconds to wait for a node that a job with `cluster.spares` or `cluster.min_nodes` can do without."""
     stop_timeout: Seconds = 300
     """Seconds that workers get to save after SIGTERM, before they are killed."""
 

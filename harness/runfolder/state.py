@@ -33,6 +33,8 @@ class RunState:
     """The recipe, with secrets masked."""
     adds_eos: bool = False
     """Whether an EOS is added to conversations whose template has none. False for a run begun in version 1."""
+    training_nodes: list[int] = field(default_factory=list)
+    """The ranks of the nodes that trained last, in the order of their workers. Empty in version 1."""
 
 
 def read_state(folder: RunFolder) -> RunState | None:

@@ -1,7 +1,6 @@
 """Save a checkpoint so that it appears complete or not at all, even if a rank dies."""
 
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,13 +27,15 @@ class CheckpointSaver:
 
         `write` puts this rank's files into a folder, flushes them, and returns their paths.
         """
-        final, partial = folders.checkpoint_dir(self._run_dir, step), folders.partial_dir(self._run_dir, step)
+        final = folders.checkpoint_dir(self._run_dir, step)
         if step == self._saved_step:
             return final
         emit(Phase("save"))
+        save_id = self._ranks.meet(os.urandom(8).hex() if self._ranks.rank == 0 else None)[0]
+        partial = folders.partial_dir(self._run_dir, step, save_id)
         try:
             with writing(final):
-                self._commit(step, write, partial, final)
+                self._commit(step, save_id, write, partial, final)
         except Exception:
             # A full disk would also keep the agent from recording the failure.
             for path in partial.glob(f"*-{self._ranks.rank}.*"):
@@ -47,14 +48,13 @@ class CheckpointSaver:
         self._ranks.meet()
         return final
 
-    def _commit(self, step: int, write: Callable[[Path], list[Path]], partial: Path, final: Path) -> None:
+    def _commit(self, step: int, save_id: str, write: Callable[[Path], list[Path]], partial: Path, final: Path) -> None:
         ranks = self._ranks
         if ranks.keeps_disk:
-            for stale in folders.partial_steps(self._run_dir):
-                shutil.rmtree(folders.partial_dir(self._run_dir, stale), ignore_errors=True)
+            folders.remove_partial(self._run_dir)
             # A folder of this step is one that the job could not resume from.
             folders.remove(self._run_dir, step)
-        save_id = ranks.meet(os.urandom(8).hex() if ranks.rank == 0 else None)[0]
+        ranks.meet()
         partial.mkdir(parents=True, exist_ok=True)
         sizes = ranks.meet({path.name: path.stat().st_size for path in write(partial)})
         if ranks.keeps_disk:

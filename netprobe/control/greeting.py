@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from netprobe.control.membership import Standing
 from netprobe.control.place import MAX_NODES
 from netprobe.control.wire import MAX_GREETING_BYTES, frame, read_frame
 from netprobe.records.findings import Finding
@@ -60,6 +61,7 @@ class Hello:
     """True if the node is reconnecting to a session that it had joined. A new hub must not count it as joined."""
     rejoining: bool = False
     """True if the node was in an earlier session of this job."""
+    standing: Standing = "fit"
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.nnodes <= MAX_NODES:
@@ -78,6 +80,8 @@ class Ending:
     exit_code: int
     last_status: Any = None
     """The status in the last heartbeat of a lost node."""
+    regroups: bool = False
+    """Nothing has failed. The nodes join a new session, so that others can be seated."""
 
     def __post_init__(self) -> None:
         if self.exit_code not in set(Exit) - {Exit.DONE}:

@@ -1,6 +1,7 @@
 """The hub, which is node 0's end of the control channel.
 
-It admits nodes, collects their values and detects lost nodes.
+It admits nodes, collects their values and detects lost nodes. Only *seated* nodes take part in exchanges and notices.
+The others stand by: they may come and go without ending the session.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from typing import Any
 from netprobe.control import session_errors
 from netprobe.control.greeting import GREETING_TIMEOUT_S, Answer, Credentials, Ending, Hello, challenge
 from netprobe.control.link import BEAT_S, Link, small_segment_socket
+from netprobe.control.membership import Arrivals, Seating, Standing
 from netprobe.control.place import Place
 from netprobe.control.wire import Message, frame
 from netprobe.support.decoding import ProtocolError, decode
@@ -59,20 +61,29 @@ def listen(port: int) -> socket.socket:
 class Hub:
     """The server that all nodes of one session connect to, including node 0 itself."""
 
-    def __init__(self, place: Place, credentials: Credentials, rejoining: bool = False) -> None:
-        self._place, self._credentials, self._rejoining = place, credentials, rejoining
+    def __init__(
+        self, place: Place, credentials: Credentials, rejoining: bool = False, seating: Seating | None = None
+    ) -> None:
+        """Without `seating`, the session begins when all nodes are there, and all are seated."""
+        self._place, self._credentials, self._rejoining, self._seating = place, credentials, rejoining, seating
+        self._opened_at = time.monotonic()
+        self._seated: dict[int, _Member] = {}
+        """In the order of their ranks. It is empty until the session begins."""
         self._members: dict[int, _Member] = {}
         self._rounds: dict[str, _Round] = {}
         self._greeting: dict[asyncio.StreamWriter, None] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._server: asyncio.Server | None = None
-        self._complete = False
         self._ending: Ending | None = None
         self._arrivals: set[str] = set()
         self._expected_arrivals = place.nnodes
         self._last_arrival = time.monotonic()
         self._turned_away = ""
         self._spawn(self._send_heartbeats())
+
+    @property
+    def _complete(self) -> bool:
+        return bool(self._seated)
 
     async def listen(self, listener: socket.socket) -> None:
         self._server = await asyncio.start_server(self.accept, sock=listener, backlog=socket.SOMAXCONN)
@@ -81,8 +92,21 @@ class Hub:
         self._spawn(self._serve(reader, writer))
 
     def statuses(self) -> dict[int, Any]:
-        """Return the status from each node's latest heartbeat, by rank."""
-        return {rank: member.link.peer_status for rank, member in self._members.items()}
+        """Return the status from each seated node's latest heartbeat, by rank."""
+        return {rank: member.link.peer_status for rank, member in (self._seated or self._members).items()}
+
+    def standing_by(self) -> dict[int, tuple[Standing, Any]]:
+        """Return the standing and the status of each node that stands by, by rank."""
+        present = {rank: member for rank, member in self._unseated().items() if member.link.connected}
+        return {rank: (member.hello.standing, member.link.peer_status) for rank, member in present.items()}
+
+    def seat(self, ranks: list[int]) -> None:
+        self._seated = {rank: self._members[rank] for rank in ranks}
+
+    def give_last_word(self, value: Any) -> None:
+        """Send a value to the nodes that stand by. They get it before the session's end."""
+        for member in self._unseated().values():
+            member.link.send({"type": "last word", "value": value})
 
     def round(self, name: str) -> _Round:
         """Return the values collected so far for the exchange with this name."""
@@ -94,10 +118,10 @@ class Hub:
         """Finish an exchange by sending each node its reply."""
         del self._rounds[name]
         frames: dict[int, bytes] = {}  # a value that goes to many nodes is encoded once
-        for rank, value in enumerate(replies):
+        for member, value in zip(self._seated.values(), replies, strict=True):
             if id(value) not in frames:
                 frames[id(value)] = frame({"type": "reply", "name": name, "value": value})
-            self._members[rank].link.send(frames[id(value)])
+            member.link.send(frames[id(value)])
 
     def end(self, ending: Ending, linger: bool = True) -> None:
         """End the session on all nodes. Without `linger`, `close` will not wait for nodes that have yet to arrive."""
@@ -109,6 +133,9 @@ class Hub:
 
     async def close(self) -> None:
         try:
+            # Only now: node 0 has decided meanwhile whether the job is over.
+            for member in self._unseated().values() if self._complete and self._ending else ():
+                member.link.send({"type": "end", "ending": self._ending})
             while self._awaits_latecomers() and time.monotonic() < self._last_arrival + LINGER_S:
                 await asyncio.sleep(0.02)
             deadline = time.monotonic() + FAREWELL_S
@@ -129,28 +156,55 @@ class Hub:
         task.add_done_callback(self._tasks.discard)
 
     def _missing(self) -> list[int]:
-        return [rank for rank in range(self._place.nnodes) if rank not in self._members]
+        usable = {rank for rank, member in self._members.items() if member.hello.standing != "unfit"}
+        return [rank for rank in range(self._place.nnodes) if rank not in usable]
+
+    def _unseated(self) -> dict[int, _Member]:
+        return {rank: member for rank, member in self._members.items() if rank not in self._seated}
+
+    def _begin_if_ready(self) -> None:
+        if self._complete or self._ending or 0 not in self._members:
+            return
+        if self._seating:
+            standings = {rank: member.hello.standing for rank, member in self._members.items()}
+            ranks = self._seating(Arrivals(standings, time.monotonic() - self._opened_at, self._job_has_run()))
+        else:
+            ranks = sorted(self._members) if len(self._members) == self._place.nnodes else None
+        if ranks:
+            self.seat(ranks)
+            joined = frame(self._joined_message())
+            for member in self._members.values():
+                member.link.send(joined)
+
+    def _job_has_run(self) -> bool:
+        return any(member.hello.rejoining for member in self._members.values())
+
+    def _joined_message(self) -> Message:
+        unseated = [rank for rank in range(self._place.nnodes) if rank not in self._seated]
+        return {"type": "joined", "unseated": unseated, "job_has_run": self._job_has_run()}
 
     def _broadcast(self, message: Message) -> None:
         data = frame(message)
-        for member in self._members.values():
+        for member in (self._seated or self._members).values():
             member.link.send(data)
 
     async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(BEAT_S)
             statuses = self.statuses()
-            late = [rank for rank in self._members if any(rank not in each.values for each in self._rounds.values())]
+            late = [rank for rank in self._seated if any(rank not in each.values for each in self._rounds.values())]
             news = {"missing": self._missing()[:64], "late": late[:64], "master": statuses.get(0)}
             for member in self._members.values():
                 member.link.beat(news)
             lost = [rank for rank, member in self._members.items() if member.link.lost]
-            if lost and self._complete:
-                self.end(session_errors.node_lost(lost, "stopped answering on the control channel", statuses[lost[0]]))
+            if needed := [rank for rank in lost if rank in self._seated]:
+                how = "stopped answering on the control channel"
+                self.end(session_errors.node_lost(needed, how, statuses[needed[0]]))
             for rank in lost:
                 self._members[rank].link.disconnect()
-                if not self._complete:
+                if rank not in self._seated:
                     del self._members[rank]
+            self._begin_if_ready()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
@@ -166,7 +220,7 @@ class Hub:
             elif link := await self._admit(hello, answer):
                 await link.run(reader, writer, hello.received if known and known.link is link else 0)
                 member = self._members.get(hello.rank)
-                if member and member.link is link and not link.connected and not self._complete:
+                if member and member.link is link and not link.connected and hello.rank not in self._seated:
                     del self._members[hello.rank]
         except (*NETWORK_ERRORS, ProtocolError):
             pass  # a health check or a port scan
@@ -215,15 +269,15 @@ class Hub:
             fault = fault or self._ending
         if fault:
             answer("refused", ending=fault)
-        elif self._complete or hello.rank in self._members:
+        elif (self._complete and self._ending) or hello.rank in self._members:
             answer("later")
         else:
             link = Link(partial(self._handle, hello.rank))
             self._members[hello.rank] = _Member(hello, link)
             answer("welcome")
-            if len(self._members) == self._place.nnodes:
-                self._complete = True
-                self._broadcast({"type": "joined"})
+            if self._complete:
+                link.send(self._joined_message())
+            self._begin_if_ready()
             return link
         return None
 
@@ -241,10 +295,13 @@ class Hub:
 
     def _handle(self, rank: int, message: Message) -> None:
         kind = message.get("type")
-        if kind == "offer":
+        if self._complete and rank not in self._seated:
+            if kind == "end" and rank in self._members:  # it leaves alone
+                self._members[rank].link.send(message)
+        elif kind == "offer":
             pending = self.round(decode(str, message.get("name")))
             pending.values[rank] = message.get("value")
-            if len(pending.values) == self._place.nnodes and not pending.complete.done():
+            if pending.values.keys() >= self._seated.keys() and self._complete and not pending.complete.done():
                 pending.complete.set_result(None)
         elif kind == "notice":
             self._broadcast({"type": "notice", "node": rank, "value": message.get("value")})

@@ -17,6 +17,7 @@ from netprobe.control.dialer import Connection, NotReached
 from netprobe.control.greeting import PROTOCOL, Credentials, Ending, Hello, new_nonce
 from netprobe.control.hub import FAREWELL_S, LINGER_S, Hub, listen
 from netprobe.control.link import BEAT_S, LOST_AFTER_SILENT_BEATS, Link
+from netprobe.control.membership import Seating, Standing
 from netprobe.control.place import Place
 from netprobe.control.session_errors import SessionEnded
 from netprobe.control.wire import Message
@@ -41,10 +42,19 @@ class Session:
     """One node's connection to the job, through which it exchanges values with all other nodes."""
 
     def __init__(
-        self, place: Place, credentials: Credentials, say: Callable[[str], None], rejoining: bool = False
+        self,
+        place: Place,
+        credentials: Credentials,
+        say: Callable[[str], None],
+        rejoining: bool = False,
+        seating: Seating | None = None,
+        standing: Standing = "fit",
     ) -> None:
-        """With `rejoining`, this node was in an earlier session of the job. It then waits where it would refuse."""
-        self.place, self._credentials, self._say = place, credentials, say
+        """With `rejoining`, this node was in an earlier session of the job. It then waits where it would refuse.
+
+        With `seating`, the session may begin without some nodes.
+        """
+        self.place, self._credentials, self._say, self._seating = place, credentials, say, seating
         self.job_id = credentials.job_id
         self._hello = Hello(
             PROTOCOL,
@@ -54,6 +64,7 @@ class Session:
             host_name(),
             new_nonce(),
             rejoining=rejoining,
+            standing=standing,
         )
         loop = asyncio.get_running_loop()
         self._joined: asyncio.Future[None] = loop.create_future()
@@ -67,6 +78,10 @@ class Session:
         self.hub: Hub | None = None
         self.seated = list(range(place.nnodes))
         """The ranks of the nodes that take part in exchanges and notices, in the order of an exchange's offers."""
+        self.job_has_run = False
+        """Whether some node was in an earlier session. A node that replaces another knows nothing else of it."""
+        self.last_word: Any = None
+        """What node 0 sent to the nodes that stand by, before the session ended."""
         self.ended: asyncio.Future[Ending] = loop.create_future()
         self.on_notice: Callable[[int, Any], None] = lambda node, value: None
         """Called for each notice from any node, including this one. All nodes get them in the same order."""
@@ -79,8 +94,18 @@ class Session:
         """How long this process was kept from running, if that was long enough for the others to give it up."""
         self._frozen_at = 0.0
 
+    @property
+    def is_seated(self) -> bool:
+        return self.place.rank in self.seated
+
+    def reseat(self, ranks: list[int]) -> None:
+        """Let all other nodes stand by. Every seated node must call this between the same two exchanges."""
+        self.seated = ranks
+        if self.hub:
+            self.hub.seat(ranks)
+
     async def join(self, timeout_s: float) -> None:
-        """Wait until all nodes have joined. Raise SessionEnded on a timeout or a conflict."""
+        """Wait until the session begins. Raise SessionEnded on a timeout or a conflict."""
         await self._open()
         started = time.monotonic()
         pause_s = 1.5
@@ -190,10 +215,10 @@ class Session:
     async def _decide(self, hub: Hub, name: str, offer_type: Any, decide: Callable[..., Any], timeout_s: float) -> None:
         pending = hub.round(name)
         if not await first_of(pending.complete, self.ended, timeout_s=timeout_s):
-            late = [rank for rank in range(self.place.nnodes) if rank not in pending.values]
+            late = [rank for rank in self.seated if rank not in pending.values]
             hub.end(session_errors.node_lost(late, f"did not finish the step {name!r} in {timeout_s:g} s"))
         await self.unless_ended(pending.complete)
-        values = [pending.values[rank] for rank in range(self.place.nnodes)]
+        values = [pending.values[rank] for rank in self.seated]
         # In a thread, so that heartbeats continue during a slow decision for a large job.
         hub.reply(name, await in_thread(lambda: decide([decode(offer_type, value) for value in values])))
 
@@ -218,7 +243,7 @@ class Session:
         except OSError as error:
             self._tasks.append(asyncio.create_task(self._explain_busy_port(error)))
             return
-        self.hub = Hub(self.place, self._credentials, self._hello.rejoining)
+        self.hub = Hub(self.place, self._credentials, self._hello.rejoining, self._seating)
         ours, theirs = socket.socketpair()
         self.hub.accept(*await asyncio.open_connection(sock=theirs))
         connection = await dialer.shake_hands(ours, self._hello, self._credentials)
@@ -323,7 +348,11 @@ class Session:
     def _handle(self, message: Message) -> None:
         kind = message.get("type")
         if kind == "joined" and not self._joined.done():
+            self.seated = sorted(set(self.seated) - set(decode(list[int], message.get("unseated"))))
+            self.job_has_run = decode(bool, message.get("job_has_run"))
             self._joined.set_result(None)
+        elif kind == "last word":
+            self.last_word = message.get("value")
         elif kind == "reply":
             reply = self._replies.get(decode(str, message.get("name")))
             if reply and not reply.done():

@@ -65,9 +65,11 @@ def host_findings(node: Node, uses_rdma: bool, required: bool) -> Iterator[Findi
         yield Finding("clock-skew", "warning", here, message, "Turn on NTP on the hosts: `timedatectl set-ntp true`.")
 
 
-def storage_findings(sees_mark: list[bool]) -> Iterator[Finding]:
-    """Warn about the nodes that do not see node 0's marker file in the output folder."""
+def storage_findings(sees_mark: list[bool], needed: bool) -> Iterator[Finding]:
+    """Report the nodes that do not see node 0's marker file in the output folder."""
     if apart := [rank for rank, sees in enumerate(sees_mark) if not sees]:
         message = "output_dir is not the folder that node 0 has, so each node keeps its own part of a checkpoint"
         fix = "Mount one shared volume there on all nodes; otherwise a replaced node cannot resume."
-        yield Finding("storage-not-shared", "warning", apart, message, fix)
+        if needed:
+            fix = "Mount one shared volume there on all nodes: cluster.spares and cluster.min_nodes need it."
+        yield Finding("storage-not-shared", "error" if needed else "warning", apart, message, fix)

@@ -99,7 +99,9 @@ class Judge:
         findings += path_findings(cluster, self.sockets, settings.store_relay)
         findings += nic_findings(cluster, self.sockets, settings.store_port is not None)
         findings += card_findings(cluster.nodes, settings)
-        findings += hosts.storage_findings([own.sees_storage_mark for own in self.evidence])
+        findings += hosts.storage_findings(
+            [own.sees_storage_mark for own in self.evidence], settings.needs_shared_storage
+        )
         cards_and_rails = assign_cards(cluster, live)
         starved = {test.source for test in tests if test.out_of_locked_memory}  # these have a finding already
         for node, (cards, _) in zip(cluster.nodes, cards_and_rails, strict=True):

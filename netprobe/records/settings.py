@@ -26,6 +26,7 @@ class Settings:
     env: dict[str, str | None] = field(default_factory=dict)
     """Variables that override the preflight's choices. None unsets a variable."""
     output_dir: Path | None = None
+    needs_shared_storage: bool = False
     agreed: dict[str, str] = field(default_factory=dict)
     """Anything else that must be the same on all nodes, by name."""
     store_relay: bool = False

@@ -19,9 +19,9 @@ from harness.protocol.job import Job
 from harness.recipe.schema import Recipe
 from harness.runfolder.writer import Writer
 from netprobe.control.membership import Membership
-from netprobe.decide.verdict import Verdict
 from netprobe.exports import Exports, values_of
 from netprobe.observe.host import paddle_version
+from netprobe.preflight import PreflightResult
 from netprobe.records.settings import with_changes
 from netprobe.support.host_name import host_name
 from netprobe.support.waiting import run_program
@@ -60,11 +60,11 @@ class Launcher:
 
     @contextlib.asynccontextmanager
     async def open_store(
-        self, verdict: Verdict, membership: Membership, nproc: int, command: list[str]
+        self, preflight: PreflightResult, membership: Membership, nproc: int, command: list[str]
     ) -> AsyncIterator[Store]:
         """Run the relay to Paddle's store. The store itself is started by rank 0."""
-        node_rank, ports = self._writer.node_rank, verdict.ports
-        addresses = [verdict.assignments[rank].address for rank in membership.training]
+        node_rank, ports = self._writer.node_rank, preflight.verdict.ports
+        addresses = [preflight.assignment(rank).address for rank in membership.training]
         position = membership.position(node_rank)
         async with contextlib.AsyncExitStack() as held:
             own = others = f"{addresses[0]}:{ports[0]}"

@@ -62,11 +62,13 @@ class SmokeWorkload(Workload):
             console.say(f"\n{stage}: {passed}, with a tiny training step\n{table(summary.rows)}")
             for warning in summary.warnings:
                 console.warn(f"at the stage `{stage}`, {warning}")
+        if spares := current.membership.spares:
+            console.say(f"info [not-checked] {name_nodes(spares)}: a spare takes part only in the preflight")
         console.say(f"\n{paint('smoke test passed', 'ok', console.colour)}")
         return Outcome()
 
     async def _run_stage(self, current: Round, stage: str) -> tuple[Outcome, _Measures]:
-        launcher, job, recovery, verdict = self._launcher, current.job, self._recipe.recovery, current.preflight.verdict
+        launcher, job, recovery = self._launcher, current.job, self._recipe.recovery
         path, nproc, measures = launcher.scratch / "smoke.json", job.shape.nproc_per_node, _Measures()
         path.write_text(job.as_json(), encoding="utf-8")
         command = [sys.executable, "-m", "harness.training.smoke", str(path)]
@@ -84,7 +86,7 @@ class SmokeWorkload(Workload):
                 measures.all.append(event)
 
         attempt = await current.new_attempt(rules)
-        async with launcher.open_store(verdict, current.membership, nproc, command) as store:
+        async with launcher.open_store(current.preflight, current.membership, nproc, command) as store:
             with contextlib.closing(Reservations()) as reservations:
                 address, endpoint = store.group.addresses[job.node_rank], f"127.0.0.1:{reservations.take()}"
                 alone = Group([address], 0, nproc if stage == "one node" else 1, endpoint, endpoint, 0)

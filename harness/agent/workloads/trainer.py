@@ -13,6 +13,7 @@ from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, Share
 from harness.protocol.job import Job, Shape
 from netprobe.control.session import Session
 from netprobe.records.inventory import Cards
+from netprobe.renumbering import renumber_text
 from netprobe.support.errors import InputError
 from netprobe.support.files import write_atomically
 from netprobe.support.waiting import in_thread
@@ -61,7 +62,7 @@ class TrainerWorkload(TrainingWorkload):
         session, job, writer, recovery = current.session, current.job, self._writer, self._recipe.recovery
         survey = await session.unless_ended(in_thread(self._survey, job))
         start = await session.agree(
-            "resume", survey, _Start, lambda all_: _decide_start(all_, job), PREPARATION_TIMEOUT_S
+            "resume", survey, _Start, lambda all_: _decide_start(all_, job, session.seated), PREPARATION_TIMEOUT_S
         )
         if start.refusal:
             raise SharedInputError(start.refusal)
@@ -102,11 +103,12 @@ class TrainerWorkload(TrainingWorkload):
         return job
 
 
-def _decide_start(nodes: list[_FolderSurvey], job: Job) -> _Start:
+def _decide_start(nodes: list[_FolderSurvey], job: Job, ranks: list[int]) -> _Start:
     try:
         resume = checkpoints.agree([node.checkpoints for node in nodes], job)
     except InputError as error:
-        return _Start(refusal=str(error))
+        return _Start(refusal=renumber_text(str(error), ranks))
     adds_eos = resume.step is None or all(node.run_adds_eos for node in nodes)
     prepare_again = any(node.prepared_with_eos != adds_eos for node in nodes)
-    return _Start(resume.step, list(resume.warnings), adds_eos=adds_eos, prepare_again=prepare_again)
+    warnings = [renumber_text(warning, ranks) for warning in resume.warnings]
+    return _Start(resume.step, warnings, adds_eos=adds_eos, prepare_again=prepare_again)

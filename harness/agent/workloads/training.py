@@ -14,8 +14,10 @@ from netprobe.support.terminal import paint
 
 
 class TrainingWorkload(Workload):
+    recovers = True
+
     def describe_preflight(self, report: Report) -> str:
-        colour, env = self._console.colour, report.nodes[self._writer.node_rank].env
+        colour, env = self._console.colour, next(n.env for n in report.nodes if n.rank == self._writer.node_rank)
         chosen = " ".join(f"{name}={env[name]}" for name in ("BKCL_SOCKET_IFNAME", "BKCL_RDMA_NICS") if name in env)
         lines = [render_findings(report.findings, colour), f"{render_verdict(report, colour)}; {chosen}"]
         return "\n".join(filter(None, lines))
@@ -37,13 +39,12 @@ class TrainingWorkload(Workload):
         recovery, cluster = job.recipe.recovery, job.recipe.cluster
         rules = replace(rules, forgive_after_s=recovery.forgive_after, storage_timeout_s=cluster.join_timeout)
         attempt = await current.new_attempt(rules)
-        async with launcher.open_store(
-            preflight.verdict, current.membership, job.shape.nproc_per_node, command
-        ) as store:
+        async with launcher.open_store(preflight, current.membership, job.shape.nproc_per_node, command) as store:
             restarts = self._record.history.restarts
             workers = launcher.make_workers(
                 job, preflight.exports, command, store.group, restarts, share_cards=share_cards
             )
             for worker, card in zip(workers, cards_to_test, strict=False):
                 worker.card = card
-            return await attempt.run(workers, ProgressReporter(self._console, self._writer, workers[0].rank), store.cut)
+            progress = ProgressReporter(self._console, self._writer, workers[0].rank, current.on_checkpoint)
+            return await attempt.run(workers, progress, store.cut)

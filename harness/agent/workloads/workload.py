@@ -41,6 +41,8 @@ class Round:
     """False with --sysroot, where the cards are only a description."""
     new_attempt: Callable[[Rules], Awaitable[Attempt]]
     """All nodes call it together, just before they start workers."""
+    on_checkpoint: Callable[[], None]
+    """The job can now change its nodes without losing a step."""
 
 
 class Workload:
@@ -51,6 +53,8 @@ class Workload:
 
     has_work = True
     """Whether anything follows the preflight."""
+    recovers = False
+    """Whether it restarts after a failure, and so may go on without a node."""
     resumes = False
     """Whether it is known to go on from a checkpoint after a stop."""
 

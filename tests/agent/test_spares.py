@@ -1,0 +1,123 @@
+"""Nodes that do not come back: spares take their places, or the job shrinks."""
+
+import json
+import signal
+import sys
+
+import pytest
+
+from tests.agent.test_supervision import FOREVER, assert_no_process_left, harness
+from tests.rigs.commands import read_json_lines, run_module, wait_until
+from tests.rigs.nodes import LoopbackNodes
+from tests.rigs.pods import Pods
+
+pytestmark = pytest.mark.waits
+SPARE = ("cluster.spares=1", "recovery.max_restarts=3")
+
+
+def memberships(folder):
+    return [row["training"] for row in read_json_lines(folder / "run/timeline.jsonl") if row["event"] == "membership"]
+
+
+def script(text, *overrides):
+    start = "import os, time; attempt, node = int(os.environ['HARNESS_RESTART_COUNT']), int(os.environ['TEST_NODE'])"
+    return [
+        sys.executable,
+        "-m",
+        "harness.run",
+        "output_dir=run",
+        *overrides,
+        "--",
+        sys.executable,
+        "-c",
+        f"{start}\n{text}",
+    ]
+
+
+def test_a_spare_takes_the_place_of_a_lost_node_which_then_stands_by(tmp_path):
+    command = harness(*SPARE, job=[FOREVER])
+    with LoopbackNodes(4, tmp_path) as nodes:
+        agents = nodes.start_all(command, env=lambda node: {"HARNESS_MACHINE": f"rack-{node}"})
+        agents[3].wait_for("node 3 stands by")
+        agents[1].wait_for("step 3")
+        agents[1].process.kill()
+        agents[3].wait_for("attempt 1 step 3")
+        agents[1] = nodes.start(1, command)
+        agents[1].wait_for("node 1 stands by")
+        assert "standing by" in run_module("harness", "status", "run", cwd=tmp_path).stdout
+        agents[2].process.terminate()
+        assert [agent.wait().returncode for agent in agents] == [143] * 4, [agent.output for agent in agents]
+        assert_no_process_left(nodes)
+    assert memberships(tmp_path) == [[0, 1, 2], [0, 3, 2]]
+    assert f"error [node-lost] node 1 ({nodes.hostnames[1]} on rack-1)" in agents[0].output
+    assert (tmp_path / "run/node-3/worker-1.log").exists()
+    assert [node["rank"] for node in json.loads((tmp_path / "run/node-3/preflight.json").read_text())["nodes"]] == [
+        0,
+        2,
+        3,
+    ]
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_spare_that_goes_and_comes_disturbs_nothing_and_exits_with_the_jobs_code(how, tmp_path):
+    command = script("while not os.path.exists('end'): time.sleep(0.1)\nimport absent", *SPARE)
+    with LoopbackNodes(2, tmp_path) as nodes:
+        agents = nodes.start_all(command)
+        agents[1].wait_for("stands by")
+        agents[1].process.send_signal(how)
+        agents[1].wait()
+        agents[1] = nodes.start(1, command)
+        agents[1].wait_for("stands by")
+        (tmp_path / "end").touch()
+        assert [agent.wait().returncode for agent in agents] == [4, 4]
+    assert "No module named 'absent'" in agents[1].output
+    assert json.loads((tmp_path / "run/run.json").read_text())["restarts"] == 0
+
+
+def test_a_node_that_is_the_first_cause_twice_in_a_row_is_replaced(tmp_path):
+    with LoopbackNodes(3, tmp_path) as nodes:
+        agents = nodes.run_all(script("assert node != 1", *SPARE))
+    assert [agent.returncode for agent in agents] == [0, 0, 0], agents[0].output
+    assert "a spare takes the place of node 1" in agents[1].output
+    assert memberships(tmp_path) == [[0, 1], [0, 2]]
+    assert json.loads((tmp_path / "run/run.json").read_text())["restarts"] == 2
+
+
+@pytest.mark.parametrize("key", ["cluster.spares=1", "cluster.min_nodes=2"])
+def test_a_node_with_a_dead_card_is_left_out_at_once(key, tmp_path):
+    event = json.dumps({"event": "error", "code": "xpu-dead", "message": "card 3 is dead"})
+    text = f"if node == 1: os.write(int(os.environ['HARNESS_EVENTS_FD']), b'{event}\\n'); exit(1)"
+    with LoopbackNodes(3, tmp_path) as nodes:
+        agents = nodes.run_all(script(text, key, "recovery.max_restarts=1"))
+    assert [agent.returncode for agent in agents] == [0, 0, 0], agents[0].output
+    assert "node 1 takes no more part in training" in agents[1].output
+    assert memberships(tmp_path)[1:] == [[0, 2]]
+
+
+@pytest.mark.slow
+@pytest.mark.pods
+def test_a_node_that_fails_a_restarts_preflight_is_replaced_and_named_by_its_rank(tmp_path):
+    with Pods(5, tmp_path) as pods:
+        command = harness("cluster.spares=2", "recovery.max_restarts=3", "cluster.join_timeout=12", job=[FOREVER])
+        agents = pods.start_all(command)
+        agents[1].wait_for("step 3")
+        pods.firewall(3, "tcp flags syn / syn,ack reject")
+        agents[1].process.kill()
+        agents[4].wait_for("attempt 1 step 3")
+        assert "error [tcp-blocked] node 3: TCP from nodes 0, 2 to node 3" in agents[0].output, agents[0].output
+    assert memberships(tmp_path) == [[0, 1, 2], [0, 4, 2]]
+
+
+@pytest.mark.slow
+def test_too_few_nodes_end_the_job_on_all_that_are_left(tmp_path):
+    command = harness(
+        "cluster.min_nodes=3", "recovery.shrink_after=1", "cluster.join_timeout=10", SPARE[1], job=[FOREVER]
+    )
+    with LoopbackNodes(4, tmp_path) as nodes:
+        agents = nodes.start_all(command)
+        agents[1].wait_for("step 3")
+        for agent in agents[2:]:
+            agent.process.kill()
+        assert [agent.wait().returncode for agent in agents[:2]] == [75, 75]
+        wait_until(lambda: not nodes.pids(2) + nodes.pids(3), "the workers' end")
+    assert "nodes 2-3 of 4 did not join in time" in agents[1].output
