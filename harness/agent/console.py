@@ -79,7 +79,7 @@ class Console:
             total,
             now - self._bar[1],
             ncols=min(shutil.get_terminal_size((110, 24)).columns - 1, 120),
-            prefix=printable(label),
+            prefix=printable(self.redactor.text(label)),
             ascii=not terminal or "utf" not in (sys.stdout.encoding or "").lower(),
             unit=unit,
             unit_scale=unit != "step",

@@ -40,7 +40,7 @@ def preflight_settings(
         env=recipe.env,
         output_dir=recipe.run_dir,
         needs_shared_storage=recipe.cluster.is_elastic and not recipe.command,
-        agreed={key: _brief(redactor.text(value)) for key, value in alike.items()},
+        agreed={key: _brief(redactor.comparable(value)) for key, value in alike.items()},
         store_relay=network.store_relay,
         skip_probes=options.skip_preflight,
         report_only=options.mode == "preflight-only",

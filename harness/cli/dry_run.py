@@ -28,7 +28,7 @@ def dry_run(recipe: Recipe, nnodes: int, sysroot: Path | None) -> int:
     if recipe.command:
         planning.check(recipe, shape)
         show(f"{recipe.name}: {shape.nnodes} x {shape.nproc_per_node} workers on {shape.device.upper()}, each running")
-        show(f"  {Redactor(env).text(shlex.join(recipe.command))}\noutput: {recipe.run_dir}")
+        show(f"  {Redactor(env, inputs=recipe.command).text(shlex.join(recipe.command))}\noutput: {recipe.run_dir}")
     else:
         asyncio.run(_plan_training(Job(recipe=recipe, shape=shape), env))
     if recipe.cluster.is_elastic:

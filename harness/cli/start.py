@@ -22,7 +22,7 @@ def start(path: str | None, overrides: list[str], command: list[str], options: O
     try:
         document = assemble(path, overrides, command)
         for warning in document.warnings:
-            show(f"warning: {warning}", sys.stderr)
+            show(f"warning: {Redactor(os.environ, inputs=document.values).text(warning)}", sys.stderr)
         recipe = validate(document)
         if dry:
             from harness.cli.dry_run import dry_run
@@ -37,7 +37,7 @@ def start(path: str | None, overrides: list[str], command: list[str], options: O
 
 
 def _refuse(error: InputError, document: Document | None, path: str | None, alone: bool) -> int:
-    problem = Redactor(os.environ).text(str(error))
+    problem = Redactor(os.environ, inputs=[sys.argv, document and document.values]).text(str(error))
     show(f"error: {problem}", sys.stderr)
     shutdown.write_termination_message(os.environ, f"error: {problem}")
     with contextlib.suppress(InputError):

@@ -12,6 +12,7 @@ from harness.planning.checks import check_files
 from harness.recipe.fields import Section
 from harness.recipe.schema import Recipe
 from netprobe.support.digests import file_digest
+from netprobe.support.redact import Redactor
 
 # A key that is not listed here is part of the run: a job that changes it cannot resume.
 _FREE_TO_CHANGE = {
@@ -47,7 +48,8 @@ def _stored(section: Section, always: str) -> dict[str, Any]:
 
 
 def _as_json(value: object) -> str:
-    return json.dumps(value, sort_keys=True, ensure_ascii=False)
+    """The identity is stored, and a new key such as `wandb_api_key` does not make another run."""
+    return Redactor().text(json.dumps(value, sort_keys=True, ensure_ascii=False))
 
 
 def identity(recipe: Recipe) -> dict[str, str]:

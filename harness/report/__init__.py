@@ -34,7 +34,7 @@ def write_report(run_dir: str | Path) -> Path:
 
 
 def _render(run: Run) -> str:
-    redactor = Redactor(os.environ)
+    redactor = Redactor(os.environ, inputs=run.state and run.state.recipe)  # an older release masked less of it
 
     def cleaned(value: object) -> object:
         """Mask secrets and remove control characters. Jinja calls this on every value, before it escapes the HTML."""

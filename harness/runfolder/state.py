@@ -1,10 +1,11 @@
 """Read `run.json`, which records which run a folder holds and what state the run is in."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from harness.runfolder.paths import RunFolder, read_as
 from netprobe.support.errors import InputError
+from netprobe.support.redact import Redactor
 
 Stage = Literal["running", "finished", "failed", "stopped"]
 
@@ -38,7 +39,10 @@ class RunState:
 
 
 def read_state(folder: RunFolder) -> RunState | None:
-    return read_as(RunState, folder.state, STATE_VERSION)
+    if not (state := read_as(RunState, folder.state, STATE_VERSION)):
+        return None
+    masked = {key: Redactor().text(value) for key, value in state.identity.items() if value.startswith(("{", "[", '"'))}
+    return replace(state, identity=state.identity | masked)  # earlier releases left secrets in its JSON values
 
 
 def expects_eos(folder: RunFolder) -> bool:

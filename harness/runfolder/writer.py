@@ -19,15 +19,24 @@ from harness.runfolder.paths import RunFolder, read_lines
 from harness.runfolder.status import STATUS_EVERY_S, STATUS_VERSION
 from netprobe.support.files import write_atomically, write_json
 from netprobe.support.host_name import host_name
+from netprobe.support.redact import Redactor
 from netprobe.support.waiting import first_of
 
 FLUSH_TIMEOUT_S = 60.0
+_READ_BACK = ("code", "codes", "event", "identity", "mode", "severity", "state")
+"""Fields that programs compare. A password such as `failed` must not damage them."""
 
 
 class Writer:
-    """Queues one node's writes. A write that fails gives a warning, and does not stop the job."""
+    """Queues one node's writes. A write that fails gives a warning, and does not stop the job.
 
-    def __init__(self, folder: RunFolder, node_rank: int, warn: Callable[[str], None]) -> None:
+    Secrets are masked here. Only the workers' output comes already masked, as it also goes to other places.
+    """
+
+    def __init__(
+        self, folder: RunFolder, node_rank: int, warn: Callable[[str], None], redactor: Redactor | None = None
+    ) -> None:
+        self._redactor = redactor or Redactor()
         self.folder, self.node_rank, self._warn = folder, node_rank, warn
         self._queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()  # a dead mount must not keep the process alive
@@ -40,17 +49,18 @@ class Writer:
         """Whether this node writes the files outside node-*/. Node 0 does; without shared storage, all do."""
 
     def json(self, path: Path, value: Any) -> None:
-        self._submit(write_json, path, value)
+        self._submit(write_json, path, self._masked(value))
 
     def text(self, path: Path, text: str) -> None:
-        self._submit(write_atomically, path, text)
+        self._submit(write_atomically, path, self._redactor.text(text))
 
     async def log(self, rank: int, text: str) -> None:
         await asyncio.wrap_future(self._submit(append_to_log, self.folder.log(self.node_rank, rank), text))
 
     def redial(self, message: str) -> None:
         """Append a line to relay.log."""
-        self._submit(_append, self.folder.relay_log(self.node_rank), f"{time.strftime('%F %T')} {message}\n")
+        line = f"{time.strftime('%F %T')} {self._redactor.text(message)}\n"
+        self._submit(_append, self.folder.relay_log(self.node_rank), line)
 
     def metric(self, row: dict[str, Any]) -> None:
         if self.keeps_run_files:
@@ -64,7 +74,7 @@ class Writer:
     def timeline(self, event: str, **fields: Any) -> None:
         if self.keeps_run_files:
             row = {"time": round(time.time(), 3), "event": event, **fields}
-            self._submit(_append, self.folder.timeline, json.dumps(row) + "\n")
+            self._submit(_append, self.folder.timeline, json.dumps(self._masked(row)) + "\n")
 
     def status(self, state: str, **fields: Any) -> None:
         self._status_at = time.monotonic()
@@ -86,6 +96,13 @@ class Writer:
         flushed = asyncio.wrap_future(self._submit(lambda *_: None, self.folder.root, None))
         if not await first_of(flushed, timeout_s=max(FLUSH_TIMEOUT_S - self.stalled_s, 0)):
             self._warn(f"{self.folder.root} has not answered for {FLUSH_TIMEOUT_S:g} s; check its mount")
+
+    def _masked(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: item if key in _READ_BACK else self._masked(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._masked(item) for item in value]
+        return self._redactor.text(value) if isinstance(value, str) else value
 
     def _folder_is_there(self) -> bool:
         """A mount that has gone leaves a path on another device, which lacks this node's lock file."""

@@ -61,7 +61,7 @@ def exit_with(main: Callable[[list[str]], int]) -> NoReturn:
         code = main(sys.argv[1:])
         sys.stdout.flush()
     except InputError as error:
-        show(f"error: {Redactor(os.environ).text(str(error))}", sys.stderr)
+        show(f"error: {Redactor(os.environ, inputs=sys.argv).text(str(error))}", sys.stderr)
         code = Exit.BAD_INPUT
     except KeyboardInterrupt:
         code = Exit.INTERRUPTED

@@ -1,5 +1,6 @@
 """The built-in trainer as the workload. The nodes first agree on the checkpoint to resume from."""
 
+import json
 import sys
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,7 +16,7 @@ from netprobe.control.session import Session
 from netprobe.records.inventory import Cards
 from netprobe.renumbering import renumber_text
 from netprobe.support.errors import InputError
-from netprobe.support.files import write_atomically
+from netprobe.support.files import write_json
 from netprobe.support.waiting import in_thread
 
 
@@ -74,9 +75,12 @@ class TrainerWorkload(TrainingWorkload):
         job = job.model_copy(update={"resume_step": start.resume_step, "test_cards": bool(cards)})
         self._record.record_start(job, adds_eos=start.adds_eos)
         self._announce_start(job)
-        job_file = writer.folder.job(writer.node_rank)
+        # The workers read a private copy. The one in the run's folder is for people, and has no secrets.
+        job_file = self._launcher.scratch / "job.json"
+        job_file.write_text(job.as_json(), encoding="utf-8")
+        shown = self._console.redactor.values(json.loads(job.as_json()))
         try:
-            await session.unless_ended(in_thread(write_atomically, job_file, job.as_json()))
+            await session.unless_ended(in_thread(write_json, writer.folder.job(writer.node_rank), shown))
         except OSError as error:
             raise InputError(f"output_dir: cannot write in {writer.folder.root}: {error.strerror}") from None
         writer.rewind_metrics(start.resume_step or 0)
