@@ -13,6 +13,7 @@ from typing import TypeVar
 from harness.agent import restart_policy, shutdown
 from harness.agent.attempt import Attempt, Rules
 from harness.agent.console import Console
+from harness.agent.health.kernel_log import KernelLog
 from harness.agent.health.stalls import read_inputs
 from harness.agent.options import Options
 from harness.agent.outcome import Outcome
@@ -106,9 +107,9 @@ class Agent:
 
     def __init__(self, recipe: Recipe, place: Place, options: Options, inherited: Mapping[str, str]) -> None:
         self._recipe, self._place, self._options, self._inherited = recipe, place, options, inherited
-        self._redactor = Redactor(inherited, recipe.env)
+        self._redactor = Redactor(inherited, recipe.env, inputs=recipe.model_dump(mode="json"))
         self.console = Console(self._redactor, quiet=bool(options.local_nodes and place.rank))
-        self._writer = Writer(RunFolder(recipe.run_dir), place.rank, self.console.warn)
+        self._writer = Writer(RunFolder(recipe.run_dir), place.rank, self.console.warn, self._redactor)
         self.reporter = NodeReporter(self._writer, self.console)
         self._scratch = tempfile.TemporaryDirectory(prefix="fleet-harness-", ignore_cleanup_errors=True)
         self._record = RunRecord(self._writer, self._redactor)
@@ -240,6 +241,8 @@ class Agent:
         cards = [by_index[index] for index in self._preflight.assignment(rank).cards]
         job, real_cards = self._job.model_copy(update=changes), self._options.sysroot is None
         self._rails, self._attempt = count_rails(self._preflight), None
+        kernel_log = KernelLog(cards, rank, self._options.sysroot)
+        await kernel_log.start()
         self._outcome = outcome = await self._workload.run(
             Round(
                 session, self._preflight, membership, job, cards, real_cards, self._new_attempt, self._grow_if_possible
@@ -251,6 +254,8 @@ class Agent:
         if outcome.stop_code or not outcome.failure:
             return self._done(outcome.stop_code or Exit.DONE)
         self._failure = suspect_the_path(outcome.failure, [self._preflight.ranks[n] for n in verdict.intercepted])
+        if job.shape.device == "xpu":
+            self._failure = await kernel_log.explain(session, self._failure)
         return AgentState.DECIDING
 
     async def _decide(self) -> AgentState:

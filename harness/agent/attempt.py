@@ -20,6 +20,7 @@ from harness.agent.outcome import Heard, NodeEnd, Outcome, judge
 from harness.agent.workers.children import Child, Children, Listener
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import RankState, Vitals
+from harness.diagnosis.signatures import render_warning, warnings_in
 from harness.protocol.events import Checkpoint, Event, Pace
 from harness.runfolder.status import WorkerStatus
 from harness.runfolder.writer import Writer
@@ -93,6 +94,8 @@ class _Notice:
     follow_on: bool = False
     hang: str | None = None
     slowness: Slowness | None = None
+    warning: str | None = None
+    """The code of a warning in a worker's output."""
     stop_code: int | None = None
 
 
@@ -123,6 +126,7 @@ class Attempt:
         self._excused_at = -math.inf
         """When a fault that is no hang last kept the workers from making progress."""
         self._slowness = SlownessWatch(host_name())
+        self._warnings_heard: set[str] = set()
         self._wrappers: set[asyncio.Task[None]] = set()
         session.on_notice = self._on_notice
 
@@ -195,6 +199,9 @@ class Attempt:
 
     async def _on_output(self, child: Child, text: str) -> None:
         self._workers[child.rank].note_output()
+        for warning in warnings_in(text):
+            if warning.code not in self._warnings_heard:
+                self._announce(_Notice(warning=warning.code))
         await self._writer.log(child.rank, text)
         if not self._rules.reports_events and child.rank == min(self._workers):
             await self._console.show_output(text)
@@ -249,6 +256,9 @@ class Attempt:
             self._collect_in(0)
         if notice.slowness:
             report_slowness(node, notice.slowness, self._console, self._writer)
+        if notice.warning and notice.warning not in self._warnings_heard:
+            self._warnings_heard.add(notice.warning)
+            self._console.say_once(render_warning(notice.warning, node))
         self.progressed |= notice.progressed
         if notice.storage_answers is not None:
             self._note_storage(node, notice.storage_answers)

@@ -1,10 +1,13 @@
 """`python -m harness`: the commands around a run. Each imports only what it needs."""
 
 import argparse
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from netprobe.support.errors import Exit, InputError, nearest_hint
+from netprobe.support.redact import Redactor
 from netprobe.support.usage import CommandParser, Parser
 
 
@@ -19,7 +22,7 @@ def _init(flags: argparse.Namespace) -> None:
 def _status(flags: argparse.Namespace) -> None:
     from harness.cli.status import describe_run
 
-    print(describe_run(flags.run_dir))
+    print(Redactor(os.environ).text(describe_run(flags.run_dir)))
 
 
 def _report(flags: argparse.Namespace) -> None:
@@ -30,8 +33,13 @@ def _report(flags: argparse.Namespace) -> None:
 
 def _explain(flags: argparse.Namespace) -> None:
     from harness.diagnosis.explain import explain
+    from harness.diagnosis.log_file import STANDARD_INPUT
 
-    print(explain(flags.paths))
+    if not flags.paths and (not sys.stdin or sys.stdin.isatty()):
+        raise InputError(
+            "give a run's folder or logs, or pipe a log in: `kubectl logs POD | python -m harness explain`"
+        )
+    print(explain(flags.paths or [STANDARD_INPUT]))
 
 
 def _export(flags: argparse.Namespace) -> None:
@@ -88,7 +96,8 @@ def build_parser() -> Parser:
     takes_run_dir(command("status", _status, "show a run's step, loss, speed, restarts and nodes"))
     takes_run_dir(command("report", _report, "write RUN_DIR/report.html"))
     add = command("explain", _explain, "say what failed first, from a run's folder or from plain logs")
-    add("paths", nargs="+", type=Path, metavar="RUN_DIR|LOG", help="a run's folder, logs, or folders of logs")
+    sources = "a run's folder, logs, or folders of logs; with `-` or none, standard input"
+    add("paths", nargs="*", default=[], type=Path, metavar="RUN_DIR|LOG", help=sources)
     add = takes_run_dir(command("export", _export, "turn a checkpoint into a model folder"))
     add("out_dir", type=Path, metavar="OUT_DIR")
     add("--step", type=int, metavar="N", help="which checkpoint (the newest complete one)")

@@ -1,160 +1,342 @@
-"""Work out why one worker failed, from its exit code and the end of its log."""
+"""Work out why one worker failed, from its exit code and its log."""
 
 import re
-import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum, auto
 
+from harness.diagnosis.clues import STEPS_AFTER_TRACEBACK, Clues, Known
+from harness.diagnosis.endings import ProcessEnd, signal_of
 from harness.diagnosis.failure import Failure
-from harness.diagnosis.signatures import HOST_MEMORY_FIX, SHM_FIX, Signature, match_signature
+from harness.diagnosis.kernel_faults import bus_id_in, is_fault
+from harness.diagnosis.lines import Line
+from harness.diagnosis.signatures import (
+    HOST_MEMORY_FIX,
+    READER_FAILED,
+    SHM_FIX,
+    SIGKILL_FIX,
+    Signature,
+    match_signature,
+)
+from harness.diagnosis.tracebacks import Raised
 
 EXCERPT_LINES = 24
 _TAIL_LINES = 12
-_TRACEBACK = "Traceback (most recent call last):"
-_NOT_FATAL = re.compile("Exception (ignored|in thread)")
-_PADDLE_SUMMARY = "Error Message Summary:"
-_HANDLED_AFTER_LINES = 30
-"""If a log continues for this many lines after a traceback, the exception is taken to have been handled."""
-_CRASH_HEADERS = ("Fatal Python error:", "terminate called", "C++ Traceback (most recent call last):")
-_CRASH_SIGNALS = {
-    "Segmentation fault": "SIGSEGV",
-    "Bus error": "SIGBUS",
-    "Access to an undefined portion": "SIGBUS",
-    "Aborted": "SIGABRT",
-    "Process abort signal": "SIGABRT",
-    "Illegal instruction": "SIGILL",
-    "Floating point exception": "SIGFPE",
-    "Erroneous arithmetic operation": "SIGFPE",
-    "Termination signal": "SIGTERM",
+_SIGNAL_MEANINGS = {
+    "SIGSEGV": " (segmentation fault)",
+    "SIGBUS": ", most often from a full /dev/shm",
+    "SIGKILL": ", most likely for lack of host memory",
 }
 _SIGNAL_FIXES = {
-    "SIGKILL": "Something outside killed it, and no OOM kill was counted: check `dmesg -T` and the scheduler's events.",
+    "SIGKILL": SIGKILL_FIX,
     "SIGTERM": "Something outside stopped it. To stop a job cleanly, send SIGTERM to the agent.",
+    "SIGHUP": "Its terminal was closed. Start the job with `setsid`, in tmux or through a scheduler.",
+    "SIGINT": "It was interrupted, as by Ctrl-C.",
     "SIGBUS": SHM_FIX,
+    "SIGILL": "A library uses instructions that this CPU lacks. Install a build for this CPU.",
 }
+_NOT_COUNTED_FIX = (
+    "Lack of host memory is the usual reason, but no OOM kill was counted: check `dmesg -T` and the scheduler's events."
+)
 _NATIVE_FIX = "This stack called native code that crashed. If it recurs on one node, check its card and driver."
+_TRACEBACK_FIX = "Correct what the traceback shows; the worker's log has the rest."
+_START_UP = r'fleet\.init\(|fleet\.py", line \d+, in init\b'
+
+
+class Strength(IntEnum):
+    """How well a failure explains those in other logs. The lowest is the best."""
+
+    KNOWN = auto()
+    CRASH = auto()
+    """A signal kills at once, but an exception elsewhere may be a follow-on error that we do not know."""
+    REPORTED_SIGNAL = auto()
+    EXCEPTION = auto()
+    DOUBTFUL = auto()
+    FOLLOW_ON = auto()
+    SUMMARY = auto()
+    """Only that it failed is known."""
+    STOPPED = auto()
+    """A launcher ends the other workers with SIGTERM once one has failed."""
 
 
 @dataclass(frozen=True)
-class Raised:
-    """A Python traceback in a log. `start` and `end` are its line indexes."""
-
-    start: int
-    end: int
-    exception: str
-    text: str
-    """The exception's line and those that follow it."""
-    lines: list[str]
+class Diagnosis:
+    failure: Failure
+    strength: Strength
 
 
-def last_traceback(lines: list[str]) -> Raised | None:
-    """Find the last traceback in a log. Skip those from other threads or clean-up code, which end no process."""
-    for start in reversed(range(len(lines))):
-        prefix, found, _ = lines[start].partition(_TRACEBACK)
-        if not found or prefix.endswith("C++ ") or (start and _NOT_FATAL.search(lines[start - 1])):
-            continue
-        body = [line.removeprefix(prefix) for line in lines[start:]]  # PyTorch puts `[rank0]: ` before each line
-        body = body[: next((index for index, line in enumerate(body) if _NOT_FATAL.search(line)), None)]
-        at = next((index for index, line in enumerate(body) if index and line[:1].strip()), None)
-        if at is None:
-            continue
-        exception, details_at = body[at].strip(), at + 1
-        if exception.endswith(":") and _PADDLE_SUMMARY in body[at:]:  # the message follows a long C++ trace
-            details_at = body.index(_PADDLE_SUMMARY, at) + 2
-            exception = " ".join([exception, *(line.strip() for line in body[details_at : details_at + 3])])
-        details = body[details_at : details_at + _TAIL_LINES]
-        text = "\n".join([exception, *details])
-        return Raised(start, start + details_at + len(details), exception[:500].strip(), text, body[: at + 1] + details)
-    return None
-
-
-def crash_signal(lines: list[str]) -> str | None:
-    """Return the name of the fatal signal that a log reports, if any. Use this when there is no exit code."""
-    for line in lines:
-        if line.startswith(("Fatal Python error:", "FatalError:")):
-            return next((name for text, name in _CRASH_SIGNALS.items() if text in line), None)
-    return None
-
-
-def signal_of(exit_code: int) -> str | None:
-    """Return the name of the signal that an exit code stands for, or None."""
-    # A shell reports its child's signal as 128 + N.
-    number = -exit_code if exit_code < 0 else exit_code - 128 if exit_code in (132, 134, 135, 136, 137, 139) else 0
-    try:
-        return signal.Signals(number).name if number else None
-    except ValueError:
-        return f"signal {number}"
-
-
-def classify(lines: list[str], exit_code: int | None, oom_killed: bool = False) -> Failure | None:
+def classify(lines: list[str], exit_code: int | None, oom_killed: bool | None = None) -> Failure | None:
     """Build a worker's failure from its log and exit code. The caller fills in the node and rank.
 
-    If there is no exit code and the log shows no failure, return None.
+    If there is no exit code and the log shows no failure, return None. `oom_killed` says whether the kernel has counted
+    an OOM kill, and is None if nobody looked.
     """
-    lines = [line for line in lines if line.strip()]
-    name = crash_signal(lines) if exit_code is None else signal_of(exit_code)
-    if name == "SIGKILL" and oom_killed:
-        return Failure("host-oom", None, None, "was killed for lack of host memory", HOST_MEMORY_FIX, signal=name)
-    if name:
-        return _crashed(lines, name)
-    raised = last_traceback(lines)
-    tail = "\n".join(lines[-_TAIL_LINES:])
-    if raised and len(lines) - raised.end < (_HANDLED_AFTER_LINES if exit_code is None else len(lines)):
-        known = match_signature(raised.text)
-        # A BKCL error is generic. The lines that the libraries print before it are more specific.
-        earlier = match_signature("\n".join(lines[max(raised.start - 40, 0) : raised.start]))
-        if known and "BKCL" in raised.text and earlier and not earlier.echo:
-            known = earlier
-        fix = "Correct what the traceback shows; the worker's log has the rest."
-        return _failure("worker-error", f"raised {raised.exception}", fix, raised.lines, known, raised.exception)
-    known = match_signature(tail)
-    if exit_code is None and not known:
+    if not (found := diagnose(Clues(lines), exit_code, oom_killed)):
         return None
-    ended = "failed" if exit_code is None else f"exited with code {exit_code}"
-    return _failure("worker-error", ended, "Read the worker's log.", lines[-_TAIL_LINES:], known)
+    failure = found.failure
+    if failure.rank is None:
+        return failure
+    # The command may be a launcher with ranks of its own.
+    return replace(failure, rank=None, message=f"{failure.message} (rank {failure.rank} in its log)")
 
 
-def _crashed(lines: list[str], name: str) -> Failure:
-    start = next((index for index, line in enumerate(lines) if line.startswith(_CRASH_HEADERS)), len(lines))
-    excerpt = lines[max(start - 3, 0) : start + EXCERPT_LINES - 3]
-    current = next((index for index in range(start, len(lines)) if lines[index].startswith("Current thread")), None)
-    if current and current > start + 6:  # other threads' stacks would crowd out the one that crashed
-        excerpt = excerpt[:4] + lines[current : current + EXCERPT_LINES - 4]
-    excerpt = [line for line in excerpt if not line.startswith("Extension modules:")]
-    # A library that aborts prints its reason first. For other signals, the signal is the only information.
-    known = match_signature("\n".join(lines[max(start - 12, 0) : start + 4])) if name == "SIGABRT" else None
-    meaning = {"SIGSEGV": " (segmentation fault)", "SIGBUS": ", most often from a full /dev/shm"}.get(name, "")
-    fix = _SIGNAL_FIXES.get(name, _NATIVE_FIX)
-    # A rank that has already raised a follow-on error often crashes while it shuts down.
-    raised = last_traceback(lines[:start])
-    if raised and raised.end >= start and name in ("SIGSEGV", "SIGABRT"):
-        earlier = match_signature(raised.text)
-        known = earlier if earlier and earlier.echo else known
-    if name == "SIGPIPE":
-        known = match_signature("Broken pipe")
-    return _failure("worker-signal", f"was killed by {name}{meaning}", fix, excerpt, known, signal_name=name)
+def is_dying(lines: list[str]) -> bool:
+    """Return whether a process that still runs is about to end: it is dumping core, or has just raised an error."""
+    clues = Clues(lines)
+    last = [
+        raised.lines[-1].at
+        for raised in clues.exceptions
+        if raised.origin == "main" and not clues.survived(raised.line)
+    ]
+    crashed = any(ending.own and not clues.survived(ending.line) for ending in clues.endings)
+    return crashed or (bool(last) and len(clues.lines) - max(last) <= _TAIL_LINES)
 
 
-def _failure(
-    code: str,
-    message: str,
-    fix: str,
-    lines: list[str],
-    known: Signature | None,
-    exception: str | None = None,
-    signal_name: str | None = None,
-) -> Failure:
-    log = [line[:400] for line in lines[-EXCERPT_LINES:]]
-    if not known:
-        return Failure(code, None, None, message, fix, signal=signal_name, exception=exception, log=log)
-    return Failure(
-        known.code,
-        None,
-        None,
-        f"{known.meaning}: it {message}",
-        known.fix,
-        signal=signal_name,
-        exception=exception,
-        log=log,
-        retry=known.retry,
-        echo=known.echo,
-    )
+def diagnose(clues: Clues, exit_code: int | None = None, oom_killed: bool | None = None) -> Diagnosis | None:
+    """Return the failure that ends a log, or None if there is no exit code and the log shows none."""
+    if oom_killed and signal_of(exit_code or 0) == "SIGKILL":
+        message = "was killed for lack of host memory"
+        return Diagnosis(Failure("host-oom", None, None, message, HOST_MEMORY_FIX, signal="SIGKILL"), Strength.KNOWN)
+    found = _Reasoning(clues, exit_code, oom_killed).conclude()
+    if found and oom_killed and "SIGKILL" in found.failure.message and found.failure.code == "worker-signal":
+        failure = replace(found.failure, code="host-oom", fix=HOST_MEMORY_FIX, signal="SIGKILL")
+        return Diagnosis(replace(failure, message=failure.message.replace(", most likely", "")), Strength.KNOWN)
+    return found
+
+
+class _Reasoning:
+    """Weighs the clues of one log. In order: a library's decisive line, an exception, a signal, any known line."""
+
+    def __init__(self, clues: Clues, exit_code: int | None, oom_killed: bool | None) -> None:
+        self._clues, self._exit_code, self._oom_killed = clues, exit_code, oom_killed
+        self._exit_signal = signal_of(exit_code or 0)
+        endings = [ending for ending in clues.endings if not clues.survived(ending.line, STEPS_AFTER_TRACEBACK)]
+        self._summary = min((each for each in endings if not each.own), key=_telling_first, default=None)
+        self._crashes = [each for each in endings if each.own and self._exit_signal in (None, each.signal)]
+        self._crash = min(self._crashes, key=self._first_crash, default=None)
+        self._one_process = exit_code is not None and not self._summary and not clues.launcher_raised
+        self._raised = self._choose_exception()
+        named = [self._exit_signal, *(each.signal for each in (self._crash, self._summary) if each)]
+        self._signal = self._exit_signal or min(filter(None, named), key=_signal_order, default=None)
+        if self._crash and self._crash.signal != self._signal:
+            self._crash = None
+
+    def conclude(self) -> Diagnosis | None:
+        raised = self._raised
+        known = _signature_of(raised) if raised else None
+        decisive = self._decisive_line()
+        if raised and self._exception_outweighs_signal(raised, known):
+            explains_itself = known and not known.echo and not known.doubtful
+            if decisive and not (explains_itself and raised.line.at <= decisive.line.at):
+                return self._from_line(decisive, raised)
+            return self._from_exception(raised, known)
+        killed = self._signal and _signal_order(self._signal) == 0
+        if decisive and not (decisive.signature.doubtful and killed):
+            return self._from_line(decisive)
+        if self._signal and (killed or self._exit_signal):
+            return self._from_signal(self._signal)
+        line = self._known_line()
+        if self._signal and (not line or (self._crash and self._signal == "SIGABRT")):
+            return self._from_signal(self._signal)
+        return self._from_line(line) if line else self._from_exit()
+
+    def _first_crash(self, crash: ProcessEnd) -> tuple[int, bool]:
+        before = [each for each in self._clues.exceptions if _is_just_before(each, crash.line)]
+        return _signal_order(crash.signal), bool(before)
+
+    def _choose_exception(self) -> Raised | None:
+        clues = self._clues
+        fatal = [each for each in clues.exceptions if each.origin == "main"]
+        last_words = [
+            each for each in fatal if not clues.survived(each.line, 2 if each.caught else STEPS_AFTER_TRACEBACK)
+        ]
+        last_words = [each for each in last_words if not each.caught] or last_words
+        if not last_words:
+            others = [each for each in clues.exceptions if each.origin != "main" and self._is_recent(each.line)]
+            failed = self._exit_code or (self._summary and not self._summary.signal)
+            # Steps that were buffered, or come from other ranks, may follow the traceback of a process that failed.
+            last_words = others or (fatal[-1:] if failed and not self._known_line() else [])
+        elif self._one_process:
+            last_words = last_words[-1:]
+        elif not self._summary and not any(each.line.source for each in last_words):
+            last_words = last_words[::-1]  # most likely one process, which has survived all but the last
+
+        def order(raised: Raised) -> tuple[bool, bool]:
+            known = _signature_of(raised)
+            blamed = self._summary and self._summary.rank is not None and self._summary.rank == raised.line.rank
+            return bool(known and known.echo) or raised.exception.startswith("KeyboardInterrupt"), not blamed
+
+        chosen = min(last_words, key=order, default=None)
+        threads = [each for each in clues.exceptions if each.origin == "thread"]
+        return threads[-1] if chosen and threads and _signature_of(chosen) is READER_FAILED else chosen
+
+    def _exception_outweighs_signal(self, raised: Raised, known: Signature | None) -> bool:
+        follow_on = bool(known and known.echo)
+        if not self._signal:
+            return True
+        if self._signal == "SIGTERM" and not self._exit_signal:
+            return True
+        if raised.origin != "main" or raised.caught:
+            return bool(known and not follow_on and not self._exit_signal and not self._crash)
+        if not self._exit_signal and not self._crash:  # only the launcher has seen the signal
+            return not follow_on or _signal_order(self._signal) > 0
+        if self._crash and not self._one_process and known and not follow_on and raised.line.at < self._crash.line.at:
+            return True
+        # A rank that has raised an error often crashes while it shuts down.
+        end = self._crash or self._summary
+        crashed_at = end.line if end else Line(len(self._clues.lines), "")
+        shell_saw_it = follow_on and not self._crash and self._summary and self._signal == "SIGSEGV"
+        return self._signal in ("SIGSEGV", "SIGABRT") and _is_just_before(raised, crashed_at) and not shell_saw_it
+
+    def _decisive_line(self) -> Known | None:
+        clues, known = self._clues, _signature_of(self._raised) if self._raised else None
+        decisive = [each for each in clues.known if each.signature.decisive and not clues.finished_after(each.line)]
+        found = [each for each in decisive if not clues.survived(each.line)]
+        if not found and (known.echo if known else not self._raised and not self._signal):
+            # Other ranks may print steps for a while after a card has failed. Nothing else explains the end.
+            found = [each for each in decisive if each.signature.code == "device-error"]
+        if self._raised and not (known and known.echo):
+            found = [each for each in found if not each.signature.doubtful or _same_source(each.line, self._raised)]
+        return min(found, key=lambda each: each.signature.doubtful, default=None)
+
+    def _known_line(self) -> Known | None:
+        lines = [each for each in self._clues.known if self._is_recent(each.line, each.mild)]
+        return min(lines, key=lambda each: (each.signature.echo, each.mild), default=None)
+
+    def _is_recent(self, line: Line, mild: bool = False) -> bool:
+        """Prose or a launcher's lines may follow an error. But a worker's own last words are at the end of its log."""
+        at_end = len(self._clues.lines) - line.at <= _TAIL_LINES
+        if mild and at_end:
+            connected = any("Successfully connected" in each.text for each in self._clues.lines[line.at :])
+            return not connected and not self._clues.survived(line, 1)
+        return not self._clues.survived(line) and (at_end or not (mild or self._one_process))
+
+    def _from_exception(self, raised: Raised, known: Signature | None) -> Diagnosis:
+        excerpt = raised.lines
+        if not known or known.echo:
+            # A message may have several lines, and a library often says more just before it raises a vague error.
+            first, last = raised.lines[0].at - 40 * bool(known), raised.line.at + 3 * (not known)
+            near = [each for each in self._clues.known if first <= each.line.at <= last and not each.signature.echo]
+            vague = not known or re.search("BKCL|NCCL", known.meaning)
+            near = [each for each in near if vague and (known or each.line.at > raised.line.at) and not each.mild]
+            if near and _same_source(near[-1].line, raised):
+                known, excerpt = near[-1].signature, _merged(raised.lines, [near[-1].line])
+        if known and known.echo and any(re.search(_START_UP, line.text) for line in raised.lines):
+            known = replace(known, meaning=f"{known.meaning}, in `fleet.init`")
+        failure = self._failure("worker-error", f"raised {raised.exception}", _TRACEBACK_FIX, excerpt, raised.line)
+        return self._explained(replace(failure, exception=raised.exception), known, Strength.EXCEPTION)
+
+    def _from_line(self, found: Known, raised: Raised | None = None) -> Diagnosis:
+        excerpt, known = self._clues.around(found.line, 2, 6), found.signature
+        if raised:
+            excerpt = _merged(self._clues.around(found.line, 0, 2), raised.lines[-(EXCERPT_LINES - 3) :])
+        bus_ids = (bus_id_in(each.line.text) for each in self._clues.known if is_fault(each.line.text))
+        if known.code == "device-error" and (bus_id := next(filter(None, bus_ids), None)):
+            known = replace(known, meaning=f"{known.meaning} (bus id {bus_id})")
+        ended = f"raised {raised.exception}" if raised else self._how_it_ended()
+        failure = self._failure("worker-error", ended, "", excerpt, raised.line if raised else found.line)
+        failure = replace(failure, exception=raised.exception if raised else None, signal=self._signal)
+        return self._explained(failure, known, Strength.KNOWN)
+
+    def _from_signal(self, name: str) -> Diagnosis:
+        clues, ending = self._clues, self._crash or self._summary
+        excerpt = _crash_excerpt(clues, ending) if ending else clues.lines[-3:]
+        message, fix = f"was killed by {name}{_SIGNAL_MEANINGS.get(name, '')}", _SIGNAL_FIXES.get(name, _NATIVE_FIX)
+        if name == self._exit_signal == "SIGKILL" and self._oom_killed is False:
+            message, fix = "was killed by SIGKILL", _NOT_COUNTED_FIX
+        known = match_signature("Broken pipe") if name == "SIGPIPE" else None
+        if name == "SIGABRT":  # a library that aborts prints its reason first
+            last_words = clues.around(ending.line, _TAIL_LINES, 4) if ending else clues.lines[-_TAIL_LINES:]
+            reasons = [each.signature for each in clues.known if each.line in last_words]
+            known = min(reasons, key=lambda each: each.echo, default=None)
+        strength = Strength.CRASH if self._crash or self._exit_signal else Strength.REPORTED_SIGNAL
+        if strength is Strength.REPORTED_SIGNAL and name not in _SIGNAL_FIXES:
+            fix = f"Native code crashed. {self._log_to_fetch()} With PYTHONFAULTHANDLER=1 it shows the Python stack."
+            strength = Strength.SUMMARY if name == "SIGABRT" else strength
+        failure = self._failure("worker-signal", message, fix, excerpt, ending.line if ending else None)
+        return self._explained(
+            replace(failure, signal=name), known, Strength.STOPPED if name == "SIGTERM" else strength
+        )
+
+    def _from_exit(self) -> Diagnosis | None:
+        clues = self._clues
+        if end := self._summary or clues.launcher_raised:
+            fix = f"This is only the launcher's summary, and the cause lies before it. {self._log_to_fetch()}"
+            failure = self._failure("worker-error", self._how_it_ended(), fix, clues.around(end.line, 3, 6), None)
+        elif self._exit_code is not None:
+            fix = "Read the worker's log."
+            failure = self._failure("worker-error", self._how_it_ended(), fix, clues.lines[-_TAIL_LINES:], None)
+        else:
+            return None
+        return Diagnosis(failure, Strength.SUMMARY)
+
+    def _log_to_fetch(self) -> str:
+        summary = self._summary
+        whose = f"rank {summary.rank}" if summary and summary.rank is not None else "the rank that failed"
+        return f"Fetch the whole output of {whose}{f', in {summary.log}' if summary and summary.log else ''}."
+
+    def _how_it_ended(self) -> str:
+        code = (self._summary.exit_code if self._summary else None) or self._exit_code
+        return (
+            f"was killed by {self._signal}"
+            if self._signal
+            else "failed"
+            if code is None
+            else f"exited with code {code}"
+        )
+
+    def _failure(self, code: str, message: str, fix: str, excerpt: list[Line], line: Line | None) -> Failure:
+        ranks = [line.rank if line else None, self._summary.rank if self._summary else None]
+        if line and self._summary and line.source == self._summary.line.source:
+            ranks.reverse()  # the label then numbers the launchers, and not their workers
+        rank = next((rank for rank in ranks if rank is not None), None)
+        if self._one_process or (self._summary and self._exit_signal not in (None, self._summary.signal)):
+            rank = None
+        return Failure(code, None, rank, message, fix, log=[each.text[:400] for each in excerpt[-EXCERPT_LINES:]])
+
+    def _explained(self, failure: Failure, known: Signature | None, otherwise: Strength) -> Diagnosis:
+        if not known:
+            return Diagnosis(failure, otherwise)
+        message = known.meaning + f": it {failure.message}" * (failure.message != "failed")
+        failure = replace(failure, code=known.code, message=message, fix=known.fix, retry=known.retry, echo=known.echo)
+        strength = Strength.FOLLOW_ON if known.echo else Strength.DOUBTFUL if known.doubtful else Strength.KNOWN
+        return Diagnosis(failure, strength)
+
+
+def _signature_of(raised: Raised) -> Signature | None:
+    """A script that fails while it handles a known error, or wraps that in its own, has still failed of that error."""
+    known, cause = match_signature(raised.text), raised.cause
+    while cause and (not known or known.echo):
+        earlier, cause = match_signature(cause.text), cause.cause
+        known = earlier if earlier and not earlier.echo and earlier.retry else known
+    return known
+
+
+def _signal_order(name: str | None) -> int:
+    """A rank also aborts, or is stopped, when another has failed. Other signals say more."""
+    return {None: 2, "SIGABRT": 1, "SIGPIPE": 1, "SIGTERM": 3}.get(name, 0)
+
+
+def _telling_first(summary: ProcessEnd) -> tuple[int, bool, bool]:
+    return _signal_order(summary.signal), "Root Cause" not in summary.line.text, summary.rank is None
+
+
+def _is_just_before(raised: Raised, line: Line) -> bool:
+    return 0 < line.at - raised.lines[-1].at <= _TAIL_LINES and raised.line.may_share_process(line)
+
+
+def _same_source(line: Line, raised: Raised) -> bool:
+    return line.may_share_process(raised.line)
+
+
+def _merged(*excerpts: list[Line]) -> list[Line]:
+    return sorted({line.at: line for excerpt in excerpts for line in excerpt}.values(), key=lambda line: line.at)
+
+
+def _crash_excerpt(clues: Clues, ending: ProcessEnd) -> list[Line]:
+    if not ending.own:
+        return clues.around(ending.line, 3, 6 if "Root Cause" in ending.line.text else 1)
+    lines = [line for line in clues.around(ending.line, 3, 2000) if not line.text.startswith("Extension modules:")]
+    current = next((index for index, line in enumerate(lines) if line.text.startswith("Current thread")), 0)
+    if current > 9:  # other threads' stacks would crowd out the one that crashed
+        return lines[:4] + lines[current : current + EXCERPT_LINES - 4]
+    return lines[:EXCERPT_LINES]

@@ -1,44 +1,45 @@
 """`python -m harness explain`: the first cause, from a run's folder or from plain logs."""
 
-import codecs
-import gzip
 import os
 import re
-import sys
-import zlib
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 
-from harness.diagnosis.classify import classify
+from harness.diagnosis.classify import Diagnosis, Strength, diagnose
+from harness.diagnosis.clues import Clues
 from harness.diagnosis.failure import FAILURE_VERSION, Failure, render_failure
-from harness.diagnosis.signatures import STORE_NOT_LISTENING
-from harness.recipe.encoding import UTF_8, guess_encoding
+from harness.diagnosis.log_file import name_of, read_log
+from harness.diagnosis.signatures import STORE_NOT_LISTENING, Signature, render_warning, warnings_in
 from harness.runfolder.paths import RunFolder, read_as
 from harness.runfolder.state import read_state
 from netprobe.render import render_findings
 from netprobe.report import REPORT_VERSION, Report
 from netprobe.support.errors import InputError
 from netprobe.support.redact import Redactor
-from netprobe.support.terminal import printable, show
 
-_TAIL_BYTES = 2**20
-_TAIL_LINES = 2000
 _LOG_NAME = re.compile(r"workerlog\.[0-9]+(\.gz)?|.*\.(log|out|err|txt)(\.gz)?")
-_TIME_PREFIX = re.compile(r"^[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:.]+(Z|[+-][0-9:]+) (std(out|err) [FP] )?")
-_LAUNCHER_VERDICT = re.compile(r"Container rank [0-9]+ status failed cmd .* code (-?[0-9]+) log (\S+)")
 
 
 @dataclass(frozen=True)
 class _Log:
     path: Path
-    lines: list[str]
-    failure: Failure | None
+    found: Diagnosis | None
+    warnings: list[Signature]
+    survived: str | None
+    """The last error that the job went on after."""
 
 
 def explain(paths: list[Path]) -> str:
-    recorded = _recorded_cause([RunFolder(path) for path in paths if RunFolder(path).node_ranks()])
-    return Redactor(os.environ).text(recorded or _explain_logs([log for path in paths for log in _logs_in(path)]))
+    """Explain runs' folders, logs, or folders of logs. The path `-` is standard input."""
+    folders = [RunFolder(path) for path in paths if RunFolder(path).node_ranks()]
+    state = read_state(folders[0]) if folders else None
+    redactor = Redactor(os.environ, inputs=state and state.recipe)
+    if recorded := _recorded_cause(folders):
+        return redactor.text(recorded)
+    logs = [_examine(log, redactor) for log in dict.fromkeys(log for path in paths for log in _logs_in(path))]
+    warnings = dict.fromkeys(warning for log in logs for warning in log.warnings)
+    notes = [render_warning(warning.code) for warning in warnings]
+    return redactor.text("\n".join([_verdict(logs), *notes]))
 
 
 def _recorded_cause(folders: list[RunFolder]) -> str | None:
@@ -71,66 +72,95 @@ def _logs_in(path: Path) -> list[Path]:
     return [log for log in logs if log.name != "relay.log" and not log.name.startswith("stack-")]
 
 
-def _read_tail(path: Path) -> list[str]:
-    try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            head = file.read(_TAIL_BYTES)
-            encoding = guess_encoding(iter([head]))
-            text = ""
-            blocks = chain([head], iter(lambda: file.read(_TAIL_BYTES), b""))
-            for block in codecs.iterdecode(blocks, encoding, errors="replace"):
-                text = text[-_TAIL_BYTES:] + block
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
-    if encoding != UTF_8:
-        show(f"note: {path} is not UTF-8, and was read as {encoding.upper()}.", sys.stderr)
-    lines = text.lstrip("\ufeff").replace("\xa0", " ").splitlines()[-_TAIL_LINES:]
-    return [_TIME_PREFIX.sub("", printable(line[:2000])).rstrip() for line in lines if line.strip()]
+def _examine(path: Path, redactor: Redactor) -> _Log:
+    lines = read_log(path, redactor)
+    clues = Clues(lines)
+    errors = [each.exception for each in clues.exceptions if each.origin == "main"]
+    errors += [each.line.text.strip() for each in clues.known if not each.signature.echo]
+    errors += [each.line.text.strip() for each in clues.endings]
+    found = diagnose(clues) or _never_connected(clues)
+    return _Log(path, found, warnings_in("\n".join(lines)), errors[-1][:200] if errors else None)
 
 
-def _explain_logs(paths: list[Path]) -> str:
-    logs = [_Log(path, _read_tail(path), None) for path in dict.fromkeys(paths)]
-    logs = [replace(log, failure=classify(log.lines, _exit_code_in(log.lines))) for log in logs]
-    failed = [(log.path, log.failure) for log in logs if log.failure]
-    # The launcher ends the other workers with SIGTERM once one has failed.
-    echoes = [(path, failure) for path, failure in failed if failure.echo or failure.signal == "SIGTERM"]
-    causes = [pair for pair in failed if pair not in echoes]
-    if causes:
-        # A signal kills at once; an exception elsewhere may be an echo that we do not know.
-        path, first = min(causes, key=lambda pair: pair[1].signal is None)
-        notes = [f"{_names([path for path, _ in echoes])} only echo it."] if echoes else []
-        if others := [other for other, failure in causes if failure.message != first.message]:
-            notes.append(f"{_names(others)} failed in another way; logs alone cannot tell which came first.")
-        return "\n".join([f"First cause, in {path}:", render_failure(first), *notes])
-
-    silent = [log.path for log in logs if not log.failure]
-    if echoes:
-        path, first = min(
-            echoes, key=lambda pair: (pair[1].signal == "SIGTERM", pair[1].code != "store-connection-cut")
-        )
-        suspect = (
-            f"No error ends {_names(silent)}: that rank may have stalled, or been killed (out of memory)."
-            if silent
-            else "Add the other nodes' logs, rank 0's above all."
-        )
-        verdict = f"Cannot tell what failed first: these logs hold only echoes. {suspect}"
-        return f"{verdict}\nIn {path}:\n{render_failure(first)}"
-    for log in logs:
-        if re.search(STORE_NOT_LISTENING.pattern, "".join(log.lines[-1:])):
-            waiting = STORE_NOT_LISTENING
-            failure = Failure(waiting.code, None, None, waiting.meaning, waiting.fix, log=log.lines[-2:])
-            return f"First cause, in {log.path}:\n{render_failure(failure)}"
-    return (
-        f"Cannot tell: no known failure shows in {_names(silent)}. If the job vanished, look for an OOM kill"
-        " (`dmesg -T`, `kubectl describe pod`); if it hung, run it under `python -m harness.run -- COMMAND`."
+def _never_connected(clues: Clues) -> Diagnosis | None:
+    waiting = STORE_NOT_LISTENING
+    tries = [line for line in clues.lines if re.search(waiting.pattern, line.text)]
+    after = clues.lines[tries[-1].at + 1 :] if tries else []
+    if not tries or clues.survived(tries[-1], 1) or any(re.search("connected|Run Pod", line.text) for line in after):
+        return None
+    if after and len(tries) < 3:  # every job tries once or twice
+        return None
+    failure = Failure(
+        waiting.code, None, None, waiting.meaning, waiting.fix, log=[line.text[:400] for line in tries[-2:]]
     )
+    return Diagnosis(failure, Strength.SUMMARY)
 
 
-def _exit_code_in(lines: list[str]) -> int | None:
-    """Find a SIGKILL in the output of Paddle's launcher. The killed worker's own log cannot show it."""
-    codes = [int(found[1]) for found in map(_LAUNCHER_VERDICT.search, lines) if found]
-    return codes[-1] if codes and codes[-1] == -9 else None
+def _verdict(logs: list[_Log]) -> str:
+    failed = [(log.path, log.found) for log in logs if log.found]
+    silent = [log.path for log in logs if not log.found]
+    if not failed:
+        return _nothing_found(logs)
+    path, first = min(failed, key=lambda pair: (pair[1].strength, pair[1].failure.code != "store-connection-cut"))
+    failure = first.failure
+    if failure.rank is None and len(failed) > 1:
+        failure = replace(failure, rank=_rank_from_launcher(path, [found for _, found in failed]))
+    if first.strength < Strength.FOLLOW_ON or failure.code == STORE_NOT_LISTENING.code:
+        others = [(other, found) for other, found in failed if found.failure.message != failure.message]
+        echoes = [other for other, found in others if _only_follows(found, failure)]
+        unlike = [other for other, _ in others if other not in echoes]
+        notes = [f"{_names(echoes)} only echo it."] * bool(echoes)
+        notes += [f"{_names(unlike)} failed in another way; logs alone cannot tell which came first."] * bool(unlike)
+        return "\n".join([f"First cause, in {name_of(path)}:", render_failure(failure), *notes])
+
+    if first.strength is Strength.SUMMARY:
+        heading = "These logs say that a rank failed, but not why."
+    elif silent:
+        heading = (
+            "Cannot tell what failed first: these logs hold only follow-on errors of another rank's failure."
+            f" No error ends {_names(silent)}: that rank may have stalled, or been killed (out of memory)."
+        )
+    else:
+        heading = f"This is a follow-on error. {_what_it_follows(first)}"
+    return f"{heading}\nIn {name_of(path)}:\n{render_failure(failure)}"
+
+
+def _rank_from_launcher(path: Path, found: list[Diagnosis]) -> int | None:
+    """Paddle's launcher names the rank that failed, and its log."""
+    named = (each.failure for each in found if re.search(rf"{re.escape(path.name)}\.( |$)", each.failure.fix))
+    return next((failure.rank for failure in named), None)
+
+
+def _only_follows(found: Diagnosis, first: Failure) -> bool:
+    reports_it = found.strength is Strength.REPORTED_SIGNAL and found.failure.signal == first.signal
+    return reports_it or found.strength >= Strength.FOLLOW_ON
+
+
+def _what_it_follows(found: Diagnosis) -> str:
+    if found.strength is Strength.STOPPED:
+        return "A launcher or a scheduler stopped this rank. Fetch its log, and the other ranks' logs."
+    if found.failure.code == "store-connection-cut":
+        return "It follows from the end of rank 0, or from a cut connection to it. Fetch rank 0's log next."
+    if found.failure.code == "worker-hang":
+        return (
+            "It follows from another rank that died or stalled. Fetch the other ranks' logs: look for one without it."
+        )
+    return "It follows from another rank's failure, or from the network. Fetch the other ranks' logs, rank 0's first."
+
+
+def _nothing_found(logs: list[_Log]) -> str:
+    survived = [
+        f"{name_of(log.path)} goes on after this, so it was most likely handled: {log.survived}" for log in logs
+    ]
+    notes = [note for note, log in zip(survived, logs, strict=True) if log.survived][:4]
+    names = _names([log.path for log in logs])
+    verdict = f"No failure ends {names}." if notes else f"Cannot tell: no known failure shows in {names}."
+    advice = (
+        "If the job vanished, look for an OOM kill (`dmesg -T`, `kubectl describe pod`); if it hung, run it under"
+        " `python -m harness.run -- COMMAND`."
+    )
+    return "\n".join([f"{verdict} {advice}", *notes])
 
 
 def _names(paths: list[Path]) -> str:
-    return ", ".join(map(str, paths[:4])) + (f" and {len(paths) - 4} more" if len(paths) > 4 else "")
+    return ", ".join(map(name_of, paths[:4])) + (f" and {len(paths) - 4} more" if len(paths) > 4 else "")

@@ -11,6 +11,8 @@ CODES = (
     "worker-hang",
     "host-oom",
     "device-oom",
+    "device-error",
+    "rdma-error",
     "xpu-dead",
     "node-lost",
     "store-connection-cut",

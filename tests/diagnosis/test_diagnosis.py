@@ -55,7 +55,7 @@ PADDLE_OOM += ["Out of memory error on XPU 3. Cannot allocate 2.0GB memory"]
         (raised("MemoryError"), 1, "host-oom", False),
         (raised("OSError: [Errno 28] No space left on device"), 1, "disk-full", False),
         (raised("ValueError: Loss contains inf or nan values"), 1, "loss-not-finite", False),
-        (["[ERR][BKCL] Failed to modify QP 7 to RTR", *raised("OSError: BKCL_SYSTEM_ERROR")], 1, "worker-error", False),
+        (["[ERR][BKCL] Failed to modify QP 7 to RTR", *raised("OSError: BKCL_SYSTEM_ERROR")], 1, "rdma-error", False),
         (["[WARN][BKCL] xccl version: 3"], 7, "worker-error", False),
     ],
 )  # fmt: skip

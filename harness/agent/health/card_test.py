@@ -36,8 +36,8 @@ def timed_out(card: Card, waited_s: float) -> Failure:
 
 def blame_card(card: Card, failure: Failure) -> Failure:
     """Turn a failure during the card's test into `xpu-dead`, unless it has a known cause of its own."""
-    from_outside = failure.code == "host-oom" or failure.signal in ("SIGKILL", "SIGTERM")
-    if from_outside or match_signature(failure.exception or ""):
+    from_outside = failure.code in ("host-oom", "device-oom") or failure.signal in ("SIGKILL", "SIGTERM")
+    if from_outside or (failure.code != "device-error" and match_signature(failure.exception or "")):
         return failure
     dead = _dead(card, f"failed its test: it {failure.message}")
     return replace(dead, signal=failure.signal, exception=failure.exception, log=failure.log)
@@ -92,7 +92,7 @@ async def run_in_processes(
                 not_tested(f"Paddle could not be imported ({''.join(list(tester.tail)[-1:])})")
             elif tester.exit_code is None:
                 failures.append(timed_out(card, limit_s))
-            elif tester.exit_code and (failure := classify(list(tester.tail), tester.exit_code)):
+            elif tester.exit_code and (failure := classify(tester.excerpts.lines(), tester.exit_code)):
                 failures.append(blame_card(card, failure))
     finally:
         await children.kill()

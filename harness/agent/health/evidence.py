@@ -6,7 +6,7 @@ from dataclasses import replace
 from harness.agent.health import card_test, stacks
 from harness.agent.health.activity import Activity
 from harness.agent.health.memory import Memory
-from harness.diagnosis.classify import classify, crash_signal, last_traceback
+from harness.diagnosis.classify import classify, is_dying
 from harness.diagnosis.failure import CODES, Failure
 from harness.diagnosis.first_cause import RankState
 from harness.protocol.turn import read_turn
@@ -46,12 +46,9 @@ class WorkerInspector:
             message, fix = self._redactor.text(error.message), self._redactor.text(error.fix)
             retry = error.retry and code != "bad-input"
             return Failure(code, None, None, message, fix or "Correct it, and run the same command again.", retry=retry)
-        lines = list(child.tail)
-        # A live worker counts only if it is dying: it is dumping core, or its output ends with a traceback.
-        if child.exit_code is None and not crash_signal(lines):
-            raised = last_traceback(lines)
-            if not raised or raised.end < len(lines):
-                return None
+        lines = child.excerpts.lines()
+        if child.exit_code is None and not is_dying(lines):
+            return None
         return classify(lines, child.exit_code, self._memory.oom_kills() > self._oom_kills)
 
     def state_of(self, worker: Activity) -> RankState:

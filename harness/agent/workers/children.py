@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from harness.diagnosis.excerpts import Excerpts
 from harness.protocol.events import PIPE_VARIABLE, Event, parse_event
 from netprobe.records.inventory import Card
 from netprobe.support.decoding import ProtocolError
@@ -42,6 +43,8 @@ class Child:
     exit_code: int | None = None
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=TAIL_LINES))
     lines_printed: int = 0
+    excerpts: Excerpts = field(default_factory=lambda: Excerpts(TAIL_LINES))
+    """The end of its output, and the lines around earlier errors."""
 
     def processes(self) -> list[psutil.Process]:
         """Return the process and its descendants. With a wrapper script, the descendants do the real work."""
@@ -172,7 +175,7 @@ class Children:
         """Read a pipe until it closes, and pass the data to `take`.
 
         Data is passed in whole lines, so that a secret is never split before it is masked. An unfinished line of
-        output, such as a progress bar, is passed on after a short wait.
+        output, such as a progress bar, is passed on after a short wait, but for an end that may be a secret's start.
         """
         reader = asyncio.StreamReader()
         protocol = asyncio.StreamReaderProtocol(reader)
@@ -187,8 +190,10 @@ class Children:
                     pending += chunk
                     end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
                 except asyncio.TimeoutError:
-                    end = len(pending)
-                if end := end or (len(pending) if len(pending) > 16 * _CHUNK_BYTES else 0):
+                    end = len(pending) - self._redactor.unfinished(pending)
+                if not end and len(pending) > 16 * _CHUNK_BYTES:
+                    end = len(pending) - self._redactor.unfinished(pending)
+                if end:
                     await take(child, pending[:end])
                     pending = pending[end:]
             if pending:
@@ -199,6 +204,7 @@ class Children:
     async def _take_output(self, child: Child, data: bytes) -> None:
         text = self._redactor.text(data.decode(errors="backslashreplace"))
         lines = text.splitlines()
+        child.excerpts.add(lines)
         child.tail.extend(printable(line[:2000]) for line in lines[-TAIL_LINES:])
         child.lines_printed += len(lines)
         await self._listener.output(child, text)

@@ -1,0 +1,101 @@
+"""Turn a log as people have it into plain lines: without time stamps and labels, and with pasted text unfolded."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+TRACEBACK = "Traceback (most recent call last):"
+EXCEPTION_NAME = r"(?:\w+\.)*(?:[A-Z]\w*?)?(?:Error|Exception|Interrupt|EnforceNotMet)"
+
+_CLOCK = r"\d\d?:\d\d:\d\d(?:[.,]\d+)?"
+_TIME = (
+    rf"(?:\d{{4}}[-/]\d\d[-/]\d\d[T _]{_CLOCK}(?:Z| ?[+-]\d\d:?\d\d| UTC)?"
+    rf"|(?:[A-Z][a-z]{{2}} )?[A-Z][a-z]{{2}} +\d+ {_CLOCK}(?: \d{{4}})?|(?:\d\d[-/]\d\d )?{_CLOCK})"
+)
+_STAMP = (
+    rf"\[{_TIME}\]:? ?|{_TIME}(?: std(?:out|err) [FP]| \||:)?[ \t]?|\[ *\d+\.\d+\] ?|>(?: |$)"
+    rf"|(?:ERROR|WARNING|INFO) \d\d-\d\d {_CLOCK} \[\S+\] ?"
+)
+_LABEL = (
+    r"\[(?:rank ?(?P<torch>\d+)|default\d+)\]: ?"  # PyTorch, and torchrun --tee
+    r"|\[\d+,(?P<mpi>\d+)\]<std(?:out|err)>: ?|\[(?P<mpich>\d+)\](?:<std(?:out|err)>:| )"
+    r"| {0,4}(?P<slurm>\d{1,5}):(?: |$)"
+    r"|\[pod/\S+\] ?"  # kubectl logs --prefix
+    r"|\([\w.: ]{0,60}pid=\d+[^)]{0,60}\) ?"  # Ray and vLLM
+    r"|(?=[\w.-]{0,60}\d)[a-z0-9][\w.-]{0,60}(?<!\.py)(?<!\.sh)(?<!Error)(?<!Exception)(?::| +\|)(?: |$)"  # pdsh
+)
+_PREFIX = f"{_STAMP}|(?P<label>{_LABEL})"
+_FOLDED = r'Traceback \(most recent call last\):\s*\S|File "[^"]+", line \d+.*\s' + EXCEPTION_NAME + ": "
+_FOLD = (
+    r'(?<!C\+\+)\s+(?=Traceback \(most recent call last\):|File "[^"]+", line \d|During handling of the above'
+    rf"|The above exception was|Exception (?:in thread|ignored)|\[Hint: |{EXCEPTION_NAME}(?::(?: |$)|$))"
+)
+_NATIVE_FRAME = r"\s*(?:frame #\d+: |\d+ {2,}\S.*(?:::|\()|#\d+ +0x|@ +0x|\[\S+\] \[ ?\d+\] |[^\s(]+\(\S*\) ?\[0x)"
+
+
+@dataclass(frozen=True)
+class Line:
+    at: int
+    """Its position in the log."""
+    text: str
+    source: str = ""
+    """The labels that say which process printed it."""
+    rank: int | None = None
+
+    def may_share_process(self, other: "Line") -> bool:
+        """One process may label only some of its lines, as PyTorch labels only its tracebacks."""
+        return self.source.startswith(other.source) or other.source.startswith(self.source)
+
+
+def plain_lines(raw: Iterable[str]) -> list[Line]:
+    """Leave out empty lines and the frames of C++ stacks, which would push the cause out of view."""
+    lines: list[Line] = []
+    prefix, native_frame = re.compile(_PREFIX), re.compile(_NATIVE_FRAME)
+    for whole in map(_from_docker, raw):
+        text, source, rank = _split_prefixes(whole, prefix)
+        for part in _unfold(text, whole[: len(whole) - len(text)]):
+            if part.strip() and not native_frame.match(part):
+                lines.append(Line(len(lines), part.rstrip(), source, rank))
+    return lines
+
+
+def by_source(lines: list[Line]) -> dict[str, list[Line]]:
+    """Separate the lines of processes that wrote to one log."""
+    streams: dict[str, list[Line]] = {}
+    for line in lines:
+        streams.setdefault(line.source, []).append(line)
+    return streams
+
+
+def _from_docker(line: str) -> str:
+    """Docker stores each line of a container as a JSON object."""
+    if line.startswith('{"log":'):
+        with contextlib.suppress(ValueError, RecursionError):
+            return str(json.loads(line)["log"]).rstrip("\r\n")
+    return line
+
+
+def _split_prefixes(text: str, prefix: re.Pattern[str]) -> tuple[str, str, int | None]:
+    source, rank = "", None
+    for _ in range(6):
+        if not (found := prefix.match(text)):
+            break
+        text = text[found.end() :]
+        if found["label"]:
+            source += found["label"].strip().replace("stdout", "stderr")
+            number = found["torch"] or found["mpi"] or found["mpich"] or found["slurm"]
+            rank = int(number[:9]) if number else rank
+    return text, source, rank
+
+
+def _unfold(text: str, prefix: str) -> Iterator[str]:
+    """Split a traceback that has lost its line breaks."""
+    if (TRACEBACK in text or 'File "' in text) and re.search(_FOLDED, text):
+        if TRACEBACK + r"\n" in text:  # from a JSON or Python string
+            text = text.replace(r"\n", " ").replace(r"\"", '"')
+        text = re.sub(r"\s+", " ", re.sub(r"\[rank\d+\]:", " ", text.replace(prefix.strip() or "\n", " ")))
+        yield from re.split(_FOLD, text)
+    else:
+        yield text
