@@ -32,6 +32,11 @@ _VALUE = (
     r"""|(?:(?:Bearer|Basic|[Tt]oken) )?(?P<bare>[^\s=](?:(?!,["'])\S){0,4000}))"""
 )
 _AFTER_NAME = re.compile(rf"""(?:\\?["'])?[ \t]{{0,40}}(?P<sign>[:=])[ \t]{{0,40}}{_VALUE}""", re.M)
+_IN_TABLE = re.compile(
+    r"""(?P<sign> \.{3,80} |\t| {2,80}|["'], ["'])(?P<quote>)(?P<bare>[^\s"'|]{1,4000})(?= {0,80}(?:\||\r?$)|["']\))""",
+    re.M,
+)
+"""A launcher's table of variables, a list of arguments with dots, or a pair in Python."""
 _AFTER_FLAG = re.compile(rf"""(?P<sign>=|[ \t]+|\\?["'](?:[,:] ?| )){_VALUE}""", re.M)
 _NO_VALUE = re.compile(r"(?i)|true|false|none|null|\*\*\*|--.*|[{\[(]")
 _URL_USER = re.compile(r"://([^/\s]{1,500})@")
@@ -39,9 +44,9 @@ _QUERY = re.compile(r"""\?([\w%.-]{1,100}=[^\s"'<>`]*[^\s"'<>`).,:;\\])""")
 _SIGNING_PARAMETER = re.compile(r"(?i)sig|token|key|auth|credential|secret|pass|hmac")
 _KNOWN_FORM = re.compile(
     r"hf_[A-Za-z0-9]{30,}|ghp_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|sk-(?:[a-z]+-)?[A-Za-z0-9]{20}[\w-]*"
-    r"|AKIA[A-Z0-9]{16}|bce-v3/[\w/-]{20,}|Bearer [\w/.+=-]{16,}"
+    r"|AKIA[A-Z0-9]{16}|bce-v3/[\w/-]{20,}|Bearer [\w/.+=-]{16,}|eyJ[\w-]{10,500}\.eyJ[\w-]{10,4000}\.[\w-]+"
 )
-"""The tokens of Hugging Face, GitHub, GitLab, model APIs, AWS and Baidu's cloud."""
+"""The tokens of Hugging Face, GitHub, GitLab, model APIs, AWS and Baidu's cloud, and JSON Web Tokens."""
 
 
 def is_secret(name: str) -> bool:
@@ -72,7 +77,8 @@ def _named_values(text: str) -> Iterator[tuple[int, int]]:
         name = text[start.start() if start else ending.start() : ending.end()]
         if ending.start() < done or not is_secret(name):
             continue
-        if not (found := (_AFTER_FLAG if name.startswith("-") else _AFTER_NAME).match(text, ending.end())):
+        after = _AFTER_FLAG if name.startswith("-") else _AFTER_NAME
+        if not (found := after.match(text, ending.end()) or _IN_TABLE.match(text, ending.end())):
             continue
         if found["quote"]:
             at, value = found.start("quoted"), found["quoted"]

@@ -38,6 +38,10 @@ URL = "https://files.invalid/a.jsonl?X-Amz-Expires=60&X-Amz-Signature=planted%2F
         (f"GET {URL}.", "GET https://files.invalid/a.jsonl?***."),
         ("with url: /a?sv=1&sig=abc (Caused by", "with url: /a?*** (Caused by"),
         ("İ ftp://me:abc@host password=abc", "İ ftp://***@host password=***"),
+        ("|   HF_TOKEN      abc123     |", "|   HF_TOKEN      ***     |"),
+        ("  api_key ........ abc123\n  lr ........ 1", "  api_key ........ ***\n  lr ........ 1"),
+        ("[('HF_TOKEN', 'abc123'), ('LANG', 'C')]", "[('HF_TOKEN', '***'), ('LANG', 'C')]"),
+        ("got eyJ0123456789ab.eyJ0123456789cd.ef-01 back", "got *** back"),
         ("logged in with hf_" + "aB3" * 11, "logged in with ***"),
     ],
 )
@@ -52,6 +56,7 @@ def test_what_looks_like_a_secret_is_masked(text, masked):
         "eos_token='</s>' image_token='<|IMAGE|>' ms/token: 12.345678 tokens: 1234567",
         "KeyError: 'HF_TOKEN'\nmissing key: layers.0.weight, mask=attention_mask task=summarise-2",
         "env.HF_TOKEN: must be text; a.py --no-password --lr 1",
+        "unset ['HF_TOKEN', 'LANG']; the password  is wrong",
         "https://hub.invalid/models?page=2 disk-0123456789abcdefghijklmnop",
     ],
 )
