@@ -20,7 +20,7 @@ from harness.agent.outcome import Heard, NodeEnd, Outcome, judge
 from harness.agent.workers.children import Child, Children, Listener
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import RankState, Vitals
-from harness.diagnosis.signatures import render_warning, warnings_in
+from harness.diagnosis.signatures import WARNINGS, render_warning, warnings_in
 from harness.protocol.events import Checkpoint, Event, Pace
 from harness.runfolder.status import WorkerStatus
 from harness.runfolder.writer import Writer
@@ -257,8 +257,7 @@ class Attempt:
         if notice.slowness:
             report_slowness(node, notice.slowness, self._console, self._writer)
         if notice.warning and notice.warning not in self._warnings_heard:
-            self._warnings_heard.add(notice.warning)
-            self._console.say_once(render_warning(notice.warning, node))
+            self._note_warning(node, notice.warning)
         self.progressed |= notice.progressed
         if notice.storage_answers is not None:
             self._note_storage(node, notice.storage_answers)
@@ -268,6 +267,13 @@ class Attempt:
             self._nodes_done.add(node)
             if len(self._nodes_done) == len(self._session.seated):
                 self._collect_in(0)
+
+    def _note_warning(self, node: int, code: str) -> None:
+        self._warnings_heard.add(code)
+        for warning in (each for each in WARNINGS if each.code == code):
+            where = f"node {node}"
+            self._console.say_once(render_warning(warning, where))
+            self._writer.timeline("warning", code=code, node=node, where=where, message=warning.meaning)
 
     def _note_storage(self, node: int, answers: bool) -> None:
         folder = self._writer.folder.root

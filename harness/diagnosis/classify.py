@@ -8,7 +8,7 @@ from harness.diagnosis.clues import STEPS_AFTER_TRACEBACK, Clues, Known
 from harness.diagnosis.endings import ProcessEnd, signal_of
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.kernel_faults import bus_id_in, is_fault
-from harness.diagnosis.lines import Line
+from harness.diagnosis.lines import TRACEBACK, Line
 from harness.diagnosis.signatures import (
     HOST_MEMORY_FIX,
     READER_FAILED,
@@ -335,6 +335,12 @@ def _merged(*excerpts: list[Line]) -> list[Line]:
 def _crash_excerpt(clues: Clues, ending: ProcessEnd) -> list[Line]:
     if not ending.own:
         return clues.around(ending.line, 3, 6 if "Root Cause" in ending.line.text else 1)
+    before = clues.around(ending.line, 9, 0)
+    banner = next((index for index, line in enumerate(before) if line.text.startswith(f"C++ {TRACEBACK}")), None)
+    if banner is not None:  # Paddle prints its stack first, and the reason for an abort stands before that
+        stack = [replace(line, text=text) for line in before[banner:] for text in (*line.frames, line.text)]
+        shown = [*before[max(banner - 4, 0) : banner], *stack, *clues.around(ending.line, 0, 2)[1:]]
+        return [line for line in shown if line.text.strip("-")]
     lines = [line for line in clues.around(ending.line, 3, 2000) if not line.text.startswith("Extension modules:")]
     current = next((index for index, line in enumerate(lines) if line.text.startswith("Current thread")), 0)
     if current > 9:  # other threads' stacks would crowd out the one that crashed

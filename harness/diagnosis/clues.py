@@ -64,24 +64,23 @@ class Clues:
         return stream[max(index - before, 0) : index + after + 1]
 
     def _read(self, stream: list[Line]) -> None:
-        explained: set[int] = set()
-        for raised in find_exceptions(stream):
-            if is_launchers(raised):
-                self.launcher_raised = raised
-            elif raised.origin == "ignored":
-                explained.update(line.at for line in raised.lines)
-            else:
-                self.exceptions.append(raised)
+        exceptions = find_exceptions(stream)
+        ignored = {line.at for raised in exceptions if raised.origin == "ignored" for line in raised.lines}
         for index, line in enumerate(stream):
             # Source code in a traceback, and a launcher's dump of the environment, may hold any words.
             quotes_code = index > 0 and line.text.startswith("    ") and 'File "' in stream[index - 1].text
-            if line.at in explained or quotes_code or line.text.startswith("env {") or not is_alarming(line.text):
+            if line.at in ignored or quotes_code or line.text.startswith("env {") or not is_alarming(line.text):
                 continue
             following = [each.text for each in stream[index + 1 : index + 7]]
             if ending := ending_at(line, " ".join(following)):
                 self.endings.append(ending)
             if signature := match_signature(line.text, "\n".join(following[:2])):
                 self.known.append(Known(line, signature))
+        for raised in exceptions:
+            if is_launchers(raised, self.endings):
+                self.launcher_raised = raised
+            elif raised.origin != "ignored":
+                self.exceptions.append(raised)
 
     def _count_progress(self, stream: list[Line]) -> None:
         """Steps are lines that differ only in their numbers. The prose around a pasted log has none."""

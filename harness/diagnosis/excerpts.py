@@ -30,13 +30,14 @@ class _Window:
 
 
 class Excerpts:
-    """A line is examined only if none with the same shape came before, so a log of steps costs very little."""
+    """A line is examined only if its shape is new or was an error's, so a log of steps costs very little."""
 
     def __init__(self, tail_lines: int) -> None:
         self._tail: deque[str] = deque(maxlen=max(tail_lines, _BEFORE))
         self._count = 0
         self._shapes: set[int] = set()
         self._with_codes: set[int] = set()
+        self._of_errors: set[int] = set()
         self._windows: dict[str, list[_Window]] = {}
         """The first and the last of each kind."""
         self._open: list[_Window] = []
@@ -47,7 +48,14 @@ class Excerpts:
         self._open = [window for window in self._open if window.start + len(window.lines) < window.end]
         for window in self._open:
             window.lines += lines[: window.end - window.start - len(window.lines)]
-        for index in self._new_and_alarming(lines):
+        if len(self._shapes) > _MOST_SHAPES:
+            self._shapes, self._with_codes, self._of_errors = set(), set(), set()
+        shapes = _shapes_of(lines)
+        for index in self._new_and_alarming(lines, shapes):
+            if kind := _kind_of(lines, index):
+                self._of_errors.add(shapes[index])
+                self._keep(kind, lines, index)
+        for index in self._last_errors(shapes):
             if kind := _kind_of(lines, index):
                 self._keep(kind, lines, index)
         self._tail.extend(lines[-(self._tail.maxlen or 0) :])
@@ -64,12 +72,14 @@ class Excerpts:
                 kept.update(enumerate(window.lines, window.start))
         return [printable(kept[number]) for number in sorted(kept)]
 
-    def _new_and_alarming(self, lines: list[str]) -> list[int]:
-        if not lines:
+    def _last_errors(self, shapes: list[int]) -> list[int]:
+        """A job may survive an error, and die of the same one later."""
+        if not (again := self._of_errors.intersection(shapes)):
             return []
-        if len(self._shapes) > _MOST_SHAPES:
-            self._shapes, self._with_codes = set(), set()
-        shapes = list(map(hash, "\n".join(lines).encode(errors="replace").translate(None, _VARYING).split(b"\n")))
+        last = {shape: index for index, shape in enumerate(shapes) if shape in again}
+        return sorted(last.values())[-_MOST_KINDS:]
+
+    def _new_and_alarming(self, lines: list[str], shapes: list[int]) -> list[int]:
         found = []
         if new := set(shapes) - self._shapes:
             self._shapes |= new
@@ -94,6 +104,11 @@ class Excerpts:
         window = _Window(at - len(before), at + _AFTER, before + lines[index : index + _AFTER])
         self._windows.setdefault(kind, [])[1:] = [window]
         self._open.append(window)
+
+
+def _shapes_of(lines: list[str]) -> list[int]:
+    text = "\n".join(lines).encode(errors="replace").translate(None, _VARYING)
+    return list(map(hash, text.split(b"\n"))) if lines else []
 
 
 def _kind_of(lines: list[str], index: int) -> str | None:

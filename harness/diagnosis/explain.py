@@ -18,6 +18,10 @@ from netprobe.support.errors import InputError
 from netprobe.support.redact import Redactor
 
 _LOG_NAME = re.compile(r"workerlog\.[0-9]+(\.gz)?|.*\.(log|out|err|txt)(\.gz)?")
+_ERROR_LINE = re.compile(
+    r"\b(ERROR|FATAL|CRITICAL)\b|\[ERR\]|ASSERT.FAIL|\b([Ee]rror|[Ff]atal)(:| occurred)|^[EF]\d{4} "
+)
+_ERROR_LINES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class _Log:
     warnings: list[Signature]
     survived: str | None
     """The last error that the job went on after."""
+    unknown: list[str]
+    """The last lines that call themselves errors, if the job did not go on after them."""
 
 
 def explain(paths: list[Path]) -> str:
@@ -38,7 +44,7 @@ def explain(paths: list[Path]) -> str:
         return redactor.text(recorded)
     logs = [_examine(log, redactor) for log in dict.fromkeys(log for path in paths for log in _logs_in(path))]
     warnings = dict.fromkeys(warning for log in logs for warning in log.warnings)
-    notes = [render_warning(warning.code) for warning in warnings]
+    notes = [render_warning(warning) for warning in warnings]
     return redactor.text("\n".join([_verdict(logs), *notes]))
 
 
@@ -79,7 +85,9 @@ def _examine(path: Path, redactor: Redactor) -> _Log:
     errors += [each.line.text.strip() for each in clues.known if not each.signature.echo]
     errors += [each.line.text.strip() for each in clues.endings]
     found = diagnose(clues) or _never_connected(clues)
-    return _Log(path, found, warnings_in("\n".join(lines)), errors[-1][:200] if errors else None)
+    unknown = [line.text[:400] for line in clues.lines if _ERROR_LINE.search(line.text) and not clues.survived(line)]
+    survived = errors[-1][:200] if errors else None
+    return _Log(path, found, warnings_in("\n".join(lines)), survived, unknown[-_ERROR_LINES_SHOWN:])
 
 
 def _never_connected(clues: Clues) -> Diagnosis | None:
@@ -159,6 +167,8 @@ def _nothing_found(logs: list[_Log]) -> str:
         "If the job vanished, look for an OOM kill (`dmesg -T`, `kubectl describe pod`); if it hung, run it under"
         " `python -m harness.run -- COMMAND`."
     )
+    for log in [log for log in logs if log.unknown][:4]:
+        notes += [f"These lines of {name_of(log.path)} look like errors:", *(f"  | {line}" for line in log.unknown)]
     return "\n".join([f"{verdict} {advice}", *notes])
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -33,6 +34,7 @@ _FOLD = (
     rf"|The above exception was|Exception (?:in thread|ignored)|\[Hint: |{EXCEPTION_NAME}(?::(?: |$)|$))"
 )
 _NATIVE_FRAME = r"\s*(?:frame #\d+: |\d+ {2,}\S.*(?:::|\()|#\d+ +0x|@ +0x|\[\S+\] \[ ?\d+\] |[^\s(]+\(\S*\) ?\[0x)"
+_FRAMES_KEPT = 6
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Line:
     source: str = ""
     """The labels that say which process printed it."""
     rank: int | None = None
+    frames: tuple[str, ...] = ()
+    """The last frames of a C++ stack that stood just before it."""
 
     def may_share_process(self, other: "Line") -> bool:
         """One process may label only some of its lines, as PyTorch labels only its tracebacks."""
@@ -52,12 +56,16 @@ class Line:
 def plain_lines(raw: Iterable[str]) -> list[Line]:
     """Leave out empty lines and the frames of C++ stacks, which would push the cause out of view."""
     lines: list[Line] = []
+    frames: deque[str] = deque(maxlen=_FRAMES_KEPT)
     prefix, native_frame = re.compile(_PREFIX), re.compile(_NATIVE_FRAME)
     for whole in map(_from_docker, raw):
         text, source, rank = _split_prefixes(whole, prefix)
         for part in _unfold(text, whole[: len(whole) - len(text)]):
-            if part.strip() and not native_frame.match(part):
-                lines.append(Line(len(lines), part.rstrip(), source, rank))
+            if native_frame.match(part):
+                frames.append(part.rstrip())
+            elif part.strip():
+                lines.append(Line(len(lines), part.rstrip(), source, rank, tuple(frames)))
+                frames.clear()
     return lines
 
 

@@ -24,7 +24,7 @@ _PEER = r"(?:Got completion from peer (?P<peer>[^\s<]{1,80}))"
 ALARMING_WORDS = re.compile(
     r"err|fail|fault|fatal|exception|traceback|kill|abort|time(?:d |)out|memory|oom|cannot|can't|unable|not |no |dont"
     r"|broken|reset|refused|closed|exceed|exit|signal|terminate|cancel|xid|lock|elapsed|nan|inf\b|stale|read-only"
-    r"|illegal|bad_alloc|bind |must|status ?=|workspace|uv__|gloo|fallback|root cause|错误|已杀死|已放弃"
+    r"|illegal|bad_alloc|bind |must|status ?=|workspace|uv__|gloo|fallback|died|shut down|root cause|错误|已杀死|已放弃"
 )
 """Every line that can matter has one of these, in lower case. Only such lines are compared with the table."""
 
@@ -116,6 +116,14 @@ SIGNATURES = (
         _DEVICE_MEMORY_FIX,
     ),
     Signature(
+        r"XDNN_RUNTIME_ERROR",
+        "device-error",
+        "an operator failed in the card's runtime",
+        "The [XPURT] lines before it, and `dmesg -T | grep KLRM` on the host, say more. If it is always the same card,"
+        " reset it. If it is always the same step, send the log to the card's vendor.",
+        doubtful=True,
+    ),
+    Signature(
         r"ibv_(reg_mr|create_cq|create_qp)\w*.{0,60}Cannot allocate memory|RLIMIT_MEMLOCK is \d+ bytes\. +This will"
         r"|(Couldn't|[Ff]ailed to) register (MR|memory region).{0,60}Cannot allocate memory",
         "rdma-error",
@@ -197,6 +205,7 @@ SIGNATURES = (
     ),
     Signature(
         r"Bus error|Access to an undefined portion of a memory object|insufficient shared memory"
+        r"|Memory map failed when \w+ shared memory"
         r"|(/dev/shm|shared memory|</torch_\w+>).{0,120}No space left on device|No space left on device.{0,8}/dev/shm",
         "worker-signal",
         "shared memory ran out, or a mapped file was cut short",
@@ -335,7 +344,8 @@ SIGNATURES = (
     Signature(
         r"Broken ?[Pp]ipe|Connection ?([Rr]eset|[Rr]efused|[Aa]borted)|Connection closed by|Socket closed|"
         r"Socket unexpectedly closed|gloo/transport/|DistNetworkError|DistStoreError|\bEOFError\b|TimeoutError|"
-        r"remote process exited or there was a network error|ncclRemoteError|RendezvousConnectionError",
+        r"remote process exited or there was a network error|ncclRemoteError|RendezvousConnectionError|"
+        r"Horovod has been shut down",
         "worker-error",
         "a connection to another rank broke",
         PEER_FIRST,
@@ -400,8 +410,5 @@ def warnings_in(text: str) -> list[Signature]:
     return [warning for warning in WARNINGS if re.search(warning.pattern, text)]
 
 
-def render_warning(code: str, node: int | None = None) -> str:
-    where = "" if node is None else f" node {node}:"
-    return "\n".join(
-        f"warning [{code}]{where} {each.meaning}\n  fix: {each.fix}" for each in WARNINGS if each.code == code
-    )
+def render_warning(warning: Signature, where: str = "") -> str:
+    return f"warning [{warning.code}]{f' {where}:' * bool(where)} {warning.meaning}\n  fix: {warning.fix}"

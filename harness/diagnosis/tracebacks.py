@@ -8,7 +8,7 @@ from typing import Literal
 from harness.diagnosis.lines import EXCEPTION_NAME, TRACEBACK, Line
 
 _FRAME = r'\s*File "[^"]*", line \d+'
-_SURE_EXCEPTION = rf"(?!Error\b|FatalError: `)(?:{EXCEPTION_NAME})(?::(?: |$)|$)"
+_SURE_EXCEPTION = rf"(?!Error\b|FatalError: (?:`|A serious error))(?:{EXCEPTION_NAME})(?::(?: |$)|$)"
 _OTHER_EXCEPTION = r"(?:(?:[\w<>]+\.)*_?[A-Z]\w*[a-z]\w*(?::(?: |$)|$)|(?:\w+\.)+\w+: )"
 """A class with any name. It counts only right after a frame."""
 _CONTINUATION = r"\s+\S|\[Hint: |Last error:|nccl\w+Error: "

@@ -33,6 +33,7 @@ def test_a_cause_behind_a_launchers_long_output_is_found_and_not_retried(tmp_pat
     assert failure["message"] == "the script's arguments are wrong: it exited with code 2 (rank 3 in its log)"
     assert "not restarting: a restart cannot cure this" in result.stdout
     assert result.stdout.count("warning [xpu-link] node 1: XCCL found no ring") == 1
+    assert "Warning [xpu-link] node 1" in (tmp_path / "run/report.html").read_text()
 
 
 @pytest.mark.parametrize("source", ["kmsg", "dmesg", "neither"])
@@ -75,8 +76,15 @@ def test_a_cards_fault_explains_only_a_vague_failure(failure, node, code, blamed
     assert (CARD.bus_id in explained.message) == (blamed == 2)
 
 
-def test_a_kernels_exception_in_the_card_test_means_a_dead_card():
-    assert blame_card(CARD, classify(raised(f"OSError: {KERNEL_EXCEPTION}"), 1)).code == "xpu-dead"
+@pytest.mark.parametrize(
+    ("lines", "code"),
+    [
+        (raised(f"OSError: {KERNEL_EXCEPTION}"), "xpu-dead"),
+        (["xpu_malloc(4096) failed", *raised("OSError: the runtime did not start")], "device-oom"),
+    ],
+)
+def test_a_kernels_exception_in_the_card_test_means_a_dead_card_but_full_memory_does_not(lines, code):
+    assert blame_card(CARD, classify(lines, 1)).code == code
 
 
 @pytest.mark.pods

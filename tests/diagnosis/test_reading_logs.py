@@ -141,6 +141,45 @@ def test_a_summary_alone_names_the_log_to_fetch(explained):
     assert "not why" in text and "Fetch the whole output of rank 5, in out/workerlog.5." in text
 
 
+MPIRUN_EXIT = [
+    "a non-zero exit code. Per user-direction, the job has been aborted.",
+    "the job to be terminated. The first process to do so was:",
+    "",
+    "  Process name: [[700,1],6]",
+    "  Exit code:    3",
+]
+GONE_CHILD = raised("ProcessLookupError: [Errno 3] No such process", "os.killpg(child, 9)")
+
+
+@pytest.mark.parametrize(
+    ("lines", "fetch"),
+    [
+        (MPIRUN_EXIT, "rank 6."),
+        (MPIRUN_EXIT[:1], "the rank that failed."),
+        (["ERROR Worker proc VllmWorker-2 died unexpectedly"], "rank 2."),
+        (["ERROR Failed to launch worker processes, check out/w.* now", *GONE_CHILD], "the rank that failed, in out/w"),
+    ],
+)
+def test_other_summaries_alone(lines, fetch, explained):
+    text = explained(lines)
+    assert "not why" in text and f"Fetch the whole output of {fetch}" in text
+    assert "raised KeyError" in cause(explained([*raised("KeyError: 5"), *lines]))
+
+
+@pytest.mark.parametrize("wording", ["`Process abort signal`", "A serious error (Process abort signal)"])
+def test_a_crash_in_paddle_shows_its_reason_and_its_innermost_frames(wording):
+    rule, frames = "-" * 22, [f"{number}   phi::Kernel{number}(int)" for number in range(200)]
+    lines = ["free(): invalid size", "", rule, "C++ Traceback (most recent call last):", rule, *frames, ""]
+    failure = classify([*lines, rule, "Error Message Summary:", rule, f"FatalError: {wording} is detected"], None)
+    assert (failure.signal, failure.exception, failure.log[0]) == ("SIGABRT", None, "free(): invalid size")
+    assert frames[-1] in failure.log and frames[0] not in failure.log
+
+
+def test_an_error_that_was_survived_once_can_still_be_the_cause(explained):
+    lines = [*OUT_OF_MEMORY, *steps(500), *OUT_OF_MEMORY, *FRAMES, *torchrun_summary(1, -6)]
+    assert "[device-oom]" in cause(explained(lines))
+
+
 def test_the_workers_log_explains_the_launchers(explained):
     text = explained(paddle_summary(2, -6), PEER_GONE, [KERNEL_EXCEPTION, "terminate called after throwing"])
     assert re.match(r"First cause, in \S+workerlog.2:\nerror \[device-error\] rank 2: ", text)
@@ -182,6 +221,10 @@ READER = raised("SystemError: (Fatal) Blocking queue is killed because the data 
         (["Exception in thread reader:", *raised("IndexError: 7"), *READER], "^raised IndexError"),
         (raised("RuntimeError: NCCL error\nLast error:\nibv_create_cq failed: Cannot allocate memory"), "memlock"),
         (["Exception ignored in: <file>", "BrokenPipeError: [Errno 32] Broken pipe", "Segmentation fault"], "SIGSEGV"),
+        (["api:Received 1 death signal, shutting down workers"], "killed by SIGHUP"),
+        (["ERROR: Memory map failed when create shared memory."], "shared memory ran out"),
+        (GONE_CHILD, "^raised ProcessLookupError"),
+        (["xpu_malloc(8) failed", *raised("OSError: add XDNN Error, XDNN_RUNTIME_ERROR")], "card's memory"),
         ([KERNEL_EXCEPTION, *steps(40), *PEER_GONE], "kernel failed"),
         (["[ 90.1] KLRM: Xid (PCI:0000:4B:00): 0, KL_XID_KERNEL_EXCEPTION"], r"kernel failed.*bus id 0000:4b:00"),
     ],
@@ -207,6 +250,11 @@ def test_which_of_several_errors_is_the_cause(lines, says, exit_code):
 )
 def test_a_healthy_log_gets_no_cause(lines, explained):
     assert not cause(explained(lines))
+
+
+def test_an_unknown_error_is_shown_but_not_called_a_cause(explained):
+    text = explained(["[ERROR] slow disk", *steps(3), "[ERROR] the licence server is away", "bye"])
+    assert not cause(text) and "| [ERROR] the licence server is away" in text and "slow disk" not in text
 
 
 def test_an_error_that_the_job_survived_is_mentioned(explained):

@@ -18,6 +18,7 @@ ROWS = [
     ("device-error", True, "did not finish", WAITING.format("device", "synchronize"), WAITING.format("data", "read")),
     ("device-oom", True, "card's memory", "[WARN][BKCL] param 4 data alloc failed", "param 4 data alloc done"),
     ("device-oom", True, "card's memory", "XPU API: no enough memory", "XPU memory: 3 GiB free, enough"),
+    ("device-error", True, "operator failed", "add XDNN Error, XDNN_RUNTIME_ERROR", "add XDNN_INVALID_PARAM"),
     ("rdma-error", False, "memlock", "ibv_reg_mr failed: Cannot allocate memory", "RLIMIT_MEMLOCK: 65536"),
     ("rdma-error", True, "no answer from 192.0.2.9", COMPLETION.format(12), "NCCL_IB_RETRY_CNT set to 12"),
     ("rdma-error", True, "transfer with 192.0.2.9", COMPLETION.format(125), "Got completion queue of 4096 entries"),
