@@ -129,6 +129,10 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"
+        - name: HARNESS_MACHINE
+          valueFrom:
+            fieldRef:
+              fieldPath: spec.nodeName
         - name: NNODES
           value: "2"
         - name: MASTER_ADDR

@@ -16,16 +16,24 @@ from tests.rigs.nodes import LoopbackNodes
 pytestmark = [pytest.mark.pods, pytest.mark.slow]
 
 
-@pytest.fixture
-def disk(tmp_path):
+@contextlib.contextmanager
+def loop_disk(tmp_path, size):
     if os.geteuid() or not all(map(shutil.which, ("mkfs.ext4", "fsfreeze"))):
         pytest.skip("needs root, e2fsprogs and util-linux")
     image, folder = tmp_path / "disk.img", tmp_path / "disk"
     folder.mkdir()
-    subprocess.run(["mkfs.ext4", "-q", image, "16M"], check=True, capture_output=True)
+    subprocess.run(["mkfs.ext4", "-q", image, size], check=True, capture_output=True)
     subprocess.run(["mount", "-o", "loop", image, folder], check=True)
-    yield folder
-    subprocess.run(["umount", "-l", folder], check=True)
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "-l", folder], check=True)
+
+
+@pytest.fixture
+def disk(tmp_path):
+    with loop_disk(tmp_path, "16M") as folder:
+        yield folder
 
 
 @contextlib.contextmanager

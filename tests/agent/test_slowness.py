@@ -56,14 +56,14 @@ def test_a_card_times_only_its_share_of_the_calls():
     assert sum(watch.is_due() for _ in range(640)) == 10
 
 
-def test_waiting_for_a_core_counts_a_quarter_and_in_full_where_it_is_not_known(tmp_path, monkeypatch):
+def test_waiting_for_a_core_counts_a_fifth_and_in_full_where_it_is_not_known(tmp_path, monkeypatch):
     schedstat, now = tmp_path / "schedstat", [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     schedstat.write_text("0 0 1\n")
     clocks = [cpu_clock(str(schedstat)), cpu_clock(str(tmp_path / "absent"))]
     now[0] = 10.0
     schedstat.write_text("2000000000 8000000000 9\n")
-    assert [clock() for clock in clocks] == [4, 10]
+    assert [clock() for clock in clocks] == pytest.approx([3.6, 10])
 
 
 def times(lengths, cost, factor=1.0):

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 
 import pytest
 
@@ -50,6 +51,16 @@ def test_only_the_time_limit_and_a_lost_node_requeue(recipe, tmp_path, code, env
     assert run(slurm_script(recipe), tmp_path, CODE=str(code), **env)[0] == code
     assert (tmp_path / "requeue").exists() == requeued
     assert (tmp_path / "scancel").exists() == ("LATE" in env)
+
+
+@pytest.mark.parametrize(("age_s", "code"), [(-60, 0), (60, 137)])
+def test_a_job_with_a_spare_ends_as_node_0_did_in_this_start(recipe, tmp_path, age_s, code):
+    script = slurm_script(recipe, ["cluster.nnodes=3", "cluster.spares=1", "output_dir=run"])
+    (status := tmp_path / "run/node-0/status.json").parent.mkdir(parents=True)
+    status.write_text('{\n "exit_code": 0\n}')
+    os.utime(status, (time.time() - age_s,) * 2)
+    ended, words = run(script, tmp_path, CODE="137")
+    assert (ended, "--no-kill" in words, "\n#SBATCH --nodes=3\n" in script) == (code, True, True)
 
 
 def test_users_text_stays_text(recipe, tmp_path):

@@ -51,6 +51,12 @@ def test_every_shipped_recipe_becomes_a_job(recipe):
     assert job["spec"]["completions"] == job["spec"]["parallelism"] == (load_recipe(recipe).cluster.nnodes or 1)
 
 
+def test_spares_are_pods_of_the_job_and_each_pod_knows_its_machine(tmp_path):
+    printed = Printed(tmp_path, "cluster.nnodes=3", "cluster.spares=1")
+    assert (printed.job["completions"], printed.env["NNODES"], printed.recipe.cluster.spares) == (3, "3", 1)
+    assert printed.env["HARNESS_MACHINE"] == {"fieldRef": {"fieldPath": "spec.nodeName"}}
+
+
 def test_the_default_pod_has_cards_rdma_and_time_to_save_but_no_privileges(tmp_path):
     printed = Printed(tmp_path, "recovery.stop_timeout=900")
     assert printed.container["resources"] == {"limits": {"kunlunxin.com/xpu": 8, "rdma/hca": 1}}

@@ -1,0 +1,50 @@
+"""Three pods, of which one is killed for good: the job ends as the undisturbed one does."""
+
+import shutil
+
+import pytest
+
+from tests.agent.elastic_job import ElasticJob, largest_gap, run_alone
+from tests.agent.test_recovery import write_job
+from tests.rigs.pods import Pods
+
+pytestmark = [pytest.mark.paddle, pytest.mark.pods, pytest.mark.slow, pytest.mark.xdist_group("lost nodes")]
+
+
+@pytest.fixture(scope="module")
+def calm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calm")
+    write_job(folder, steps=100)
+    return run_alone(folder)
+
+
+@pytest.fixture
+def pods(calm, tmp_path):
+    shutil.copytree(calm.parent, tmp_path, ignore=shutil.ignore_patterns("calm"), dirs_exist_ok=True)
+    with Pods(3, tmp_path) as pods:
+        yield pods
+
+
+def test_a_spare_takes_its_place(calm, pods):
+    job = ElasticJob(pods, "run", "cluster.spares=1")
+    job.train_on(6)
+    job.kill_node(1)
+    job.finish()
+    assert [event["training"] for event in job.events("membership")] == [[0, 1], [0, 2]]
+    assert job.events("begin")[-1]["step"] >= 4
+    assert largest_gap(job.folder, calm) <= 1e-5
+
+
+def test_the_job_shrinks_and_grows_again_at_a_checkpoint(calm, pods):
+    job = ElasticJob(pods, "run", "cluster.min_nodes=2", "recovery.shrink_after=1", "recovery.max_restarts=1")
+    job.train_on(6)
+    job.kill_node(1)
+    job.agents[2].wait_for("the job has shrunk to 2 of 3 nodes")
+    job.start_absent()
+    job.until(lambda: len(job.events("begin")) == 3, "the job to grow")
+    job.train_on(2)
+    job.kill_node(2)
+    job.finish()
+    assert [event["training"] for event in job.events("membership")] == [[0, 1, 2], [0, 2], [0, 2, 1], [0, 1]]
+    assert [event["code"] for event in job.events("failure")] == ["node-lost"] * 2
+    assert largest_gap(job.folder, calm) <= 1e-5
