@@ -31,7 +31,7 @@ test-rdma: .venv/.ready
 soak: .venv/.ready
 	$(PYTEST) -m soak -s
 
-bench: $(ENVIRONMENTS)
+bench: $(ENVIRONMENTS) .venv-etcd3/.ready
 	$(BIN)/python -m benchmarks $(ONLY)
 
 docs: .venv/.ready
@@ -60,6 +60,12 @@ environments: $(ENVIRONMENTS) .venv-paddle330/.ready
 .venv-paddle330/.ready: | .venv/.ready
 	rm -rf .venv-paddle330
 	$(BIN)/pip install --quiet --no-deps --no-compile --target .venv-paddle330 paddlepaddle==3.3.0
+	touch $@
+
+# Paddle's own launcher needs this client to restart a job. Only a benchmark uses it.
+.venv-etcd3/.ready: | .venv/.ready
+	rm -rf .venv-etcd3
+	$(BIN)/pip install --quiet --no-deps --target .venv-etcd3 etcd3 grpcio tenacity six
 	touch $@
 
 -include deploy.mk

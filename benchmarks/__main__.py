@@ -13,7 +13,8 @@ from netprobe.support.files import write_atomically
 from tests.rigs.commands import ROOT
 
 PAGE = ROOT / "docs/benchmarks.md"
-NAMES = ("startup", "scale", "throughput", "packing", "preparation", "objectives", "faults")
+NEED_ROOT = ("startup", "scale", "goodput", "faults", "restarts")
+NAMES = ("throughput", "packing", "preparation", "objectives", "saves", "resume", *NEED_ROOT)
 
 
 def with_tables(page: str, name: str, tables: str) -> str:
@@ -33,8 +34,8 @@ def describe_run(name: str, seconds: float) -> str:
 def main(names: list[str]) -> None:
     if unknown := set(names) - set(NAMES):
         sys.exit(f"no such benchmark: {', '.join(unknown)}. There are: {', '.join(NAMES)}")
-    if os.geteuid() and set(names or NAMES) & {"startup", "scale", "faults"}:
-        sys.exit("startup, scale and faults make network namespaces: run as root, or name the other benchmarks")
+    if os.geteuid() and set(names or NAMES) & set(NEED_ROOT):
+        sys.exit(f"{', '.join(NEED_ROOT)} make network namespaces: run as root, or name the other benchmarks")
     for name in names or NAMES:
         print(f"\n## {name}\n", flush=True)
         started = time.monotonic()

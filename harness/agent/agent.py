@@ -297,8 +297,8 @@ class Agent:
         return await self._rejoin() if self._workload.recovers else self._done(Exit.PEER_ABSENT)
 
     def _grow_if_possible(self) -> None:
-        stopping = self._stop_code or (self._attempt and self._attempt.stop_code)
-        if not stopping and self._roster.reserve(self._session, prepared_only=True).can_grow:
+        running = self._attempt and self._attempt.has_workers and not (self._stop_code or self._attempt.stop_code)
+        if running and self._roster.reserve(self._session, prepared_only=True).can_grow:
             self._session.leave(Ending([], Exit.PEER_ABSENT, regroups=True))
 
     async def _regroup(self, decision: Decision) -> AgentState:
@@ -385,7 +385,8 @@ class Agent:
             self.console.fail(decision.reason and f"not restarting: {decision.reason}")
             return False
         self._record.record_restart(decision.history)
-        self.console.say(f"restarting ({decision.history.used} of {self._recipe.max_restarts})")
+        used = decision.history.used
+        self.console.say("restarting" + f" ({used} of {self._recipe.max_restarts})" * bool(used))
         # The workers that were just killed may still hold their cards' memory.
         self._settings = replace(self._settings, ignore=[*self._recipe.network.ignore, "xpu-busy"])
         return True

@@ -13,7 +13,7 @@ from harness.agent.console import Console
 from harness.agent.health.activity import Activity, NodeActivity, job_hang
 from harness.agent.health.evidence import WorkerInspector
 from harness.agent.health.hang_limit import HangLimit
-from harness.agent.health.memory import Memory
+from harness.agent.health.save_in_flight import let_save_finish
 from harness.agent.health.slowness import Slowness, SlownessWatch, report_slowness
 from harness.agent.health.storage import StorageWatch
 from harness.agent.outcome import Heard, NodeEnd, Outcome, judge
@@ -25,6 +25,7 @@ from harness.protocol.events import Checkpoint, Event, Pace
 from harness.runfolder.status import WorkerStatus
 from harness.runfolder.writer import Writer
 from netprobe.control.session import EXCHANGE_TIMEOUT_S, Session
+from netprobe.observe.memory import Memory
 from netprobe.records.settings import DEFAULT_JOIN_TIMEOUT_S
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit
@@ -174,6 +175,9 @@ class Attempt:
                 watching.result()
             self.state = AttemptState.COLLECTING
             ranks = await self._describe_ranks()
+            if rules.stops_together and not session.ended.done():
+                has_time = not (self._hang or self.stop_code or self._storage.is_lost)
+                await let_save_finish(session, list(self._workers.values()), rules.stop_timeout_s * has_time)
             await self._storage.wait(session.ended)  # a worker cannot even be killed while its write is stuck
         finally:
             self.state = AttemptState.COLLECTING

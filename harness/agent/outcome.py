@@ -16,6 +16,8 @@ class Outcome:
     """It failed before any work was done."""
     stuck_nodes: list[int] = field(default_factory=list)
     """The nodes on which a worker outlived SIGKILL."""
+    saved_step: int = 0
+    """The checkpoint that the ranks last saved or began from. 0 if they were still loading."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ def judge(ends: list[NodeEnd], heard: Heard, *, stops_together: bool) -> Outcome
         return Outcome(failed_save(ranks) if stops_together else None, heard.stop_code)
     store_cut = next((end.store_cut for end in ends if end.store_cut), None)
     failure = first_cause(ranks, heard.failed_ranks, heard.hang, store_cut)
-    if storage and (failure.echo or failure.code == "worker-hang"):  # ranks gave up on one that waited for its disk
+    suspended = any(state.stopped and state.exit_code is None for state in ranks)
+    # Ranks gave up on one that waited for its disk, or could not read from it.
+    if storage and not suspended and (failure.echo or failure.code in ("worker-hang", "checkpoint-damaged")):
         failure = storage
     stuck = {end.ranks[0].node: end.survivors[0] for end in ends if end.survivors}
     for node, pid in list(stuck.items())[:1]:
@@ -56,4 +60,5 @@ def judge(ends: list[NodeEnd], heard: Heard, *, stops_together: bool) -> Outcome
         fix = f"Node {node} is stuck in a driver or a mount: reset its cards or reboot it. {failure.fix}"
         failure = replace(failure, message=message, fix=fix, retry=False)
     in_start_up = heard.may_be_start_up and all(r.step is None for r in ranks)
-    return Outcome(failure, in_start_up=in_start_up, stuck_nodes=list(stuck))
+    saved_step = max(state.saved_step for state in ranks)
+    return Outcome(failure, in_start_up=in_start_up, stuck_nodes=list(stuck), saved_step=saved_step)

@@ -1,10 +1,13 @@
 """Pass the children's events on to the console, metrics.jsonl and the timeline."""
 
+import time
 from collections.abc import Callable
+from typing import Any
 
 from harness.agent.console import Console
 from harness.agent.workers.children import Child
-from harness.protocol.events import Begin, Caution, Checkpoint, Evaluation, Event, Note, Progress, StepDone
+from harness.protocol.events import Begin, Caution, Checkpoint, Evaluation, Event, Note, Phase, Progress, StepDone
+from harness.runfolder.goodput import PAUSES
 from harness.runfolder.writer import Writer
 from netprobe.support.terminal import printable
 
@@ -27,26 +30,48 @@ class ProgressReporter:
         self._on_checkpoint = on_checkpoint
         self._console, self._writer, self._first_rank = console, writer, first_rank
         self._total_steps = 0
+        self._rewind_to: int | None = None
+        self._held: list[dict[str, Any]] = []
+        self._phase, self._phase_at = "", 0.0
 
     def __call__(self, child: Child, event: Event) -> None:
         show_message(self._console, event)
         if child.rank != self._first_rank:
             return
         match event:
+            case Phase():
+                self._note_phase(event.name)
             case Begin():
-                self._total_steps = event.total_steps
+                self._total_steps, self._rewind_to = event.total_steps, event.step
                 self._writer.timeline("begin", step=event.step)
             case StepDone():
-                self._writer.metric({name: v for name, v in vars(event).items() if name != "figures"} | event.figures)
+                self._record({name: v for name, v in vars(event).items() if name != "figures"} | event.figures)
                 others = "".join(f"{name} {value:.3f}, " for name, value in event.figures.items())
                 postfix = f"loss {event.loss:.4f}, {others}{event.tokens / max(event.seconds, 1e-9):,.0f} tokens/s"
                 self._console.progress("training", event.step, self._total_steps, "step", postfix)
             case Evaluation():
-                self._writer.metric({"step": event.step, **event.figures})
+                self._record({"step": event.step, **event.figures})
                 scores = ", ".join(f"{name} {value:.4f}" for name, value in event.figures.items())
                 self._console.say(f"step {event.step}: {scores}")
             case Checkpoint():
-                self._writer.timeline("checkpoint", step=event.step)
+                self._writer.timeline("checkpoint", step=event.step, seconds=round(event.seconds, 3))
                 self._console.say(f"saved checkpoint-{event.step}")
                 if event.step < self._total_steps:
                     self._on_checkpoint()
+
+    def _note_phase(self, name: str) -> None:
+        now = time.monotonic()
+        if self._phase in PAUSES:
+            self._writer.timeline("pause", phase=self._phase, seconds=round(now - self._phase_at, 3))
+        self._phase, self._phase_at = name, now
+
+    def _record(self, row: dict[str, Any]) -> None:
+        """The metrics stay as they are until the first step is done: only then has all of the checkpoint been read."""
+        self._held.append(row)
+        if self._rewind_to is not None:
+            if row["step"] == self._rewind_to < self._total_steps:
+                return
+            self._writer.rewind_metrics(self._rewind_to)
+            self._rewind_to = None
+        while self._held:
+            self._writer.metric(self._held.pop(0))

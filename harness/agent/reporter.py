@@ -1,5 +1,6 @@
 """Tell the operator what happened on this node: on the console, and in the run's folder."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import BinaryIO
@@ -23,6 +24,7 @@ class NodeReporter:
     def __init__(self, writer: Writer, console: Console) -> None:
         self._writer, self._console = writer, console
         self._lock: BinaryIO | None = None
+        self._started = round(time.time(), 3)
         self.failure_text = ""
         """Why the job failed, without colours."""
 
@@ -34,7 +36,8 @@ class NodeReporter:
         writer, colour = self._writer, self._console.colour
         if self._lock:
             writer.json(writer.folder.preflight(writer.node_rank), report.as_json())
-            writer.timeline("preflight", ok=report.ok, codes=[finding.code for finding in report.findings])
+            codes = [finding.code for finding in report.findings]
+            writer.timeline("preflight", ok=report.ok, codes=codes, started=self._started)
         if report.ok:
             self._console.say(text_if_passed)
         else:
@@ -48,7 +51,10 @@ class NodeReporter:
     def failure(self, failure: Failure) -> None:
         self._writer.json(self._writer.folder.failure(self._writer.node_rank), asdict(failure))
         self._writer.timeline("failure", code=failure.code, where=failure.where, message=failure.message)
-        self._console.fail(render_failure(failure, self._console.colour))
+        if failure.code == "checkpoint-damaged":  # an error only if no earlier checkpoint serves
+            self._console.say(f"warning [{failure.code}] {failure.where}: {printable(failure.message)}")
+        else:
+            self._console.fail(render_failure(failure, self._console.colour))
         self.failure_text = render_failure(failure)
 
     def job_ended(self, failure_text: str) -> None:

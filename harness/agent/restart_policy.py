@@ -61,6 +61,9 @@ def decide(
     history = replace(history, forgiven=history.restarts) if progressed else history
     counted = replace(history, restarts=history.restarts + 1, last_failure=failure, last_in_start_up=in_start_up)
     reserve = reserve or Reserve()
+    if failure.code == "checkpoint-damaged" and not cannot_succeed(failure, history.last_failure):
+        # This uses up no restart. It cannot go on for ever, since each time there is one checkpoint less.
+        return Decision("restart", replace(counted, forgiven=history.forgiven + 1))
     if history.used < max_restarts and (change := _change_of_nodes(failure, history, reserve, stuck_nodes)):
         return replace(change, history=counted)
     if not history.started:
@@ -90,7 +93,8 @@ def go_on_without(node: int | None, history: History, reserve: Reserve) -> Decis
 def _change_of_nodes(
     failure: Failure, history: History, reserve: Reserve, stuck_nodes: Sequence[int]
 ) -> Decision | None:
-    if broken := {*stuck_nodes, *[failure.node] * (failure.code == "xpu-dead")}:
+    card_is_broken = failure.code == "xpu-dead" or (failure.code == "device-error" and not failure.retry)
+    if broken := {*stuck_nodes, *[failure.node] * card_is_broken}:
         return go_on_without(broken.pop(), history, reserve) if len(broken) == 1 else None
     again = history.last_failure and history.last_failure.node == failure.node
     if again and failure.node and failure.retry and not failure.echo and reserve.has_spare:

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from harness.agent.restart_policy import History
+from harness.checkpoints.origin import known_state
 from harness.protocol.job import Job
-from harness.runfolder.state import RunState, Stage, read_state, refuse_another_run
+from harness.runfolder.state import RunState, Stage, refuse_another_run
 from harness.runfolder.writer import Writer
 from netprobe.support.redact import Redactor
 
@@ -22,7 +23,7 @@ class RunRecord:
         """Return what the folder and this agent know of this run. Raise InputError if the folder holds another."""
         if self.identity is None:
             return []
-        stored = read_state(self._writer.folder)
+        stored = known_state(self._writer.folder)
         refuse_another_run(self._writer.folder, stored, self.identity)
         return [state for state in (stored, self._state) if state and state.identity == self.identity]
 

@@ -7,16 +7,26 @@ The manifest lists every node's files. Without shared storage, each node's folde
 import json
 import re
 import shutil
-from dataclasses import asdict, dataclass
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from harness.protocol.job import Job
+from netprobe.support.digests import digest
 from netprobe.support.errors import DamagedError, InputError
 from netprobe.support.files import write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 added the checksums, and the manifest's fields that have defaults."""
 MANIFEST = "checkpoint.json"
+
+
+class DamagedCheckpoint(InputError):
+    """A checkpoint cannot be loaded. The one before it may serve."""
+
+    def __init__(self, checkpoint: Path, fault: object) -> None:
+        super().__init__(f"{checkpoint.name} is damaged: {fault}")
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,8 @@ class SavedFile:
     name: str
     size_bytes: int
     node: int
+    checksum: str | None = None
+    """Of the whole file, or of a safetensors file's header, which holds each tensor's."""
 
 
 @dataclass(frozen=True)
@@ -38,19 +50,28 @@ class Manifest:
     engine: str
     details: dict[str, Any]
     """What the engine needs to export it."""
+    by_clock: bool = False
+    """It is only for recovery, and the next save replaces it."""
+    identity: dict[str, str] = field(default_factory=dict)
+    """This and the next two are copies from `run.json`, in case that is lost."""
+    adds_eos: bool = False
+    total_steps: int | None = None
 
     def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, {"version": FORMAT_VERSION, **asdict(self)})
+        fields = asdict(self)
+        write_json(folder / MANIFEST, {"version": FORMAT_VERSION, "checksum": _checksum(fields), **fields})
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
             fields = json.loads((folder / MANIFEST).read_bytes())
-            if (version := fields.pop("version")) != FORMAT_VERSION:
+            if (version := fields.pop("version")) > FORMAT_VERSION:
                 raise InputError(
-                    f"{folder} has format {version}, and this release reads format {FORMAT_VERSION}; "
+                    f"{folder} has format {version}, and this release reads up to format {FORMAT_VERSION}; "
                     "upgrade fleet-harness"
                 )
+            if version != 1 and fields.pop("checksum") != _checksum(fields):
+                raise DamagedError(f"{MANIFEST} has a wrong checksum")
             return cls(**{**fields, "files": [SavedFile(**file) for file in fields["files"]]})
         except FileNotFoundError:
             raise DamagedError(f"{MANIFEST} is missing") from None
@@ -69,6 +90,10 @@ class Manifest:
         return faults
 
 
+def _checksum(fields: dict[str, Any]) -> str:
+    return digest(json.loads(json.dumps(fields)))  # as they are read back: JSON turns every key into text
+
+
 def layout_of(job: Job) -> dict[str, Any]:
     """Return the settings that decide which rank holds which part of the state."""
     return {"nnodes": job.shape.nnodes, "nproc_per_node": job.shape.nproc_per_node, **job.recipe.parallel.model_dump()}
@@ -83,8 +108,8 @@ def partial_dir(run_dir: Path, step: int, save_id: str = "") -> Path:
     return run_dir / f".checkpoint-{step}{'.' * bool(save_id)}{save_id}.partial"
 
 
-def remove_partial(run_dir: Path) -> None:
-    for folder in run_dir.glob(".checkpoint-*.partial"):
+def remove_partial(run_dir: Path, but: Path) -> None:
+    for folder in set(run_dir.glob(".checkpoint-*.partial")) - {but}:
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -108,19 +133,23 @@ def remove(run_dir: Path, step: int) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def prune(run_dir: Path, newest: int, keep: int, node: int) -> None:
-    """Remove what is older than the last `keep` good checkpoints up to `newest`. Damaged ones do not count."""
+def prune(run_dir: Path, newest: int, keep: int, node: int, damaged_saves: Collection[str] = ()) -> None:
+    """Remove what is older than the last `keep` good checkpoints up to `newest`, and older saves by the clock.
+
+    Neither damaged checkpoints nor saves by the clock count towards `keep`.
+    """
     for step in reversed([step for step in saved_steps(run_dir) if step <= newest]):
-        if keep <= 0:
+        manifest = _if_complete(checkpoint_dir(run_dir, step), node)
+        if keep <= 0 or (manifest and manifest.by_clock and step < newest):
             remove(run_dir, step)
-        elif _is_good(checkpoint_dir(run_dir, step), node):
+        elif manifest and not manifest.by_clock and manifest.save_id not in damaged_saves:
             keep -= 1
 
 
-def _is_good(folder: Path, node: int) -> bool:
+def _if_complete(folder: Path, node: int) -> Manifest | None:
     try:
         manifest = Manifest.read(folder)
     except DamagedError:
-        return False
+        return None
     faults = manifest.faults(folder)
-    return node not in faults if manifest.per_node else not faults
+    return None if (node in faults if manifest.per_node else faults) else manifest

@@ -1,15 +1,16 @@
 """A checkpoint's tensors. Every piece says where it belongs in the whole tensor, so any layout can read it back."""
 
+import contextlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from harness.checkpoints.folder import Manifest, SavedFile
+from harness.checkpoints.folder import DamagedCheckpoint, Manifest, SavedFile
 from harness.models.tensor_files import Array, PendingTensor, StoredTensor, numpy_type, read_header, write_tensors
 from netprobe.support.errors import DamagedError, InputError
 
@@ -63,12 +64,14 @@ class PendingPiece:
     fetch: Callable[[], Array]
 
 
-def write_pieces(path: Path, pieces: Iterable[PendingPiece]) -> None:
+def write_pieces(path: Path, pieces: Iterable[PendingPiece]) -> str:
+    """Return the checksum for the manifest."""
     keyed = {f"{pending.piece.name}:{pending.piece.slot}": pending for pending in pieces}
-    write_tensors(
+    return write_tensors(
         path,
         [PendingTensor(key, p.tag, (p.piece.stop - p.piece.start,), p.fetch) for key, p in keyed.items()],
         {key: json.dumps(asdict(pending.piece)) for key, pending in keyed.items()},
+        with_checksums=True,
     )
 
 
@@ -79,21 +82,29 @@ class PieceReader:
         self._checkpoint = checkpoint
         self._pieces: dict[tuple[str, str], list[tuple[Piece, StoredTensor]]] = defaultdict(list)
         self.absent_nodes: set[int] = set()
-        try:
-            for file in Manifest.read(checkpoint).files:
+        with self._reading():
+            self.manifest = Manifest.read(checkpoint)
+            for file in self.manifest.files:
                 if file.name.startswith(prefix) and file.name.endswith(".safetensors"):
                     self._add(file, [folder / file.name for folder in (checkpoint, also) if folder])
-        except DamagedError as error:
-            raise InputError(f"{checkpoint} is damaged: {error}. Move it away to use the one before it") from None
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (DamagedError, OSError, ValueError) as error:  # NumPy refuses the shapes of a damaged header
+            raise DamagedCheckpoint(self._checkpoint, error) from None
 
     def _add(self, file: SavedFile, paths: list[Path]) -> None:
         if path := next((path for path in paths if path.exists() and path.stat().st_size == file.size_bytes), None):
-            self._index(path)
-        else:
+            self._index(path, file.checksum)
+        elif self.manifest.per_node:
             self.absent_nodes.add(file.node)
+        else:
+            raise DamagedError(f"{file.name} is missing or cut short")
 
-    def _index(self, path: Path) -> None:
-        tensors, metadata = read_header(path)
+    def _index(self, path: Path, checksum: str | None) -> None:
+        tensors, metadata = read_header(path, checksum)
         for key, tensor in tensors.items():
             try:
                 fields = json.loads(metadata[key])
@@ -115,12 +126,14 @@ class PieceReader:
         first = self._find(name, slot)[0][0]
         all_of_it = replace(first, start=0, stop=math.prod(first.shape))
         shares = [replace(all_of_it, split=replace(first.split, index=index)) for index in range(first.split.count)]
-        return first.split.join([self._assemble(share).reshape(first.shape) for share in shares])
+        with self._reading():
+            return first.split.join([self._assemble(share).reshape(first.shape) for share in shares])
 
     def read(self, wanted: Piece) -> Array:
         """Return a piece's values as a flat array. If `tp` has not changed, read only the pieces that overlap it."""
         if self._find(wanted.name, wanted.slot)[0][0].split.count == wanted.split.count:
-            return self._assemble(wanted)
+            with self._reading():
+                return self._assemble(wanted)
         return wanted.split.cut(self.whole(wanted.name, wanted.slot)).reshape(-1)[wanted.start : wanted.stop]
 
     def _assemble(self, wanted: Piece) -> Array:
@@ -143,8 +156,8 @@ class PieceReader:
         return self._pieces[name, slot]
 
     def lacks(self, name: str, slot: str = WEIGHT) -> InputError:
-        what = f"{self._checkpoint} lacks {name}" + ("" if slot == WEIGHT else f" ({slot})")
+        what = f"lacks {name}" + ("" if slot == WEIGHT else f" ({slot})")
         if self.absent_nodes:
             nodes = ", ".join(map(str, sorted(self.absent_nodes)))
-            return InputError(f"{what}; copy the files of that folder on node {nodes} into it")
-        return InputError(f"{what}, so it is of another model; choose another output_dir")
+            return InputError(f"{self._checkpoint} {what}; copy the files of that folder on node {nodes} into it")
+        return DamagedCheckpoint(self._checkpoint, f"it {what}")

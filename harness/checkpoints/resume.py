@@ -1,5 +1,6 @@
 """Choose the checkpoint to resume from. Each node lists its own, and the lists together decide."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from harness.protocol.job import Job
 from netprobe.support.errors import DamagedError, InputError
 
 Survey = dict[str, Any]
+_INTERRUPTED = "its save was interrupted"
 
 
 @dataclass(frozen=True)
@@ -40,21 +42,36 @@ def _describe(folder: Path) -> dict[str, Any]:
     }
 
 
+def with_damage(seen: Survey, damage: Mapping[str, str]) -> Survey:
+    """Add the faults that only loading has shown. `damage` maps a save's id to its fault."""
+    saved = {
+        step: entry | {"unloadable": damage[entry["save_id"]]} if entry.get("save_id") in damage else entry
+        for step, entry in seen["saved"].items()
+    }
+    return seen | {"saved": saved}
+
+
 def agree(surveys: list[Survey], job: Job) -> Resume:
     """Choose the newest checkpoint that every node can use. `surveys` is ordered by node rank."""
     layout = layout_of(job)
     steps = sorted({int(step) for seen in surveys for step in seen["saved"]}, reverse=True)
-    warnings, chosen = [], None
+    problems, chosen = {}, None
     for step in steps:
         _check_layout(surveys, step, layout)
         if not (problem := _problem(surveys, step, layout)):
             chosen = step
             break
-        warnings.append(f"checkpoint-{step} is skipped: {problem}")
+        problems[step] = problem
+    damaged = {step: problem for step, problem in problems.items() if not problem.startswith(_INTERRUPTED)}
     if chosen is None:
         _check_nothing_is_lost(surveys, steps, job)
+        _refuse_if_all_are_damaged(damaged, job)
+    warnings = [
+        f"{'checkpoint-damaged: ' * (step in damaged)}checkpoint-{step} is skipped: {problem}"
+        for step, problem in problems.items()
+    ]
     interrupted = {step for seen in surveys for step in seen["partial"] if step > (chosen or 0)} - set(steps)
-    warnings += [f"checkpoint-{step} is skipped: its save was interrupted" for step in sorted(interrupted)]
+    warnings += [f"checkpoint-{step} is skipped: {_INTERRUPTED}" for step in sorted(interrupted)]
     return Resume(chosen, warnings)
 
 
@@ -63,9 +80,11 @@ def _problem(surveys: list[Survey], step: int, layout: dict[str, Any]) -> str | 
     for node, entry in enumerate(entries):
         if entry is None:
             interrupted = step in surveys[node]["partial"]
-            return f"its save was interrupted on node {node}" if interrupted else f"node {node} does not have it"
+            return f"{_INTERRUPTED} on node {node}" if interrupted else f"node {node} does not have it"
         if "damage" in entry:
             return f"{entry['damage']} on node {node}"
+        if "unloadable" in entry:
+            return str(entry["unloadable"])
         own_files_suffice = entry["per_node"] and entry["layout"] == layout
         for owner, fault in entry["faults"].items():
             if int(owner) == node or not own_files_suffice:
@@ -108,6 +127,16 @@ def _check_nothing_is_lost(surveys: list[Survey], steps: list[int], job: Job) ->
                 f"{job.recipe.output_dir}. Give each node its old rank and disk, or copy that folder back. To start "
                 "again, choose another output_dir, on shared storage if nodes can be replaced"
             )
+
+
+def _refuse_if_all_are_damaged(damaged: dict[int, str], job: Job) -> None:
+    """Starting again would overwrite the metrics, and in time the checkpoints, which someone may yet repair."""
+    if damaged:
+        faults = "; ".join(f"checkpoint-{step}: {problem}" for step, problem in damaged.items())
+        raise InputError(
+            f"checkpoint-damaged: no checkpoint in {job.recipe.output_dir} can be used ({faults}). Nothing was "
+            "overwritten. Restore one, or start again: choose another output_dir, or move the checkpoints away"
+        )
 
 
 def _is_anothers(entry: dict[str, Any], node: int) -> bool:

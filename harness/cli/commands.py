@@ -8,6 +8,7 @@ from pathlib import Path
 
 from netprobe.support.errors import Exit, InputError, nearest_hint
 from netprobe.support.redact import Redactor
+from netprobe.support.terminal import show
 from netprobe.support.usage import CommandParser, Parser
 
 
@@ -45,7 +46,9 @@ def _explain(flags: argparse.Namespace) -> None:
 def _export(flags: argparse.Namespace) -> None:
     from harness.checkpoints.export import export
 
-    step = export(flags.run_dir, flags.out_dir, flags.step, flags.base)
+    step = export(
+        flags.run_dir, flags.out_dir, flags.step, flags.base, lambda text: show(f"warning: {text}", sys.stderr)
+    )
     print(f"wrote the model of step {step} to {flags.out_dir}")
 
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from harness import planning
 from harness.agent.health.stalls import read_inputs
 from harness.agent.workloads.preparation import describe_plan
+from harness.checkpoints.origin import known_state
 from harness.protocol.job import Job, resolve_shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
-from harness.runfolder.state import read_state, refuse_another_run
+from harness.runfolder.state import refuse_another_run
 from netprobe.control.place import Place
 from netprobe.observe.node import Inventory
 from netprobe.records.settings import Settings, with_changes
@@ -43,7 +44,7 @@ async def _plan_training(job: Job, env: dict[str, str]) -> None:
             show(f"warning: {warning}")
         folder = RunFolder(job.recipe.run_dir)
         if folder.holds_results():
-            refuse_another_run(folder, read_state(folder), planning.identity(job.recipe))
+            refuse_another_run(folder, known_state(folder), planning.identity(job.recipe))
 
     await read_inputs(job.recipe, check)
     with tempfile.TemporaryDirectory(prefix="fleet-harness-") as scratch:

@@ -3,11 +3,14 @@
 from datetime import timedelta
 from pathlib import Path
 
+from harness.checkpoints.origin import known_state
 from harness.diagnosis.failure import FAILURE_VERSION, Failure
-from harness.runfolder.metrics import read_metrics
+from harness.runfolder.goodput import KEPT, goodput_of
+from harness.runfolder.metrics import Figures, read_metrics
 from harness.runfolder.paths import RunFolder, read_as
-from harness.runfolder.state import RunState, read_state
+from harness.runfolder.state import RunState
 from harness.runfolder.status import STATUS_VERSION, Status
+from harness.runfolder.timeline import read_timeline
 from netprobe.support.terminal import table
 
 _SPEED_STEPS = 20
@@ -16,7 +19,7 @@ _SPEED_STEPS = 20
 def describe_run(run_dir: Path) -> str:
     """Format a run's progress, last failure and nodes as two tables."""
     folder = RunFolder.existing(run_dir)
-    state = read_state(folder)
+    state = known_state(folder)
     ranks = sorted({*folder.node_ranks(), *range(state.nnodes if state else 0)})
     statuses = {rank: read_as(Status, folder.status(rank), STATUS_VERSION) for rank in ranks}
     stage: str = state.state if state else "no worker was started"
@@ -26,7 +29,14 @@ def describe_run(run_dir: Path) -> str:
         stage = "no agent is alive; run the same command again to resume"
     rows = [["run", f"{state.name if state else folder.root.name}: {stage}"]]
     if state:
-        rows += [*_progress(folder, state), ["restarts", str(state.restarts)]]
+        alive_at = max((each.time for each in statuses.values() if each), default=0.0)
+        try:
+            metrics = read_metrics(folder.metrics)
+        except OSError as error:
+            rows.append(["step", f"not known: {folder.metrics}: {error.strerror}"])
+        else:
+            rows += _progress(metrics, state) + _goodput(folder, metrics, alive_at)
+        rows.append(["restarts", str(state.restarts)])
     failures = (read_as(Failure, folder.failure(rank), FAILURE_VERSION) for rank in ranks)
     if failure := next(filter(None, failures), None):
         rows.append(["last failure", f"[{failure.code}] {failure.where or 'no single node'}: {failure.message}"])
@@ -34,11 +44,19 @@ def describe_run(run_dir: Path) -> str:
     return f"{table(rows)}\n\n{table(nodes)}"
 
 
-def _progress(folder: RunFolder, state: RunState) -> list[list[str]]:
+def _goodput(folder: RunFolder, metrics: list[Figures], alive_at: float) -> list[list[str]]:
     try:
-        metrics = read_metrics(folder.metrics)
+        goodput = goodput_of(read_timeline(folder.timeline), metrics, alive_at)
     except OSError as error:
-        return [["step", f"not known: {folder.metrics}: {error.strerror}"]]
+        return [["goodput", f"not known: {folder.timeline}: {error.strerror}"]]
+    if not goodput:
+        return []
+    shares = {term: seconds / goodput.wall_s for term, seconds in goodput.seconds.items() if term != KEPT}
+    rest = ", ".join(f"{term} {share:.1%}" for term, share in shares.items() if share >= 0.0005)
+    return [["goodput", f"{goodput.ratio:.1%} of {timedelta(seconds=round(goodput.wall_s))}; {rest}"]]
+
+
+def _progress(metrics: list[Figures], state: RunState) -> list[list[str]]:
     steps = [row for row in metrics if row.keys() >= {"loss", "tokens", "seconds"}][-_SPEED_STEPS:]
     if not steps:
         return []

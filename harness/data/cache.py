@@ -9,7 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from harness.models.checksums import file_checksum
+from harness.protocol.events import Alive, emit
 from harness.runfolder.turns import take_turns
+from netprobe.support.digests import digest
 from netprobe.support.files import staged, write_json
 
 
@@ -30,6 +33,7 @@ def build_once(folder: Path, build: Callable[[Path], dict[str, Any]], patience_s
                 draft.mkdir()
                 summary = build(draft)
                 summary["sizes"] = {file.name: file.stat().st_size for file in draft.iterdir()}
+                summary["checksum"] = _checksum(draft, summary)
                 write_json(draft / "summary.json", summary)
                 if folder.exists() and _read_intact(folder) is None:
                     shutil.rmtree(folder, ignore_errors=True)
@@ -51,8 +55,12 @@ def _remove_abandoned(folder: Path, age_s: float) -> None:
 def _read_intact(folder: Path) -> dict[str, Any] | None:
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
-        return (
-            summary if all((folder / name).stat().st_size == size for name, size in summary["sizes"].items()) else None
-        )
-    except (OSError, ValueError, KeyError):
+        return summary if summary["checksum"] == _checksum(folder, summary) else None
+    except (OSError, ValueError, LookupError, TypeError):
         return None
+
+
+def _checksum(folder: Path, summary: dict[str, Any]) -> str:
+    """One checksum for the summary and all the files that it lists."""
+    files = {name: file_checksum(folder / name, lambda: emit(Alive())) for name in summary["sizes"]}
+    return digest([files, json.loads(json.dumps(summary | {"checksum": None}))])

@@ -20,6 +20,7 @@ CODES = (
     "disk-full",
     "save-failed",
     "storage-stalled",
+    "checkpoint-damaged",
     "bad-input",
 )
 

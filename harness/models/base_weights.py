@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.models.checksums import checksum
 from harness.models.config import assumed_shared_experts
 from harness.models.tensor_files import Array, StoredTensor, read_header
 from netprobe.support.errors import DamagedError, InputError
@@ -34,8 +35,10 @@ def part_names(name: str) -> list[str]:
 
 
 class SourceModel:
-    def __init__(self, folder: Path | str) -> None:
+    def __init__(self, folder: Path | str, checksums: dict[str, str] | None = None) -> None:
         self.folder = Path(folder)
+        self.checksums = dict(checksums or {})
+        """Of each tensor that the run has read so far, by its stored name. It must never change."""
         self.config: dict[str, Any] = self.read_json("config.json")
         self.files: dict[str, dict[str, StoredTensor]] = {}
         self.metadata: dict[str, dict[str, str]] = {}
@@ -120,7 +123,22 @@ class SourceModel:
     def _whole(self, name: str) -> Array:
         if name not in self._stored:
             raise InputError(f"model {self.folder}: config.json calls for {name}, which the weights do not have")
-        return self._stored[name].whole()
+        return self.as_stored(name)
+
+    def as_stored(self, stored_name: str) -> Array:
+        name = _plain(stored_name)
+        stored = self._stored[name]
+        try:
+            values = stored.read()
+        except (DamagedError, OSError) as error:
+            raise InputError(f"model {self.folder}: {error}; download it again") from None
+        found = checksum(values.view(np.uint8))
+        if self.checksums.setdefault(name, found) != found:
+            raise InputError(
+                f"{stored.path} has changed since this run began: {name} has other values, so this is not the model "
+                "that this run started from. Restore that file, or train again in a new output_dir."
+            )
+        return values.reshape(stored.shape)
 
     def _oriented(self, name: str, array: Array) -> Array:
         """Transpose a tensor if the file and the training store it differently. This works in both directions."""

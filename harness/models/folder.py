@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
 
 from harness.models.config import Engine, config_file, read_json_object
@@ -73,12 +74,22 @@ def model_digest(folder: Path, engine: Engine) -> str:
     """Hash a model. The weights may be 600 GB, so it reads samples of them, which any training changes."""
     samples = hashlib.sha256()
     for path in weight_files(folder, engine):
-        try:
-            size = path.stat().st_size
-            with path.open("rb", buffering=0) as file:
-                for index in range(_SAMPLES):
-                    file.seek(max(size - _SAMPLE_BYTES, 0) * index // (_SAMPLES - 1))
-                    samples.update(file.read(_SAMPLE_BYTES))
-        except OSError as error:
-            raise InputError(f"{path}: cannot be read: {error.strerror}. Fetch the whole model.") from None
+        samples.update(_samples(path))
     return digest([read_json_object(config_file(folder)), tokenizer_digest(folder), samples.hexdigest()])
+
+
+def file_digests(folder: Path) -> dict[str, str]:
+    """Hash what `model_digest` reads of an ERNIE 4.5 folder, file by file."""
+    digests = {"config.json": digest(read_json_object(config_file(folder)))}
+    digests |= {name: file_digest(folder / name) for name in _TOKENIZER_FILES if (folder / name).exists()}
+    return digests | {path.name: digest(_samples(path).hex()) for path in weight_files(folder, "paddleformers")}
+
+
+def _samples(path: Path) -> bytes:
+    try:
+        last = max(path.stat().st_size - _SAMPLE_BYTES, 0)
+        with path.open("rb", buffering=0) as file:
+            starts = (last * index // (_SAMPLES - 1) for index in range(_SAMPLES))
+            return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, start) for start in starts)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}. Fetch the whole model.") from None

@@ -3,22 +3,26 @@
 The `safetensors` package writes only what is all in memory at once, and eight ranks' optimizer states need not fit.
 """
 
+import contextlib
 import json
 import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from harness.models.checksums import CHECKSUM_LENGTH, checksum
 from netprobe.support.errors import DamagedError
 
 Array = np.ndarray[Any, np.dtype[Any]]
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 TAGS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I8": "i1", "U8": "u1", "BOOL": "?"}
+_CHECKSUM_OF = "checksum of "
+_WRITE_BACK_BYTES = 32 << 20
 
 
 def numpy_type(tag: str) -> np.dtype[Any]:
@@ -35,11 +39,19 @@ class StoredTensor:
     tag: str
     shape: tuple[int, ...]
     offset_bytes: int
+    checksum: str | None = None
 
     def read(self, start: int = 0, stop: int | None = None) -> Array:
         """Read a range of the flattened elements. A mapped file would crash the process if it shrank."""
-        dtype = numpy_type(self.tag)
-        count = (math.prod(self.shape) if stop is None else stop) - start
+        if self.checksum is None:
+            return self._read(start, math.prod(self.shape) if stop is None else stop)
+        values = self._read(0, math.prod(self.shape))
+        if checksum(values.view(np.uint8)) != self.checksum:
+            raise DamagedError(f"the tensor at byte {self.offset_bytes} of {self.path.name} has a wrong checksum")
+        return values[start:stop]
+
+    def _read(self, start: int, stop: int) -> Array:
+        dtype, count = numpy_type(self.tag), stop - start
         raw = np.fromfile(
             self.path, np.uint8, count * dtype.itemsize, offset=self.offset_bytes + start * dtype.itemsize
         )
@@ -63,16 +75,25 @@ class PendingTensor:
         return math.prod(self.shape) * numpy_type(self.tag).itemsize
 
 
-def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+def read_header(path: Path, header_checksum: str | None = None) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """Read a file's list of tensors, and its metadata."""
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length) if length <= MAX_HEADER_BYTES else b"")
+            text = file.read(length) if length <= MAX_HEADER_BYTES else b""
+        if header_checksum and checksum(text) != header_checksum:
+            raise DamagedError(f"the header of {path.name} has a wrong checksum")
+        header = json.loads(text)
         metadata = header.pop("__metadata__", None) or {}
         expected = 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0)
         tensors = {
-            name: StoredTensor(path, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+            name: StoredTensor(
+                path,
+                entry["dtype"],
+                tuple(entry["shape"]),
+                8 + length + entry["data_offsets"][0],
+                metadata.get(_CHECKSUM_OF + name) if header_checksum else None,
+            )
             for name, entry in header.items()
         }
     except OSError as error:
@@ -88,22 +109,47 @@ def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     return tensors, metadata
 
 
-def write_tensors(path: Path, tensors: Iterable[PendingTensor], metadata: dict[str, str]) -> None:
-    """Write a safetensors file, and flush it to the disk."""
+def write_tensors(
+    path: Path, tensors: Iterable[PendingTensor], metadata: dict[str, str], *, with_checksums: bool = False
+) -> str:
+    """Write a safetensors file, and flush it to the disk. Return the header's checksum, which `read_header` takes.
+
+    `with_checksums` puts each tensor's checksum into the header.
+    """
     # Wider types first keeps every tensor aligned.
     ordered = sorted(tensors, key=lambda tensor: -numpy_type(tensor.tag).itemsize)
-    header: dict[str, Any] = {"__metadata__": metadata}
-    end = 0
-    for tensor in ordered:
-        start, end = end, end + tensor.size_bytes
-        header[tensor.name] = {"dtype": tensor.tag, "shape": tensor.shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    checksums = {_CHECKSUM_OF + tensor.name: "0" * CHECKSUM_LENGTH for tensor in ordered if with_checksums}
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        written_back = file.seek(8 + len(_header(ordered, metadata | checksums)))
         for tensor in ordered:
             array = np.ascontiguousarray(tensor.fetch(), numpy_type(tensor.tag))
             assert array.shape == (tensor.shape or (1,)), (tensor.name, array.shape, tensor.shape)
-            file.write(array.reshape(-1).view(np.uint8).data)
+            raw = array.reshape(-1).view(np.uint8)
+            if with_checksums:
+                checksums[_CHECKSUM_OF + tensor.name] = checksum(raw)
+            file.write(raw.data)
+            if file.tell() - written_back >= _WRITE_BACK_BYTES:
+                written_back = _start_write_back(file, written_back)
+        header = _header(ordered, metadata | checksums)
+        file.seek(0)
+        file.write(len(header).to_bytes(8, "little") + header)
         file.flush()
         os.fsync(file.fileno())
+    return checksum(header)
+
+
+def _header(tensors: list[PendingTensor], metadata: dict[str, str]) -> bytes:
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for tensor in tensors:
+        start, end = end, end + tensor.size_bytes
+        header[tensor.name] = {"dtype": tensor.tag, "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    return text + b" " * (-len(text) % 8)
+
+
+def _start_write_back(file: BinaryIO, start: int) -> int:
+    """Let the disk work while the next tensors are fetched. Linux starts to write the pages that get this advice."""
+    with contextlib.suppress(OSError):
+        os.posix_fadvise(file.fileno(), start, file.tell() - start, os.POSIX_FADV_DONTNEED)
+    return file.tell()

@@ -15,6 +15,8 @@ CARD_BYTES = 96 * GIB
 RESERVE_BYTES = 6 * GIB
 # An allowance for Python, Paddle and the libraries in one worker.
 WORKER_HOST_BYTES = 1 * GIB
+# A copy for background saves must leave this share of the host's memory free.
+HOST_HEADROOM = 0.15
 _FLOAT32 = 4
 _MOST_NODES_SUGGESTED = 64
 
@@ -64,6 +66,16 @@ def host_bytes(recipe: Recipe, shape: Shape, model: ModelShape) -> float:
     # Loading and export hold one whole tensor at a time, as read and as converted.
     largest = model.hidden * max(model.vocabulary, 2 * model.ffn)
     return shape.nproc_per_node * (WORKER_HOST_BYTES + offloaded + 2 * largest * _width(recipe, model))
+
+
+def save_copy_bytes(recipe: Recipe, shape: Shape, model: ModelShape) -> float:
+    """Estimate a node's host memory for background saves. On shared storage, replicas divide their state."""
+    if not recipe.train.save_in_background:
+        return 0
+    parallel, stages = recipe.parallel, enumerate(_stages(recipe, model))
+    trained = max(_parameters(recipe, model, stage, layers)[1] for stage, layers in stages)
+    width = _width(recipe, model) + _state_width(recipe, model)
+    return shape.nproc_per_node * trained * width / replicas(parallel, shape)
 
 
 def _stages(recipe: Recipe, model: ModelShape) -> list[range]:
@@ -189,8 +201,16 @@ def memory_warnings(recipe: Recipe, shape: Shape, model: ModelShape) -> list[str
 
 
 def host_memory_warnings(recipe: Recipe, shape: Shape, model: ModelShape, limit_bytes: int) -> list[str]:
-    if shape.device != "xpu" or (needed := host_bytes(recipe, shape, model)) <= limit_bytes:
+    if shape.device != "xpu":
         return []
+    if (needed := host_bytes(recipe, shape, model)) <= limit_bytes:
+        copy = save_copy_bytes(recipe, shape, model)
+        if not copy or (wanted := (needed + copy) / (1 - HOST_HEADROOM)) <= limit_bytes:
+            return []
+        return [
+            f"By estimate, saving in the background needs {wanted / GIB:.0f} GiB of host memory on a node, and this "
+            f"one has {limit_bytes / GIB:.0f}. Training would wait for each save. Raise the container's memory limit."
+        ]
     less = (
         "use more nodes, or turn off train.offload_optimizer" if recipe.train.offload_optimizer else "use fewer workers"
     )

@@ -23,6 +23,8 @@ _FREE_TO_CHANGE = {
         "recompute",
         "offload_optimizer",
         "save_steps",
+        "save_minutes",
+        "save_in_background",
         "keep_checkpoints",
         "eval_steps",
         "log_to",

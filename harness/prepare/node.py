@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from harness.checkpoints.origin import expects_eos
 from harness.models import hub
 from harness.models.base_weights import SourceModel
 from harness.models.config import read_shape
@@ -14,7 +15,6 @@ from harness.prepare.storage import storage_warnings
 from harness.protocol.events import Caution, Note, emit
 from harness.protocol.job import Job
 from harness.runfolder.paths import RunFolder
-from harness.runfolder.state import expects_eos
 
 
 def prepare(job: Job) -> dict[str, Any]:

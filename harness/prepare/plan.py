@@ -5,6 +5,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
+from harness.checkpoints.origin import expects_eos
 from harness.data.files import expand
 from harness.data.readers import open_records
 from harness.models import hub
@@ -15,7 +16,6 @@ from harness.planning.checks import find_shape
 from harness.prepare.data_warnings import counted
 from harness.protocol.job import Job, replicas
 from harness.runfolder.paths import RunFolder
-from harness.runfolder.state import expects_eos
 
 Rows = list[tuple[str, str]]
 
@@ -72,7 +72,10 @@ def _memory_rows(job: Job, model: ModelShape | None) -> Rows:
         better = memory.suggest(job.recipe, job.shape, model)
         text += f"\nthat does not fit; try {better or 'a lower data.max_length or train.micro_batch_size'}"
     host = memory.host_bytes(job.recipe, job.shape, model) / memory.GIB
-    return [("memory", f"{text}\nbeside the cards, {host:.0f} GiB of host memory on each node")]
+    text += f"\nbeside the cards, {host:.0f} GiB of host memory on each node"
+    if copy := memory.save_copy_bytes(job.recipe, job.shape, model) / memory.GIB:
+        text += f", and {copy:.1f} more to save in the background"
+    return [("memory", text)]
 
 
 def _record_rows(job: Job, model: ModelShape | None) -> Rows:

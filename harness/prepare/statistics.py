@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.checkpoints.origin import expects_eos
 from harness.data.store import TokenFolder
 from harness.models.config import ModelShape
 from harness.objectives.showing import visible
@@ -12,7 +13,6 @@ from harness.prepare.data_warnings import class_counts, counted, data_warnings
 from harness.prepare.prepared_data import PreparedData, Tokenised
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
-from harness.runfolder.state import expects_eos
 
 _SHOWN_CLASSES = 20
 _SHOWN_FILES = 10

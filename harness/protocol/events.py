@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import threading
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,7 +28,7 @@ class Alive(Event):
 @dataclass(frozen=True)
 class Phase(Event):
     name: str
-    """load, card test, reference, train, evaluate, save, export, or a part of the smoke test."""
+    """load, card test, reference, train, evaluate, save, finish save, export, exit, or a part of the smoke test."""
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,26 @@ class Evaluation(Event):
 
 
 @dataclass(frozen=True)
+class Saving(Event):
+    """The state of this step is copied, and is being written in the background."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class PartWritten(Event):
+    """The save of this step can finish without this rank."""
+
+    step: int
+
+
+@dataclass(frozen=True)
 class Checkpoint(Event):
     """The checkpoint of this step is complete and visible."""
 
     step: int
+    seconds: float = 0.0
+    """How long it took to write."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +152,8 @@ _KINDS: dict[str, type[Event]] = {
     "step": StepDone,
     "pace": Pace,
     "evaluation": Evaluation,
+    "saving": Saving,
+    "written": PartWritten,
     "checkpoint": Checkpoint,
     "measure": Measure,
     "progress": Progress,
@@ -145,6 +164,7 @@ _KINDS: dict[str, type[Event]] = {
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 _emitted_at = -ALIVE_GAP_S
+_one_line_at_a_time = threading.Lock()
 
 
 def emit(event: Event) -> None:
@@ -157,7 +177,7 @@ def emit(event: Event) -> None:
         _emitted_at = now
         line = json.dumps({"event": _NAMES[type(event)], **vars(event)}).encode() + b"\n"
         # Without its agent this process is about to be killed anyway.
-        with contextlib.suppress(BrokenPipeError):
+        with _one_line_at_a_time, contextlib.suppress(BrokenPipeError):
             while line:
                 line = line[os.write(int(descriptor), line) :]
 

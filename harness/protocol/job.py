@@ -40,6 +40,10 @@ class Job(BaseModel):
     """Whether all nodes see one `output_dir`."""
     resume_step: int | None = None
     """The checkpoint that all nodes agreed on."""
+    damaged_saves: list[str] = []
+    """The ids of the checkpoints that could not be loaded."""
+    identity: dict[str, str] = {}
+    """What makes this run differ from others. Each checkpoint keeps a copy."""
     test_cards: bool = False
     """Each worker tests its card before anything else."""
     prepared: dict[str, Any] = {}

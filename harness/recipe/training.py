@@ -113,6 +113,10 @@ class Train(Section):
     """Keep the optimizer's state in host memory."""
     save_steps: Count = 500
     """Steps between checkpoints."""
+    save_minutes: float | None = Field(default=10, gt=0)
+    """Also save this long after the last save. The next save replaces such a checkpoint. `null` turns it off."""
+    save_in_background: bool = True
+    """Training stops only to copy the state to host memory. Without the room for that, it waits for the disk."""
     keep_checkpoints: Count = 3
     """Complete checkpoints to keep."""
     eval_steps: Count | None = None

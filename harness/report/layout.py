@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from harness.report.sources import Run
@@ -18,10 +18,12 @@ class Layout:
     """The parallel degrees, from outermost to innermost. Empty for a user's script, which sets its own layout."""
     nnodes: int
     nproc_per_node: int
+    training_nodes: list[int] = field(default_factory=list)
+    """The nodes' ranks, in the order of their workers. Empty if that is the order of their ranks."""
 
     @property
-    def shown_nodes(self) -> range:
-        return range(min(self.nnodes, MAX_NODES_SHOWN))
+    def shown_nodes(self) -> list[int]:
+        return list((self.training_nodes or range(self.nnodes))[:MAX_NODES_SHOWN])
 
     def place(self, rank: int) -> dict[str, int]:
         """Return the rank's index in each parallel dimension whose degree is above 1."""
@@ -39,7 +41,7 @@ def layout_of(run: Run) -> Layout | None:
         # The Trainer's order, which is not fleet's own default.
         inner = {name: parallel.get(name) or 1 for name in ("sharding", "pp", "tp")}
         degrees = {"dp": max(state.nnodes * state.nproc_per_node // math.prod(inner.values()), 1), **inner}
-    return Layout(degrees, state.nnodes, state.nproc_per_node)
+    return Layout(degrees, state.nnodes, state.nproc_per_node, state.training_nodes)
 
 
 def recipe_rows(run: Run, redactor: Redactor) -> list[tuple[str, str]]:

@@ -54,12 +54,12 @@ def matrices(report: Report | None) -> list[Matrix]:
     for path in sorted(report.paths, key=lambda path: (path.nic, path.source, path.node)):
         if path.outcome != "not probed":
             by_nic[path.nic].append(path)
-    found = []
+    found, size = [], max(node.rank for node in report.nodes) + 1  # a lost node leaves a gap
     for name, paths in by_nic.items():
         roles = {role for n in report.nodes for nic in n.nics if nic.name == name for role in nic.role.split("+")}
         role = " and ".join(sorted(roles - {""}, reverse=True)) or "not used"
         passed = sum(level_of(path.outcome) != "error" for path in paths)
-        found.append(Matrix(name, role, len(report.nodes), _cells(paths), passed, len(paths), _faults(paths)))
+        found.append(Matrix(name, role, size, _cells(paths), passed, len(paths), _faults(paths)))
     return found
 
 

@@ -1,42 +1,22 @@
 """Read a run's folder for the report. Any file may be missing or damaged, because failed runs need a report too."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from harness.diagnosis.failure import FAILURE_VERSION, Failure
+from harness.runfolder.goodput import Goodput, goodput_of
 from harness.runfolder.metrics import Figures, read_metrics
-from harness.runfolder.paths import RunFolder, read_as, read_lines
+from harness.runfolder.paths import RunFolder, read_as
 from harness.runfolder.state import STATE_VERSION, RunState
 from harness.runfolder.status import SILENT_AFTER_S, STATUS_VERSION, Status
+from harness.runfolder.timeline import TimelineEntry, read_timeline
 from netprobe.report import REPORT_VERSION, Report
-from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import InputError
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class TimelineEntry:
-    """A line of timeline.jsonl."""
-
-    time: float
-    event: str
-    step: int | None = None
-    resume_step: int | None = None
-    ok: bool = True
-    codes: list[str] = field(default_factory=list)
-    code: str = ""
-    where: str = ""
-    message: str = ""
-    restarts: int = 0
-    exit_code: int = 0
-    mode: str = "train"
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.time < 2**35:
-            raise ValueError("not a time")
 
 
 @dataclass(frozen=True)
@@ -61,6 +41,10 @@ class Run:
     @property
     def own_script(self) -> bool:
         return bool(self.state and self.state.recipe.get("command"))
+
+    @cached_property
+    def goodput(self) -> Goodput | None:
+        return goodput_of(self.events, self.steps, self.status.time if self.status else 0.0)
 
     @property
     def speeds(self) -> list[tuple[float, float]]:
@@ -100,15 +84,8 @@ def read_run(folder: RunFolder) -> Run:
         status=statuses.get(ranks[0]) if ranks else None,
         preflight=next(filter(None, (read(Report, folder.preflight(rank), REPORT_VERSION) for rank in ranks)), None),
         failure=next(filter(None, (read(Failure, folder.failure(rank), FAILURE_VERSION) for rank in ranks)), None),
-        events=list(filter(None, map(_event, lines(read_lines, folder.timeline)))),
+        events=lines(read_timeline, folder.timeline),
         steps=[row for row in rows if "loss" in row],
         evaluations=[row for row in rows if "eval_loss" in row],
         unreadable=unreadable,
     )
-
-
-def _event(row: dict[str, Any]) -> TimelineEntry | None:
-    try:
-        return decode(TimelineEntry, row)
-    except ProtocolError:
-        return None

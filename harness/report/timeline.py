@@ -4,7 +4,8 @@ import itertools
 import time
 from dataclasses import dataclass
 
-from harness.report.sources import Run, TimelineEntry
+from harness.report.sources import Run
+from harness.runfolder.timeline import TimelineEntry
 
 MAX_ROWS = 200
 PHASES = {
@@ -55,7 +56,7 @@ class RunHistory:
 
 def history_of(run: Run) -> RunHistory:
     """Turn the run's events into the spans of the time bar and the rows of the event table."""
-    events = run.events
+    events = [event for event in run.events if event.event not in ("pause", "rewind")]
     if events and run.status and run.status.state == "running" and run.status.time > events[-1].time:
         events = [*events, TimelineEntry(run.status.time, "latest")]
     spans: list[Span] = []
@@ -98,6 +99,7 @@ def _describe(event: TimelineEntry) -> str | None:
         "checkpoint": f"Saved checkpoint-{event.step}",
         "failure": f"[{event.code}] {event.where}{': ' * bool(event.where)}{event.message}",
         "warning": f"Warning [{event.code}] {event.where}: {event.message}",
+        "membership": event.message[:1].upper() + event.message[1:],
         "restart": f"Restart {event.restarts}",
         "end": f"Ended with exit code {event.exit_code}",
     }.get(event.event)

@@ -3,9 +3,10 @@
 import statistics
 from dataclasses import dataclass, field
 
-from harness.report.sources import Run, TimelineEntry
+from harness.report.sources import Run
 from harness.report.timeline import RunHistory, clock, duration
 from harness.runfolder.status import Status
+from harness.runfolder.timeline import TimelineEntry
 from netprobe.records.findings import Finding, name_nodes
 from netprobe.support.errors import Exit
 
@@ -79,8 +80,10 @@ def headline_figures(run: Run, history: RunHistory) -> list[tuple[str, str]]:
     if speeds := [speed for _, speed in run.speeds]:
         figures.append(("tokens/s, median", f"{statistics.median(speeds):,.0f}"))
     if state and history.seconds:
-        figures.append(("in all", duration(history.seconds)))
-        figures.append(("of it training", f"{history.training_share:.0%}"))
+        if goodput := run.goodput:
+            figures += [("in all", duration(goodput.wall_s)), ("goodput", f"{goodput.ratio:.1%}")]
+        else:
+            figures += [("in all", duration(history.seconds)), ("of it training", f"{history.training_share:.0%}")]
         figures.append(("restart" if state.restarts == 1 else "restarts", str(state.restarts)))
     return figures
 

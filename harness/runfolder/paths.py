@@ -12,6 +12,10 @@ from netprobe.support.errors import InputError
 T = TypeVar("T")
 
 
+class DamagedRecord(InputError):
+    """A JSON file of the run is there, and is not what was written."""
+
+
 @dataclass(frozen=True)
 class RunFolder:
     root: Path
@@ -94,13 +98,13 @@ def read_as(kind: type[T], path: Path, newest_version: int) -> T | None:
     except ValueError:
         record = None
     if not isinstance(record, dict) or not isinstance(record.get("version"), int):
-        raise InputError(f"{path} is damaged, or is not ours; restore it, or use another output_dir")
+        raise DamagedRecord(f"{path} is damaged, or is not ours; restore it, or use another output_dir")
     if record["version"] > newest_version:
         raise InputError(f"{path} was written by a newer release (format {record['version']}); upgrade fleet-harness")
     try:
         return decode(kind, record)
     except ProtocolError as error:
-        raise InputError(f"{path} is damaged ({error}); restore it, or use another output_dir") from None
+        raise DamagedRecord(f"{path} is damaged ({error}); restore it, or use another output_dir") from None
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

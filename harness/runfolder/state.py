@@ -45,12 +45,6 @@ def read_state(folder: RunFolder) -> RunState | None:
     return replace(state, identity=state.identity | masked)  # earlier releases left secrets in its JSON values
 
 
-def expects_eos(folder: RunFolder) -> bool:
-    """Predict `adds_eos` from this node's folder alone. A resumed run keeps its setting; for a new run it is true."""
-    state = read_state(folder)
-    return not state or state.adds_eos or not any(folder.root.glob("checkpoint-*"))
-
-
 def refuse_another_run(folder: RunFolder, state: RunState | None, identity: dict[str, str]) -> None:
     """Raise InputError if the folder holds the results of a different run. A folder without results is fine."""
     if not folder.holds_results() or (state and state.identity == identity):
@@ -59,7 +53,8 @@ def refuse_another_run(folder: RunFolder, state: RunState | None, identity: dict
     if not state:
         if identity == COMMAND_IDENTITY:
             return
-        raise InputError(f"output_dir: {folder.root} holds checkpoints, metrics or a model that are not ours. {fix}")
+        results = "checkpoints, metrics or a model that are not ours, or whose run.json is lost"
+        raise InputError(f"output_dir: {folder.root} holds {results}. {fix}")
     if COMMAND_IDENTITY in (state.identity, identity):
         raise InputError(f"output_dir: {folder.root} holds the results of another kind of job. {fix}")
     changes = [

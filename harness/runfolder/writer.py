@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.runfolder.logs import append_to_log
+from harness.runfolder.metrics import numbers_of
 from harness.runfolder.paths import RunFolder, read_lines
 from harness.runfolder.status import STATUS_EVERY_S, STATUS_VERSION
 from netprobe.support.files import write_atomically, write_json
@@ -23,7 +24,7 @@ from netprobe.support.redact import Redactor
 from netprobe.support.waiting import first_of
 
 FLUSH_TIMEOUT_S = 60.0
-_READ_BACK = ("code", "codes", "event", "identity", "mode", "severity", "state")
+_READ_BACK = ("code", "codes", "event", "identity", "mode", "phase", "severity", "state")
 """Fields that programs compare. A password such as `failed` must not damage them."""
 
 
@@ -69,7 +70,7 @@ class Writer:
     def rewind_metrics(self, step: int) -> None:
         """Remove the metrics after `step`, and any evaluation at `step`. The resumed run writes them again."""
         if self.keeps_run_files:
-            self._submit(_rewind, self.folder.metrics, step)
+            self._submit(self._rewind, self.folder.metrics, step)
 
     def timeline(self, event: str, **fields: Any) -> None:
         if self.keeps_run_files:
@@ -96,6 +97,14 @@ class Writer:
         flushed = asyncio.wrap_future(self._submit(lambda *_: None, self.folder.root, None))
         if not await first_of(flushed, timeout_s=max(FLUSH_TIMEOUT_S - self.stalled_s, 0)):
             self._warn(f"{self.folder.root} has not answered for {FLUSH_TIMEOUT_S:g} s; check its mount")
+
+    def _rewind(self, path: Path, step: int) -> None:
+        rows = [row for row in read_lines(path) if type(row.get("step")) in (int, float)]
+        kept = [row for row in rows if row["step"] < step + ("eval_loss" not in row)]
+        dropped_s = sum(row.get("seconds", 0) for row in map(numbers_of, rows) if row.get("step", 0) > step)
+        write_atomically(path, "".join(json.dumps(row) + "\n" for row in kept))
+        row = {"time": round(time.time(), 3), "event": "rewind", "step": step, "seconds": round(dropped_s, 3)}
+        _append(self.folder.timeline, json.dumps(row) + "\n")
 
     def _masked(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -142,8 +151,3 @@ class Writer:
 def _append(path: Path, text: str) -> None:
     with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
         file.write(text)
-
-
-def _rewind(path: Path, step: int) -> None:
-    kept = [row for row in read_lines(path) if row.get("step", 0) < step + ("eval_loss" not in row)]
-    write_atomically(path, "".join(json.dumps(row) + "\n" for row in kept))

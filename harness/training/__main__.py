@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 
+from harness.checkpoints.folder import DamagedCheckpoint
 from harness.protocol.events import Fatal, Phase, emit
 from harness.protocol.job import Job
 from harness.training import card_test, stopping
@@ -18,15 +19,22 @@ def run(job: Job) -> Exit:
         emit(Phase("load"))
         gc.disable()  # a quarter of the imports' time; `StepTracker` turns it on again
         with stopping.importing_paddle():
-            from harness.training import cpu_shims
+            from harness.training import cpu_shims, store
         if job.test_cards:
             emit(Phase("card test"))
             card_test.run_on_card()
             emit(Phase("load"))
         cpu_shims.install()
-        importlib.import_module(f"harness.training.{job.prepared['engine']}_engine").train(job)
+        engine = importlib.import_module(f"harness.training.{job.prepared['engine']}_engine")
+        store.connect(job.shape.world_size)
+        engine.train(job)
     except stopping.Stopped:
         return Exit.TERMINATED
+    except DamagedCheckpoint as error:
+        print(error, file=sys.stderr)
+        fix = "The job goes back to the checkpoint before it. Have the storage checked."
+        emit(Fatal(code="checkpoint-damaged", message=str(error), fix=fix, retry=True))
+        return Exit.TRAINING_FAILED
     except InputError as error:
         print(error, file=sys.stderr)
         emit(Fatal(code="bad-input", message=str(error)))
@@ -45,8 +53,13 @@ def run(job: Job) -> Exit:
 
 
 if __name__ == "__main__":
-    code = run(Job.read(sys.argv[1]))
+    try:
+        code: int = run(Job.read(sys.argv[1]))
+    except Exception:
+        traceback.print_exc()
+        code = 1
     sys.stdout.flush()
     sys.stderr.flush()
-    # Paddle's teardown takes a second, and can abort when a peer's store has gone first.
+    # Paddle's teardown takes a second, and can abort when a peer's store has gone first. Python's would
+    # wait for a background save that can no longer finish.
     os._exit(code)

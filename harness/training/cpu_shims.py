@@ -22,6 +22,7 @@ from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_optimi
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_storage import ParamStorage
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 
+from harness.training.store import send_at_once
 from netprobe.probe.reservations import Reservations
 
 FIRST_PAIR_GROUP_ID = 1_000_000  # far above the ids that Paddle hands out
@@ -123,6 +124,7 @@ def _private_rendezvous() -> None:
         else:
             host, port = store.get(key).decode().split(":")
             own = core.TCPStore(host, int(port), False, 1)
+        send_at_once(int(port))
         return create(own, rank, size, group_id)
 
     core.ProcessGroupGloo.create = staticmethod(create_apart)

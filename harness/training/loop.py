@@ -3,7 +3,6 @@
 The library's Trainer drives it. It takes its micro-batches from the engine, and calls back around its steps.
 """
 
-import contextlib
 import math
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from harness.protocol.events import Phase, emit
 from harness.training.clipping import GlobalNormClip
 from harness.training.pace.meter import PaceMeter
-from harness.training.saving import CheckpointSaver
+from harness.training.saving.saver import CheckpointSaver
 from harness.training.session import StepTracker
 from harness.training.state import TrainingState, Weight, decay_by_name
 
@@ -51,9 +50,6 @@ class Loop(ABC):
     def _export(self, checkpoint: Path) -> None:
         """Write `model/`."""
 
-    def _write_checkpoint(self, folder: Path) -> list[Path]:
-        return self._state.write(folder)
-
     def _before_training(self) -> None:  # noqa: B027
         """Run before this process's first step, in a new run and in a resumed one."""
 
@@ -62,17 +58,23 @@ class Loop(ABC):
 
     def run(self) -> None:
         session, trainer = self._session, self._trainer
-        with contextlib.suppress(_Done):
+        try:
             trainer.train()
+        except _Done:
+            pass
+        except Exception:
+            self._saver.let_finish()
+            raise
         if not session.stopping:
             self._after_training()
-        checkpoint = self._saver.save(session.step, self._write_checkpoint)
+        checkpoint = self._saver.save(session.step)
         trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
         if session.stopping:
             raise session.stop()
         emit(Phase("export"))
         self._export(checkpoint)
         session.ranks.part()
+        emit(Phase("exit"))
 
     def _before_steps(self) -> None:
         trainer = self._trainer
@@ -88,13 +90,23 @@ class Loop(ABC):
 
     def _after_step(self) -> None:
         session, step, grad_norm = self._session, self._last_step(), self._take_grad_norm()
-        figures = session.end_step(step.shares, step.learning_rate, grad_norm, step.tokens)
+        figures = session.end_step(step.shares, step.learning_rate, grad_norm, step.tokens, self._saver.clock_is_due)
         self._log(**figures, learning_rate=step.learning_rate, grad_norm=grad_norm or 0.0)
         self._pace.end_step(session.step_s)
-        if session.save_is_due:
-            self._saver.save(session.step, self._write_checkpoint)
-            session.resume_training()
+        self._save_if_due()
         self._evaluate_or_end()
+
+    def _save_if_due(self) -> None:
+        session, saver = self._session, self._saver
+        saver.raise_if_failed()
+        if session.is_over:
+            saver.save(session.step)
+        else:
+            saver.reserve_memory()
+            if not (session.save_is_due or session.clock_is_due):
+                return
+            saver.save_beside_training(session.step, by_clock=not session.save_is_due)
+        session.resume_training()
 
     def _take_grad_norm(self) -> float | None:
         """Return the step's gradient norm, or None if float16 overflowed and the loss scaler skipped the update."""
@@ -112,7 +124,7 @@ class Loop(ABC):
                 session.report_evaluation(**figures)
                 self._log(**figures)
             session.resume_training()
-        if session.stopping or session.step >= session.total_steps:
+        if session.is_over:
             raise _Done
 
     def _log(self, **figures: float) -> None:

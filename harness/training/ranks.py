@@ -40,6 +40,7 @@ class Ranks:
         self.same_disk = [rank for rank in range(self.count) if job.shared_storage or self.node_of(rank) == self.node]
         self.keeps_disk = self.rank == self.same_disk[0]
         """This rank creates, renames and removes folders for all that share its disk."""
+        self.disk_keepers = range(0, self.count, len(self.same_disk))
 
     def _read_places(self) -> list[Coordinates]:
         if self.degrees.dp == self.count:

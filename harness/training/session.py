@@ -23,6 +23,8 @@ class StepTracker:
         self.total_steps: int = job.prepared["total_steps"]
         self.stopping = False
         """Whether some rank has received SIGTERM. It becomes true on all ranks at the same time."""
+        self.clock_is_due = False
+        """Whether rank 0's clock calls for a save. All ranks learn it at the same step."""
         self.step_s = 0.0
         """How long the last step took on rank 0."""
         self._started = time.monotonic()
@@ -50,7 +52,7 @@ class StepTracker:
         return sums
 
     def end_step(
-        self, shares: dict[str, float], learning_rate: float, grad_norm: float | None, tokens: int
+        self, shares: dict[str, float], learning_rate: float, grad_norm: float | None, tokens: int, clock_is_due: bool
     ) -> dict[str, float]:
         """Report the step, and return its loss and other figures, each the sum of all ranks' `shares`.
 
@@ -58,9 +60,10 @@ class StepTracker:
         """
         stopping.defer()
         now = time.monotonic()
-        *sums, seconds = self.add_up([*shares.values(), now - self._started if self.ranks.rank == 0 else 0.0])
+        of_rank_0 = [now - self._started, float(clock_is_due)] if self.ranks.rank == 0 else [0.0, 0.0]
+        *sums, seconds, due = self.add_up([*shares.values(), *of_rank_0])
         figures = dict(zip(shares, sums, strict=True))
-        self._started, self.step_s = now, seconds
+        self._started, self.step_s, self.clock_is_due = now, seconds, due > 0
         self.step += 1
         for what, value in (*figures.items(), ("gradient's norm", grad_norm or 0.0)):
             if not math.isfinite(value):
@@ -93,8 +96,12 @@ class StepTracker:
         emit(Evaluation(self.step, figures))
 
     @property
+    def is_over(self) -> bool:
+        return self.stopping or self.step >= self.total_steps
+
+    @property
     def save_is_due(self) -> bool:
-        return self.stopping or self.step == self.total_steps or self.step % self.job.recipe.train.save_steps == 0
+        return self.step % self.job.recipe.train.save_steps == 0
 
     @property
     def evaluation_is_due(self) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 
 from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX
-from harness.checkpoints.pieces import WEIGHT, PendingPiece, Piece, PieceReader, Split, write_pieces
+from harness.checkpoints.pieces import WEIGHT, Piece, PieceReader, Split
 from harness.models.tensor_files import TAGS, Array, numpy_type
 from harness.protocol.events import Alive, emit
 from harness.training.ranks import Ranks
@@ -22,6 +22,8 @@ from harness.training.ranks import Ranks
 MASTER = "master"
 LOSS_SCALE = Piece("float16", "loss_scale", Split(), (1,), 0, 1)
 SLICE_PREFIX = "slice@"  # how sharding stage 3 names a rank's part of a parameter
+StateFiles = dict[str, list[tuple[Piece, Any]]]
+"""The pieces of each file, with the tensors that hold them."""
 
 
 @dataclass(frozen=True)
@@ -41,18 +43,13 @@ class Weight:
         return Piece(self.name, WEIGHT, self.split, self.shape, 0, math.prod(self.shape))
 
 
-def _tag(tensor: Any) -> str:
+def tag_of(tensor: Any) -> str:
     return TAGS[str(tensor.dtype).removeprefix("paddle.")]
-
-
-def _fetch(tensor: Any, count: int) -> Array:
-    """Copy a tensor to the host as a flat array, without the padding that sharding adds."""
-    return tensor.numpy().view(numpy_type(_tag(tensor))).reshape(-1)[:count]
 
 
 def assign(tensor: Any, values: Array) -> None:
     """Copy `values` into the tensor. If sharding has padded the tensor, the padding becomes zero."""
-    flat = np.ascontiguousarray(values, numpy_type(_tag(tensor))).reshape(-1)
+    flat = np.ascontiguousarray(values, numpy_type(tag_of(tensor))).reshape(-1)
     if padding := math.prod(tensor.shape) - flat.size:
         flat = np.concatenate([flat, np.zeros(padding, flat.dtype)])
     tensor.set_value((flat.view(np.uint16) if tensor.dtype == paddle.bfloat16 else flat).reshape(tensor.shape))
@@ -95,6 +92,11 @@ class TrainingState:
         """What this rank's optimizer updates, by the name that it has there."""
         self._optimizers: list[Any] = []
         self._scaler: Any = None
+
+    @property
+    def saved_details(self) -> dict[str, Any]:
+        """What the checkpoint that the run resumes from recorded for export."""
+        return self._reader.manifest.details if self._reader else {}
 
     def restore_weights(self) -> None:
         """Load the checkpoint's weights, before or after fleet has wrapped the model. A new run has none to load."""
@@ -170,8 +172,8 @@ class TrainingState:
         buffers = [buffer for optimizer in self._optimizers for buffer in vars(optimizer).get("_comm_buffer_list", [])]
         return {name: view for buffer in buffers for name, view in buffer._sharding_param_grad_view.items()}
 
-    def write(self, folder: Path) -> list[Path]:
-        """Write this rank's files. Replicas that share a disk divide the pieces, so that each is written once."""
+    def files(self) -> StateFiles:
+        """List what this rank saves. Replicas that share a disk divide the pieces, so that each is written once."""
         weights, state = [], [(LOSS_SCALE, self._scaler._scale)] if self._scaler else []
         for turn, (name, weight) in enumerate(self._weights.items()):
             if self._is_my_turn(turn, sharded=hasattr(weight.parameter, "fw_storage")):
@@ -179,12 +181,8 @@ class TrainingState:
             if self._is_my_turn(turn, sharded=True):
                 updated = [known for known in (name, SLICE_PREFIX + name) if known in self._updated]
                 state += [entry for known in updated for entry in self._optimizer_state(known)]
-        paths = []
-        for prefix, entries in ((WEIGHTS_PREFIX, weights), ("optimizer-", state)):
-            paths.append(folder / f"{prefix}{self._ranks.rank}.safetensors")
-            write_pieces(paths[-1], (_pending(piece, tensor) for piece, tensor in entries))
-            emit(Alive())
-        return paths
+        rank = self._ranks.rank
+        return {f"{WEIGHTS_PREFIX}{rank}.safetensors": weights, f"optimizer-{rank}.safetensors": state}
 
     def _is_my_turn(self, turn: int, sharded: bool) -> bool:
         replicas = self._replicas[sharded]
@@ -196,7 +194,3 @@ class TrainingState:
         me, places = self._ranks.place, self._ranks.places
         whole = [rank for rank in self._ranks.same_disk if (places[rank].pp, places[rank].tp) == (me.pp, me.tp)]
         return {False: whole, True: [rank for rank in whole if places[rank].sharding == me.sharding]}
-
-
-def _pending(piece: Piece, tensor: Any) -> PendingPiece:
-    return PendingPiece(piece, _tag(tensor), functools.partial(_fetch, tensor, piece.stop - piece.start))

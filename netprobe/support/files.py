@@ -2,8 +2,11 @@
 
 import contextlib
 import errno
+import glob
 import json
 import os
+import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +26,13 @@ def staged(final: Path, *, replace_folder: bool = False) -> Iterator[Path]:
         if replace_folder and final.exists():
             final.rename(Path(scratch, "old"))
         publish(draft, final)
+
+
+def remove_drafts(final: Path) -> None:
+    """Remove the hidden folders that killed processes left on their way to `final`."""
+    for path in final.parent.glob(f".{glob.escape(final.name)}*.partial"):
+        if re.fullmatch(r"(\.[a-z0-9_]{8})?\.partial", path.name.removeprefix(f".{final.name}")):
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def publish(draft: Path, final: Path) -> None:

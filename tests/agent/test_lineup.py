@@ -69,6 +69,7 @@ DECISIONS = {
     "that is no reason to shrink": (replace(CRASH, step=9), AFTER_CRASH, CAN_SHRINK, [], "restart", "fit"),
     "the spare fails alike": (replace(CRASH, node=3), AFTER_CRASH, HAS_SPARE, [], "stop", "fit"),
     "a dead card, even at the start": (DEAD, History(), HAS_SPARE, [], "replace", "unfit"),
+    "a card that hung": (replace(DEAD, code="device-error"), RUNNING, HAS_SPARE, [], "replace", "unfit"),
     "a dead card and no spare": (DEAD, RUNNING, CAN_SHRINK, [], "shrink", "unfit"),
     "a dead card and no way out": (DEAD, RUNNING, Reserve(), [], "stop", "fit"),
     "a dead card on node 0": (replace(DEAD, node=0), RUNNING, HAS_SPARE, [], "stop", "fit"),

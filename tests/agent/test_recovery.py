@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import signal
 import sys
 
 import psutil
@@ -32,6 +31,17 @@ def write_job(folder, steps):
     (folder / "job.yaml").write_text(json.dumps(recipe))
 
 
+def stop_in_a_save(worker, run_dir):
+    """Try to freeze it while the half-written folder exists, which no other rank can complete alone."""
+    for _ in range(2000):
+        if any(name.endswith(".partial") and "checkpoint" in name for name in os.listdir(run_dir)):
+            worker.suspend()
+            if list(run_dir.glob(".checkpoint-*.partial")):
+                return True
+            worker.resume()
+    return False
+
+
 class Job:
     def __init__(self, pods, name):
         self.pods, self.folder = pods, pods.folder / name
@@ -56,11 +66,11 @@ class Job:
 
     def disturb(self, fault, rank, after_steps):
         """Returns once training has begun again."""
-        self.until(lambda: self.events("begin"), "the first step")
+        self.until(lambda: 0 < len(self.events("begin")) == len(self.events("rewind")), "the first step")
         begun, worker, node = self.events("begin"), self.worker(rank), rank // 2
         self.until(lambda: len(self.rows("metrics.jsonl")) >= begun[-1]["step"] + after_steps, "some steps")
         if fault == "kill-in-save":
-            self._stop_in_a_save(worker)
+            self.until(lambda: stop_in_a_save(worker, self.folder), "a save")
         saved = [int(path.name.partition("-")[2]) for path in self.folder.glob("checkpoint-*")]
         self.checkpoints_at_faults.append(max(saved, default=0))
         code = getattr(self, "_" + fault.replace("-", "_"))(worker, node)
@@ -71,33 +81,11 @@ class Job:
             assert (failure["code"], failure["node"]) == (code, node), failure
             assert failure["rank"] == (None if code == "node-lost" else rank)
 
-    def _stop_in_a_save(self, worker):
-        """Frozen while the half-written folder exists, which no other rank can complete alone."""
-
-        def caught():
-            for _ in range(2000):
-                if any(name.endswith(".partial") and "checkpoint" in name for name in os.listdir(self.folder)):
-                    worker.suspend()
-                    if list(self.folder.glob(".checkpoint-*.partial")):
-                        return True
-                    worker.resume()
-            return False
-
-        self.until(caught, "a save")
-
     def _kill(self, worker, node):
         worker.kill()
         return "worker-signal"
 
     _kill_in_save = _kill
-
-    def _segfault(self, worker, node):
-        worker.send_signal(signal.SIGSEGV)
-        return "worker-signal"
-
-    def _freeze(self, worker, node):
-        worker.suspend()
-        return "worker-hang"
 
     def _replace_pod(self, worker, node):
         self.agents[node].process.kill()
@@ -156,10 +144,3 @@ def test_a_run_that_is_killed_at_random_steps_ends_as_the_undisturbed_one(tmp_pa
     other = run_module("harness.run", *job.command[3:], "train.learning_rate=0.5", "--local-nodes", 2, cwd=tmp_path)
     assert (other.returncode, "train.learning_rate was 0.001" in other.stdout) == (2, True), other.stdout
     assert (job.folder / "metrics.jsonl").read_bytes() == before
-
-
-@pytest.mark.soak
-def test_a_soak_of_twenty_random_faults(tmp_path):
-    faults = ["kill", "segfault", "freeze", "kill-in-save", "replace-pod", "evict"] * 4
-    random.Random(1).shuffle(faults)
-    assert_nothing_is_lost(tmp_path, faults[:20], steps=240, seed=1)

@@ -13,6 +13,7 @@ KILLED = replace(ERROR, code="worker-signal", signal="SIGKILL", exception=None)
 LOST = Failure("node-lost", 1, None, "m", "f")
 LOST_TO_MEMORY = replace(LOST, code="host-oom")
 BAD_INPUT = replace(ERROR, code="bad-input", retry=False)
+DAMAGED = replace(ERROR, code="checkpoint-damaged", exception=None)
 FRESH = History(started=True)
 
 CASES = {
@@ -26,6 +27,8 @@ CASES = {
     "that error, further on": (replace(ERROR, step=9), replace(FRESH, last_failure=ERROR), 3, "restart", 0, 1, ""),
     "killed twice at one step": (KILLED, replace(FRESH, last_failure=KILLED), 3, "restart", 0, 1, ""),
     "bad input": (BAD_INPUT, FRESH, 3, "stop", 2, 0, "cannot cure"),
+    "a damaged checkpoint needs no restart to be left": (DAMAGED, FRESH, 0, "restart", 0, 1, ""),
+    "the same one, saved anew": (DAMAGED, replace(FRESH, last_failure=DAMAGED), 3, "stop", 4, 0, "the same error"),
     "a lost node": (LOST, FRESH, 3, "wait", 0, 1, ""),
     "a lost node, and no restart left": (LOST, FRESH, 0, "stop", 75, 0, "is 0"),
     "a node that ran out of memory": (LOST_TO_MEMORY, FRESH, 3, "wait", 0, 1, ""),

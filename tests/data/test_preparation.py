@@ -38,12 +38,22 @@ def test_the_cache_follows_content(tmp_path, chat_model):
     assert prepared_job(tmp_path, chat_model).prepared["train"] != first
 
 
-def test_a_damaged_cache_is_built_again(tmp_path, chat_model):
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("tokens-*/tokens", lambda whole: whole[:100]),
+        ("tokens-*/tokens", lambda whole: whole[:100] + bytes(64) + whole[164:]),
+        ("tokens-*/summary.json", lambda whole: whole.replace(b'"records": 40', b'"records": 41')),
+        ("set-*/members", lambda whole: bytes(len(whole))),
+    ],
+)
+def test_a_damaged_cache_is_built_again(tmp_path, chat_model, name, damage):
     write_records(tmp_path / "train.jsonl", RECORDS)
     prepared_job(tmp_path, chat_model)
-    (tokens,) = (tmp_path / "run/cache").glob("tokens-*/tokens")
+    (tokens,) = (tmp_path / "run/cache").glob(name)
     whole = tokens.read_bytes()
-    tokens.write_bytes(whole[:100])
+    assert damage(whole) != whole
+    tokens.write_bytes(damage(whole))
     assert epoch(prepared_job(tmp_path, chat_model))
     assert tokens.read_bytes() == whole
 
@@ -58,11 +68,11 @@ def test_a_broken_record_is_bad_input_and_leaves_no_half_cache(tmp_path, chat_mo
     assert not [path for path in (tmp_path / "run/cache").iterdir() if path.is_dir()]
 
 
-@pytest.mark.parametrize(("free_bytes", "warned"), [(2_700_000, True), (2_900_000, False)])
+@pytest.mark.parametrize(("free_bytes", "warned"), [(3_350_000, True), (3_550_000, False)])
 def test_too_little_room_for_the_checkpoints_gets_a_warning(
     tmp_path, chat_model, warnings, monkeypatch, free_bytes, warned
 ):
-    """53,760 parameters: 12 bytes of each in four checkpoints, and 4 in the model."""
+    """53,760 parameters: 12 bytes of each in four checkpoints and a save by the clock, and 4 in the model."""
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free_bytes))
     write_records(tmp_path / "train.jsonl", RECORDS)
     prepared_job(tmp_path, chat_model, train={"max_steps": 9, "save_steps": 1})

@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from harness.agent.health.memory import Memory
 from harness.diagnosis.classify import classify
 from harness.diagnosis.explain import explain
 from harness.diagnosis.first_cause import RankState, first_cause, lost_node
 from netprobe.control.session_errors import node_lost
+from netprobe.observe.memory import Memory
 from netprobe.support.errors import InputError
 from tests.rigs.hardware import Sysroot
 

@@ -118,6 +118,13 @@ def test_offload_moves_the_optimizer_of_all_eight_cards_to_the_host():
     assert moved == pytest.approx(8 * memory.estimate(*kept).optimizer)
 
 
+def test_the_copy_for_background_saves_is_one_checkpoint_over_all_nodes():
+    recipe, shape, model = load("ernie45-300b-sft")
+    assert memory.save_copy_bytes(recipe, shape, model) * shape.nnodes == pytest.approx(14 * model.parameters, rel=0.2)
+    (warning,) = memory.host_memory_warnings(recipe, shape, model, int(memory.host_bytes(recipe, shape, model)) + 1)
+    assert "Training would wait for each save" in warning
+
+
 @pytest.mark.parametrize(("limit_gib", "warned"), [(128, True), (1024, False)])
 def test_a_host_that_is_too_small_gets_a_warning(monkeypatch, limit_gib, warned):
     monkeypatch.setattr(checks, "check_installation", lambda *_: [])

@@ -1,6 +1,10 @@
 """Changes to a worker: a signal at a known step, a stand-in for a card's bfloat16, and each guard taken away."""
 
+import os
+import random
 import signal
+import sys
+import time
 
 import paddle
 import psutil
@@ -9,8 +13,10 @@ from paddleformers.trainer import TrainingArguments
 
 from harness.checkpoints.pieces import Split
 from harness.planning.engines import arguments, paddleformers_settings
+from harness.protocol.events import PartWritten, emit
 from harness.training import loop, stopping
 from harness.training.paddleformers_engine import feeding, finetuning, model, trainer
+from harness.training.saving import commit, saver
 from tests.rigs.commands import wait_until
 
 
@@ -36,6 +42,7 @@ def killed_after_step_3():
     def then_killed(self):
         after_step(self)
         if self._session.step == 3 and not self._job.resume_step and self._session.ranks.rank == 0:
+            self._saver.wait()
             signal.raise_signal(signal.SIGKILL)
 
     finetuning.DecoderTraining._after_step = then_killed
@@ -146,3 +153,58 @@ def stage_3_slices_not_averaged():
 
 def segfaults_before_the_evaluation():
     finetuning.DecoderTraining._evaluate = lambda self: signal.raise_signal(signal.SIGSEGV)
+
+
+def killed_at_random_moments_of_saves():
+    """The first attempts complete one save, and count its system calls. One rank dies at one of the next's."""
+    attempt, whole_commit, counts = int(os.environ["HARNESS_RESTART_COUNT"]), commit.Committer.commit, []
+    chance = random.Random(f"{os.environ['KILL_SEED']} {attempt}")
+    victim, share = chance.randrange(int(os.environ["WORLD_SIZE"])), chance.random()
+
+    def count(frame, event, function):
+        if event == "c_call" and getattr(function, "__module__", "") in ("posix", "io", "_io"):
+            counts[-1] += 1
+            if len(counts) > 1 and counts[-1] > share * counts[0]:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def counted(self, save):
+        counts.append(0)
+        sys.setprofile(count)
+        whole_commit(self, save)
+        sys.setprofile(None)
+        if len(counts) > 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if attempt < int(os.environ["KILL_BEFORE_ATTEMPT"]) and int(os.environ["RANK"]) == victim:
+        commit.Committer.commit = counted
+
+
+def rank_1_dies_while_rank_0_writes_step_2():
+    """Rank 0's disk takes the save only when step 3 has changed the weights, and a second after rank 1 has died."""
+    write, after_step = commit.Committer._write, finetuning.DecoderTraining._after_step
+
+    def late(self, save, partial):
+        if self._ranks.rank == 0:
+            wait_until((self._run_dir / "dying").exists, "rank 1's death")
+            time.sleep(1)
+        return write(self, save, partial)
+
+    def noting(event):
+        emit(event)
+        sent.append(event)
+
+    def then_dies(self):
+        after_step(self)
+        if self._session.step == 3 and self._session.ranks.rank == 1:
+            wait_until(lambda: PartWritten(2) in sent, "its part of the save")
+            (self._job.recipe.run_dir / "dying").touch()
+            signal.raise_signal(signal.SIGKILL)
+
+    sent = []
+    if os.environ["HARNESS_RESTART_COUNT"] == "0":
+        commit.Committer._write, commit.emit, finetuning.DecoderTraining._after_step = late, noting, then_dies
+
+
+def no_memory_to_spare_on_rank_1():
+    if os.environ["RANK"] == "1":
+        saver.free_memory_bytes = lambda headroom: 0

@@ -1,16 +1,14 @@
-"""Real pretrained weights on two nodes. SmolLM2 has the architecture of a dense ERNIE 4.5, and stands in for it."""
+"""Real pretrained weights on two nodes."""
 
 import json
 import shutil
 import sys
 
-import ml_dtypes  # noqa: F401 (lets safetensors read bfloat16)
 import pytest
 import yaml
-from huggingface_hub import snapshot_download
-from safetensors.numpy import load_file, save_file
 
 from tests.rigs.pods import Pods
+from tests.rigs.smollm2 import convert_smollm2
 from tests.training.rig import evaluations_of, logs
 
 pytestmark = [pytest.mark.paddle, pytest.mark.pods, pytest.mark.slow]
@@ -18,24 +16,6 @@ pytestmark = [pytest.mark.paddle, pytest.mark.pods, pytest.mark.slow]
 # Model-written. The model knows the capitals; what it has to learn is the form of the reply.
 TRAIN = "France Paris,Japan Tokyo,Italy Rome,Egypt Cairo,Spain Madrid,China Beijing,Peru Lima,Kenya Nairobi"
 HELD_OUT = "Germany Berlin,Russia Moscow,Greece Athens,Norway Oslo"
-
-
-def convert_smollm2(folder):
-    """ERNIE rotates neighbouring dimensions of a head, where Llama pairs its two halves."""
-    files = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
-    source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
-    folder.mkdir()
-    for name in files[:-1]:
-        shutil.copyfile(f"{source}/{name}", folder / name)
-    config = json.loads((folder / "config.json").read_text())
-    head_dim = config["hidden_size"] // config["num_attention_heads"]
-    config |= {"model_type": "ernie4_5", "architectures": ["Ernie4_5ForCausalLM"], "head_dim": head_dim}
-    (folder / "config.json").write_text(json.dumps(config))
-    weights = load_file(f"{source}/model.safetensors")
-    for name, array in weights.items():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            weights[name] = array.reshape(-1, 2, head_dim // 2, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
 def write_capitals(path, pairs):

@@ -69,23 +69,24 @@ def test_a_node_that_knows_nothing_of_a_run_of_format_1_is_told_to_prepare_again
     job, seen = make_job(tmp_path, model), survey(FORMAT_1 / "run")
     stayed = trainer._FolderSurvey(checkpoints=seen, run_adds_eos=False, prepared_with_eos=False)
     starts = [
-        trainer._decide_start([first, stayed], job) for first in (trainer._FolderSurvey(checkpoints=seen), stayed)
+        trainer._decide_start([first, stayed], job, [0, 1])
+        for first in (trainer._FolderSurvey(checkpoints=seen), stayed)
     ]
     assert [(start.adds_eos, start.prepare_again) for start in starts] == [(False, True), (False, False)]
 
 
 @pytest.mark.paddle
 @pytest.mark.slow
-@pytest.mark.parametrize("damaged", [False, True])
-def test_a_run_of_format_1_gets_the_eos_only_if_it_must_start_again(tmp_path, damaged):
+@pytest.mark.parametrize("unsaved", [False, True])
+def test_a_run_of_format_1_gets_the_eos_only_if_it_must_start_again(tmp_path, unsaved):
     folder = shutil.copytree(FORMAT_1, tmp_path / "stored")
-    if damaged:
-        (folder / "run/checkpoint-2/checkpoint.json").unlink()
+    if unsaved:
+        shutil.rmtree(folder / "run/checkpoint-2")
     result = run_module("harness.run", "recipe.yaml", cwd=folder)
     assert result.returncode == 0, result.stdout
     now, then = (read_json_lines(folder / name) for name in ("run/metrics.jsonl", "expected.jsonl"))
-    assert [new["tokens"] - old["tokens"] for new, old in zip(now, then, strict=True)] == [2 * damaged] * 4
-    assert json.loads((folder / "run/run.json").read_text())["adds_eos"] == damaged
+    assert [new["tokens"] - old["tokens"] for new, old in zip(now, then, strict=True)] == [2 * unsaved] * 4
+    assert json.loads((folder / "run/run.json").read_text())["adds_eos"] == unsaved
 
 
 @pytest.mark.paddle

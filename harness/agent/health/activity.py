@@ -9,7 +9,7 @@ import psutil
 from harness.agent.health.hang_limit import HangLimit
 from harness.agent.workers.children import Child
 from harness.diagnosis.first_cause import Vitals
-from harness.protocol.events import Begin, Checkpoint, Event, Fatal, Phase, StepDone
+from harness.protocol.events import Begin, Checkpoint, Event, Fatal, PartWritten, Phase, Saving, StepDone
 
 MOVED_BYTES = 2**18
 """This much file I/O or memory growth between two checks counts as progress."""
@@ -29,6 +29,8 @@ class Activity:
     phase: str = ""
     phase_at: float = 0.0
     step: int | None = None
+    saving_step: int = 0
+    written_step: int = 0
     saved_step: int = 0
     error: Fatal | None = None
     stopped_at: float | None = None
@@ -54,6 +56,10 @@ class Activity:
                 self.step = self.saved_step = event.step
             case StepDone():
                 self.step = event.step
+            case Saving():
+                self.saving_step = event.step
+            case PartWritten():
+                self.written_step = event.step
             case Checkpoint():
                 self.saved_step = event.step
             case Fatal():

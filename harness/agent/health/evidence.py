@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from harness.agent.health import card_test, stacks
 from harness.agent.health.activity import Activity
-from harness.agent.health.memory import Memory
 from harness.diagnosis.classify import classify, is_dying
 from harness.diagnosis.failure import CODES, Failure
 from harness.diagnosis.first_cause import RankState
 from harness.protocol.turn import read_turn
 from harness.runfolder.writer import Writer
+from netprobe.observe.memory import Memory
 from netprobe.support.host_name import host_name
 from netprobe.support.redact import Redactor
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from harness.protocol.events import Event, Phase, StepDone
+from harness.protocol.events import Checkpoint, Event, Phase, StepDone
 
 SHORTEST_S = 60.0
 BEFORE_BKCL_S = 540.0
@@ -13,7 +13,7 @@ MARGIN = 10.0
 EARLY_MARGIN = 200.0
 """Divided by the number of times seen, and added to `MARGIN`: a few steps may all have been short ones."""
 LEAST_MARGIN = 3.0
-SLOW_PHASES = ("save", "export")
+SLOW_PHASES = ("save", "finish save", "export")
 SLOW_PHASE_PATIENCE = 4
 """The limit is multiplied by this in slow phases: a long flush to a shared disk shows no progress."""
 
@@ -40,7 +40,7 @@ class HangLimit:
     def __init__(self, timeout_s: float, learns: bool = False) -> None:
         self._timeout_s, self._learns = timeout_s, learns
         self._steps = _Durations()
-        self._pauses = {"evaluate": _Durations(), "save": _Durations()}
+        self._pauses = {"evaluate": _Durations(), "save": _Durations(), "finish save": _Durations()}
         """The longest time between two events, in each finished evaluation and save."""
         self._phase = ""
         self._steps_to_skip = FIRST_STEPS
@@ -84,6 +84,8 @@ class HangLimit:
                 if self._phase in self._pauses:
                     self._pauses[self._phase].add(self._longest_pause_s)
                 self._longest_pause_s, self._step_began_at = 0.0, now
+            case Checkpoint():
+                self._pauses["finish save"].add(event.seconds)
             case StepDone():
                 if self._steps_to_skip:
                     self._steps_to_skip -= 1

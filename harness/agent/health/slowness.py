@@ -9,7 +9,7 @@ from harness.runfolder.writer import Writer
 from netprobe.support.terminal import paint, printable
 
 CODE = "node-slow"
-SLOW = 1.35
+SLOW = 1.4
 """A rank is slow in a round if it needs this many times as long as the other nodes."""
 ROUNDS = 6
 SLOW_ROUNDS = 5

@@ -21,7 +21,7 @@ _FRAME = re.compile(r'\s+File "(.*)", line ([0-9]+) in (.*)')
 _COMMUNICATION = re.compile(
     r"(paddle|torch)/distributed/|"
     r"\b(all_?reduce|all_?gather\w*|reduce_scatter|all_?to_?all|broadcast\w*|barrier|i?recv\w*|accept|synchronize)\b|"
-    r"harness/training/\S+ in (wait_for_ranks|add_up|meet):"
+    r"harness/training/\S+ in (wait_for_ranks|wait_for|add_up|meet):"
 )
 
 

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from harness import checkpoints, planning
@@ -11,6 +12,7 @@ from harness.agent.outcome import Outcome
 from harness.agent.workloads.preparation import run_preparation
 from harness.agent.workloads.training import TrainingWorkload
 from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError
+from harness.checkpoints.origin import newest_manifest, refuse_changed_base
 from harness.protocol.job import Job, Shape
 from netprobe.control.session import Session
 from netprobe.records.inventory import Cards
@@ -43,8 +45,19 @@ class _Start:
 class TrainerWorkload(TrainingWorkload):
     resumes = True
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._failed_load: tuple[int, str] | None = None
+        """The step of the checkpoint that the last attempt found damaged, and the fault."""
+        self._damage: dict[str, str] = {}
+        """The fault of each save that could not be loaded, by its id."""
+
     def identity(self) -> dict[str, str]:
-        return planning.identity(self._recipe)
+        identity = planning.identity(self._recipe)
+        assert self._recipe.model
+        if (folder := Path(self._recipe.model.path)).is_dir():  # this names the file, which the identity cannot
+            refuse_changed_base(newest_manifest(self._writer.folder.root), folder)
+        return identity
 
     def is_finished(self) -> bool:
         # Without shared storage only node 0 has the model, and all nodes must give the same answer.
@@ -72,7 +85,8 @@ class TrainerWorkload(TrainingWorkload):
         if start.prepare_again:
             job = await self._with_agreed_tokens(session, job, start)
         cards = self._cards_to_test(current)
-        job = job.model_copy(update={"resume_step": start.resume_step, "test_cards": bool(cards)})
+        changes = {"resume_step": start.resume_step, "test_cards": bool(cards), "damaged_saves": list(self._damage)}
+        job = job.model_copy(update=changes | {"identity": self._record.identity})
         self._record.record_start(job, adds_eos=start.adds_eos)
         self._announce_start(job)
         # The workers read a private copy. The one in the run's folder is for people, and has no secrets.
@@ -83,12 +97,15 @@ class TrainerWorkload(TrainingWorkload):
             await session.unless_ended(in_thread(write_json, writer.folder.job(writer.node_rank), shown))
         except OSError as error:
             raise InputError(f"output_dir: cannot write in {writer.folder.root}: {error.strerror}") from None
-        writer.rewind_metrics(start.resume_step or 0)
         await writer.flush()
         on_cpu, command = job.shape.device == "cpu", [sys.executable, "-m", "harness.training", str(job_file)]
         rules = Rules(on_cpu, recovery.hang_limit_s, recovery.stop_timeout, reports_events=True, stops_together=True)
         rules = replace(rules, learns_hang_limit=recovery.hang_timeout == "auto")
-        return await self._supervise(replace(current, job=job), command, rules, cards, share_cards=False)
+        outcome = await self._supervise(replace(current, job=job), command, rules, cards, share_cards=False)
+        if outcome.failure and outcome.failure.code == "checkpoint-damaged":
+            fault = outcome.failure.message.partition(" is damaged: ")[2]
+            self._failed_load = outcome.saved_step or start.resume_step or 0, fault
+        return outcome
 
     def describe_success(self) -> str:
         where = f"{self._writer.folder.model}{' on node 0' * bool(self._writer.node_rank)}"
@@ -96,7 +113,13 @@ class TrainerWorkload(TrainingWorkload):
 
     def _survey(self, job: Job) -> _FolderSurvey:
         run_adds_eos = all(state.adds_eos for state in self._record.known_states())
-        return _FolderSurvey(checkpoints.survey(self._writer.folder.root), run_adds_eos, job.prepared["adds_eos"])
+        run_dir = self._writer.folder.root
+        refuse_changed_base(newest_manifest(run_dir), Path(job.prepared["model_dir"]))
+        seen = checkpoints.survey(run_dir)
+        if self._failed_load:
+            (step, fault), self._failed_load = self._failed_load, None
+            self._damage[seen["saved"].get(str(step), {}).get("save_id", "")] = fault
+        return _FolderSurvey(checkpoints.with_damage(seen, self._damage), run_adds_eos, job.prepared["adds_eos"])
 
     async def _with_agreed_tokens(self, session: Session, job: Job, start: _Start) -> Job:
         """Prepare again if this node's folder misled it, and wait for the other nodes that must."""

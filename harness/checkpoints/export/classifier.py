@@ -11,7 +11,9 @@ from typing import Any, Literal
 import numpy as np
 
 from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX
+from harness.checkpoints.folder import DamagedCheckpoint, Manifest
 from harness.checkpoints.pieces import PieceReader
+from harness.models.checksums import checksum
 from harness.models.encoder_names import is_transposed, transformers_name
 from harness.models.tensor_files import Array, PendingTensor, write_tensors
 from netprobe.support.errors import DamagedError
@@ -28,18 +30,26 @@ class Description:
     config: dict[str, Any]
     tokenizer_files: dict[str, str]
 
-    def save(self, folder: Path, rank: int, names: list[str]) -> Path:
-        path = folder / f"description-{rank}.json"
-        write_json(path, {"version": 1, "weights": names, "model": asdict(self)})
-        return path
+    def as_file(self, rank: int, names: list[str]) -> dict[str, bytes]:
+        content = {"version": 1, "weights": names, "model": asdict(self)}
+        return {f"description-{rank}.json": json.dumps(content).encode()}
+
+
+def read_description(checkpoint: Path) -> tuple[Description, list[str]]:
+    """Return a checkpoint's description of its model, and the names of its weights."""
+    try:
+        path = min(checkpoint.glob("description-*.json"))
+        content, files = path.read_bytes(), {file.name: file for file in Manifest.read(checkpoint).files}
+        if files[path.name].checksum not in (None, checksum(content)):
+            raise DamagedCheckpoint(checkpoint, f"{path.name} has a wrong checksum")
+        saved = json.loads(content)
+        return Description(**saved["model"]), saved["weights"]
+    except (OSError, ValueError, LookupError, TypeError, DamagedError):
+        raise DamagedCheckpoint(checkpoint, "it has no readable description of its model") from None
 
 
 def export_checkpoint(checkpoint: Path, out_dir: Path) -> None:
-    try:
-        saved = json.loads(min(checkpoint.glob("description-*.json")).read_bytes())
-        description, names = Description(**saved["model"]), saved["weights"]
-    except (ValueError, LookupError, TypeError):
-        raise DamagedError("it has no readable description of its model") from None
+    description, names = read_description(checkpoint)
     reader = PieceReader(checkpoint, prefix=WEIGHTS_PREFIX)
     write_model(out_dir, description, {name: reader.whole(name) for name in names})
 

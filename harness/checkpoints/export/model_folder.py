@@ -12,6 +12,7 @@ import numpy as np
 
 from harness.checkpoints.export.adapter import adapter_names, write_adapter
 from harness.checkpoints.folder import Manifest
+from harness.checkpoints.origin import refuse_changed_base
 from harness.checkpoints.pieces import PieceReader
 from harness.models.base_weights import INDEX, SourceModel
 from harness.models.tensor_files import TAGS, Array, PendingTensor, StoredTensor, write_tensors
@@ -35,7 +36,8 @@ class ModelWriter:
                 f"the model that this run started from ({self._details['model_path']}) is not at {folder}; "
                 "give its folder with --base"
             )
-        self._source = SourceModel(folder)
+        self._source = SourceModel(folder, self._details.get("base_checksums"))
+        refuse_changed_base(manifest, Path(folder))
         self._pieces = PieceReader(checkpoint, collected, WEIGHTS_PREFIX)
         self._trained = set(self._details["trained"])
         stored = {self._source.trained_name(name) for file in self._source.files.values() for name in file}
@@ -71,7 +73,8 @@ class ModelWriter:
         elif adapter_names(name)[0] in self._trained:
             tag = TAGS[self._details["dtype"]]
         else:
-            return PendingTensor(stored_name, stored.tag, stored.shape, stored.whole)
+            unchanged = functools.partial(self._source.as_stored, stored_name)
+            return PendingTensor(stored_name, stored.tag, stored.shape, unchanged)
 
         def fetch() -> Array:
             array = self._source.to_stored(stored_name, self._value(name))

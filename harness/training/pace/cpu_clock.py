@@ -5,11 +5,11 @@ import os
 import time
 from collections.abc import Callable
 
-QUEUE_WEIGHT = 0.25
+QUEUE_WEIGHT = 0.2
 """How much the time counts in which this thread was ready, but another process had the core.
 
 The kernel shares cores unevenly: beside two busy processes, one of two equal ranks took 1.4 times as long for minutes.
-With this weight that is no alarm, but a rank that gets only a third of a core still is one.
+With this weight that is no alarm, but a rank that gets only a quarter of a core still is one.
 """
 
 

@@ -14,21 +14,24 @@ from harness.protocol.events import Alive, emit
 from harness.protocol.job import Job
 from harness.training.failure import writing
 from harness.training.ranks import Ranks
-from netprobe.support.files import publish
+from netprobe.support.files import publish, remove_drafts
 
 CHUNK_BYTES = 64 << 20
 
 
 def write_final_model(job: Job, ranks: Ranks, checkpoint: Path) -> None:
     run_dir = job.recipe.run_dir
-    final, partial, collected = run_dir / "model", run_dir / ".model.partial", run_dir / ".model.collected"
+    # The draft's name is new each time: a worker on a node that was given up may wake, and go on writing.
+    final, partial = run_dir / "model", run_dir / f".model.{ranks.meet(os.urandom(4).hex())[0]}.partial"
+    collected = run_dir / ".model.collected"
     manifest = Manifest.read(checkpoint)
     try:
         with writing(final):
             if ranks.rank == 0:
-                for folder in (partial, collected):
-                    shutil.rmtree(folder, ignore_errors=True)
-                    folder.mkdir()
+                remove_drafts(final)
+                shutil.rmtree(collected, ignore_errors=True)
+                partial.mkdir()
+                collected.mkdir()
             wanted = ranks.meet(_absent_files(manifest, checkpoint) if ranks.rank == 0 else None)[0]
             for file in (file for file in manifest.files if file.name in wanted):
                 _send_to_rank_0(file, checkpoint, collected, ranks, sender=file.node * job.shape.nproc_per_node)

@@ -14,6 +14,7 @@ from paddleformers.trainer import set_seed
 from harness.checkpoints.folder import checkpoint_dir
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches
 from harness.models.base_weights import SourceModel
+from harness.models.folder import file_digests
 from harness.objectives import objective_of
 from harness.planning.engines import paddleformers_settings
 from harness.protocol.events import Caution, emit
@@ -30,7 +31,8 @@ from harness.training.paddleformers_engine.predictions import PredictionQueue
 from harness.training.paddleformers_engine.reference_scores import ReferenceScores
 from harness.training.paddleformers_engine.samples import show_samples
 from harness.training.paddleformers_engine.trainer import HarnessTrainer, MicroBatch, make_arguments
-from harness.training.saving import CheckpointSaver
+from harness.training.saving.commit import Committer
+from harness.training.saving.saver import CheckpointSaver
 from harness.training.session import StepTracker
 from harness.training.state import TrainingState, Weight
 
@@ -70,12 +72,14 @@ class DecoderTraining(Loop):
         self._scores_first = not all(scores.complete for scores in self._references.values())
         restores_now = resume_from and not self._scores_first
         from_source = [weight for weight in weights if weight.parameter.stop_gradient or not restores_now]
-        models.load_weights(from_source, source, recipe.train.seed)
         self._state = TrainingState(trained, ranks, resume_from)
+        source.checksums |= self._state.saved_details.get("base_checksums", {})
+        models.load_weights(from_source, source, recipe.train.seed)
         if restores_now:
             self._state.restore_weights()
 
-        self._saver = CheckpointSaver(job, ranks, self._export_details(source, trained))
+        committer = Committer(job, ranks, self._export_details(source, trained), {})
+        self._saver = CheckpointSaver(job, ranks, self._state, committer)
         self._clip = GlobalNormClip(
             recipe.train.max_grad_norm, ranks, recipe.parallel.sharding_stage, models.on_two_stages(model)
         )
@@ -105,7 +109,10 @@ class DecoderTraining(Loop):
         model, run_dir, folder = job.recipe.model, job.recipe.run_dir, source.folder.absolute()
         assert model and job.recipe.data
         template = job.recipe.data.chat_template
-        names = ranks.meet([weight.name for weight in trained] if ranks.data_rank == 0 else [])
+        known = self._state.saved_details.get("base_checksums", {})
+        read = {name: value for name, value in source.checksums.items() if name not in known}
+        own = [weight.name for weight in trained], read, file_digests(folder) if model.lora and not ranks.rank else {}
+        names, checksums, files = zip(*filter(None, ranks.meet(own if ranks.data_rank == 0 else None)), strict=True)
         sliced = job.recipe.parallel.sharding_stage == 3
         first_replica = [rank for rank, at in enumerate(ranks.places) if at.dp == 0 and (sliced or at.sharding == 0)]
         return {
@@ -118,7 +125,9 @@ class DecoderTraining(Loop):
             "chat_template": template and read_text(template),
             "lora": model.lora and {**model.lora.model_dump(), "alpha": model.lora.effective_alpha},
             "model_nodes": sorted(set(map(ranks.node_of, first_replica))),
-            "trained": sorted({name for own in names for name in own}),
+            "trained": sorted({name for each in names for name in each}),
+            "base_checksums": known | {name: value for each in checksums for name, value in each.items()},
+            "base_files": files[0],
         }
 
     def _before_training(self) -> None:

@@ -1,7 +1,6 @@
 """One rank's classifier: its model, its batches, its scores and its export."""
 
 import math
-import shutil
 import zlib
 from collections.abc import Iterator
 from functools import partial
@@ -11,7 +10,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from harness.checkpoints.export.classifier import write_model
+from harness.checkpoints.export.classifier import read_description, write_model
 from harness.checkpoints.folder import checkpoint_dir
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches, collate_classification
 from harness.models.tensor_files import Array
@@ -21,12 +20,13 @@ from harness.protocol.job import Job
 from harness.training.clipping import GlobalNormClip
 from harness.training.failure import writing
 from harness.training.loop import Loop, Step
-from harness.training.paddlenlp_engine.model import Pretrained
+from harness.training.paddlenlp_engine.model import Pretrained, build_model
 from harness.training.paddlenlp_engine.trainer import ClassifierTrainer, MicroBatch, make_arguments
-from harness.training.saving import CheckpointSaver
+from harness.training.saving.commit import Committer
+from harness.training.saving.saver import CheckpointSaver
 from harness.training.session import StepTracker
 from harness.training.state import TrainingState, Weight
-from netprobe.support.files import staged
+from netprobe.support.files import remove_drafts, staged
 
 
 class ClassifierFinetuning(Loop):
@@ -38,16 +38,22 @@ class ClassifierFinetuning(Loop):
         self._session = StepTracker(job)
         ranks = self._session.ranks
 
-        pretrained = Pretrained(job)
-        model = pretrained.build(recipe.train.recompute, announce=ranks.rank == 0 and not job.resume_step)
-        self._description = pretrained.description
-        self._trained = [Weight.of(name, parameter) for name, parameter in model.named_parameters()]
         resume_from = checkpoint_dir(recipe.run_dir, job.resume_step) if job.resume_step else None
+        if resume_from:  # it replaces every weight, so the pretrained ones are not read
+            self._description = read_description(resume_from)[0]
+            model = build_model(self._description, recipe.train.recompute)
+        else:
+            pretrained = Pretrained(job)
+            self._description = pretrained.description
+            model = pretrained.build(recipe.train.recompute, announce=ranks.rank == 0)
+        self._trained = [Weight.of(name, parameter) for name, parameter in model.named_parameters()]
         self._state = TrainingState(self._trained, ranks, resume_from)
         self._state.restore_weights()
         ranks.meet()
 
-        self._saver = CheckpointSaver(job, ranks, {})
+        described = self._description.as_file(ranks.rank, [weight.name for weight in self._trained])
+        committer = Committer(job, ranks, {}, described if ranks.keeps_disk else {})
+        self._saver = CheckpointSaver(job, ranks, self._state, committer)
         self._clip = GlobalNormClip(recipe.train.max_grad_norm, ranks, recipe.parallel.sharding_stage)
         self._batches, self._evaluation = TrainingBatches(job), EvaluationBatches(job)
         self._rate = partial(paddlenlp_settings.learning_rate, recipe.train, total_steps)
@@ -85,11 +91,6 @@ class ClassifierFinetuning(Loop):
         shares = {"loss": self._trainer.take_loss_sum() / self._records}
         return Step(shares, self._rate(self._session.step), self._tokens)
 
-    def _write_checkpoint(self, folder: Path) -> list[Path]:
-        ranks, names = self._session.ranks, [weight.name for weight in self._trained]
-        described = [self._description.save(folder, ranks.rank, names)] if ranks.keeps_disk else []
-        return described + super()._write_checkpoint(folder)
-
     def _evaluate(self) -> dict[str, float] | None:
         session, classes = self._session, len(self._job.prepared["labels"])
         total, counts = 0.0, np.zeros((3, classes))
@@ -117,8 +118,7 @@ class ClassifierFinetuning(Loop):
         if self._session.ranks.rank:
             return
         final = self._job.recipe.run_dir / "model"
-        for abandoned in final.parent.glob(".model*.partial"):
-            shutil.rmtree(abandoned, ignore_errors=True)
+        remove_drafts(final)
         with writing(final), staged(final, replace_folder=True) as draft:
             draft.mkdir()
             write_model(draft, self._description, weights)

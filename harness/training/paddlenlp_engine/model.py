@@ -41,6 +41,14 @@ def _float32(array: Array) -> Array:
     return np.ascontiguousarray(array, np.float32)
 
 
+def build_model(description: Description, recompute: bool) -> Any:
+    """Build the classifier with random weights."""
+    config = description.config | {"id2label": dict(enumerate(description.config["id2label"].values()))}
+    model = ErnieForSequenceClassification(ErnieConfig(**config))
+    model.ernie.encoder.enable_recompute = recompute
+    return model
+
+
 class Pretrained:
     def __init__(self, job: Job) -> None:
         assert job.recipe.model
@@ -67,15 +75,13 @@ class Pretrained:
         self.description = Description(stored_as, config, tokenizer)
 
     def build(self, recompute: bool, *, announce: bool) -> Any:
-        config = ErnieConfig(**self.description.config)
-        model = ErnieForSequenceClassification(config)
-        model.ernie.encoder.enable_recompute = recompute
+        model = build_model(self.description, recompute)
         for name, parameter in model.named_parameters():
             array = self._stored(name)
             if array is None:
                 if announce and name.endswith("weight"):
                     emit(Note(f"{name.removesuffix('.weight')} starts from random weights"))
-                deviation = config.initializer_range if name.endswith("weight") else 0
+                deviation = model.config.initializer_range if name.endswith("weight") else 0
                 array = np.random.RandomState([self._seed, zlib.crc32(name.encode())]).normal(
                     0, deviation, parameter.shape
                 )

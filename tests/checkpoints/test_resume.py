@@ -16,7 +16,7 @@ def job(**parallel):
     return Job(recipe=Recipe(parallel=parallel), shape=Shape(device="cpu", nnodes=2, nproc_per_node=1))
 
 
-def save(disks, *steps, save_id="a"):
+def save(disks, *steps, save_id="a", by_clock=False):
     """A checkpoint of two nodes. They share a disk if the same folder is given twice."""
     files = [SavedFile(f"weights-{node}", 10, node) for node in range(2)]
     for step in steps:
@@ -24,7 +24,8 @@ def save(disks, *steps, save_id="a"):
             folder = checkpoint_dir(disk, step)
             folder.mkdir(parents=True, exist_ok=True)
             (folder / file.name).write_bytes(bytes(file.size_bytes))
-            Manifest(step, save_id, layout_of(job()), disks[0] != disks[1], files, "paddleformers", {}).write(folder)
+            apart = disks[0] != disks[1]
+            Manifest(step, save_id, layout_of(job()), apart, files, "paddleformers", {}, by_clock).write(folder)
 
 
 def resume(disks, **parallel):
@@ -119,7 +120,7 @@ def test_another_layout_needs_all_files_on_every_node(apart):
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(shared):
     save(shared, 1)
-    (shared[0] / "checkpoint-1/checkpoint.json").write_text('{"version": 2}')
+    (shared[0] / "checkpoint-1/checkpoint.json").write_text('{"version": 3}')
     with pytest.raises(InputError, match="upgrade"):
         resume(shared)
 
@@ -129,6 +130,23 @@ def test_pruning_counts_only_good_ones_up_to_the_step_just_saved(shared):
     (shared[0] / "checkpoint-3/weights-1").unlink()
     prune(shared[0], newest=4, keep=2, node=0)
     assert saved_steps(shared[0]) == [2, 3, 4, 9]
+
+
+def test_a_save_by_the_clock_does_not_count_and_goes_with_the_next_save(shared):
+    save(shared, 1, 2)
+    save(shared, 3, 4, by_clock=True)
+    prune(shared[0], newest=4, keep=2, node=0)
+    assert saved_steps(shared[0]) == [1, 2, 4]
+    save(shared, 5)
+    prune(shared[0], newest=5, keep=2, node=0)
+    assert saved_steps(shared[0]) == [2, 5]
+
+
+def test_one_that_could_not_be_loaded_does_not_count(shared):
+    save(shared, 1, 2, 4)
+    save(shared, 3, save_id="bad")
+    prune(shared[0], newest=4, keep=2, node=0, damaged_saves=["bad"])
+    assert saved_steps(shared[0]) == [2, 3, 4]
 
 
 def test_pruning_on_a_nodes_own_disk(apart):

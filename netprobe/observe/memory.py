@@ -27,7 +27,11 @@ class Memory:
         return next((count for count in counts if count is not None), 0)
 
     def use_and_limit(self) -> tuple[int, int]:
-        """Return the bytes used and the limit, for the cgroup or host that is closest to its limit.
+        """Return the bytes used and the limit, for the cgroup or host that is closest to its limit."""
+        return max(self.uses_and_limits(), key=lambda pair: pair[0] / pair[1])
+
+    def uses_and_limits(self) -> list[tuple[int, int]]:
+        """List the bytes used and the limit, for the host and for each cgroup that has a limit.
 
         The page cache is not counted: it grows up to any limit, and the kernel frees it when memory is needed.
         """
@@ -38,7 +42,7 @@ class Memory:
                 stat = _counters(group / "memory.stat")
                 names = ("anon", "shmem") if "anon" in stat else ("total_rss", "total_shmem")
                 pairs.append((sum(stat.get(name, 0) for name in names), limit))
-        return max(pairs, key=lambda pair: pair[0] / pair[1])
+        return pairs
 
 
 def _counters(path: Path) -> dict[str, int]:

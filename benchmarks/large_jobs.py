@@ -1,0 +1,46 @@
+"""Jobs whose checkpoints have gigabytes, and the released commit to compare them with."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from harness.runfolder.paths import read_lines
+from tests.rigs.commands import ROOT
+
+RELEASE = "6cb2de1"
+COMMAND = [sys.executable, "-m", "harness.run", "recipe.yaml"]
+
+
+def write_recipe(folder: Path, **train: object) -> None:
+    """For the model in `folder/base`. The records are model-written, and short: these benchmarks are about state."""
+    turns = ([("user", f"What is {n} and {n}?"), ("assistant", f"It is {2 * n}.")] for n in range(10, 50))
+    records = ({"messages": [{"role": role, "content": text} for role, text in record]} for record in turns)
+    (folder / "train.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    recipe = {
+        "output_dir": "run",
+        "model": {"path": "base"},
+        "data": {"train": "train.jsonl", "packing": False, "max_length": 64},
+        "train": {"global_batch_size": 1, "keep_checkpoints": 1, **train},
+    }
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+
+
+def unpack_release(folder: Path) -> Path:
+    """Return the folder to put on PYTHONPATH."""
+    (release := folder / "release").mkdir()
+    archive = subprocess.run(["git", "archive", RELEASE, "harness", "netprobe"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        sys.exit(f"this benchmark needs the commit {RELEASE} in the checkout's history")
+    subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)
+    return release
+
+
+def events(run_dir: Path, kind: str) -> list[dict]:
+    return [row for row in read_lines(run_dir / "timeline.jsonl") if row["event"] == kind]
+
+
+def last_step(run_dir: Path) -> int:
+    return next((row["step"] for row in reversed(read_lines(run_dir / "metrics.jsonl"))), 0)

@@ -1,0 +1,46 @@
+"""Read timeline.jsonl. docs/run-folder.md lists its events."""
+
+import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness.runfolder.paths import read_lines
+from netprobe.support.decoding import ProtocolError, decode
+
+_LATEST = 2**35
+
+
+@dataclass(frozen=True)
+class TimelineEntry:
+    """A line of timeline.jsonl."""
+
+    time: float
+    event: str
+    step: int | None = None
+    resume_step: int | None = None
+    ok: bool = True
+    codes: list[str] = field(default_factory=list)
+    code: str = ""
+    where: str = ""
+    message: str = ""
+    restarts: int = 0
+    exit_code: int = 0
+    mode: str = "train"
+    started: float | None = None
+    """For a preflight: when its agent started."""
+    phase: str = ""
+    seconds: float = 0.0
+    """The length of a pause, or of the steps that a rewind dropped."""
+
+    def __post_init__(self) -> None:
+        if not all(0 <= value < _LATEST for value in (self.time, self.started or 0, self.seconds)):
+            raise ValueError("not a time")
+
+
+def read_timeline(path: Path) -> list[TimelineEntry]:
+    """Leave out the lines that are damaged."""
+    entries = []
+    for row in read_lines(path):
+        with contextlib.suppress(ProtocolError):
+            entries.append(decode(TimelineEntry, row))
+    return entries

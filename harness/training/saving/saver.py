@@ -1,0 +1,102 @@
+"""Decide whether training waits for a save. At most one save is in flight."""
+
+import os
+import time
+from concurrent import futures
+from pathlib import Path
+
+from harness.checkpoints.folder import checkpoint_dir
+from harness.planning.host import free_memory_bytes
+from harness.planning.memory import GIB, HOST_HEADROOM
+from harness.protocol.events import Caution, Phase, Saving, emit
+from harness.protocol.job import Job
+from harness.training.ranks import Ranks
+from harness.training.saving import host_copy
+from harness.training.saving.commit import Committer, Save
+from harness.training.state import TrainingState
+
+
+class CheckpointSaver:
+    """All ranks call `reserve_memory` and the methods that save together."""
+
+    def __init__(self, job: Job, ranks: Ranks, state: TrainingState, committer: Committer) -> None:
+        self._job, self._ranks, self._state, self._committer = job, ranks, state, committer
+        self._attempt_id = ranks.meet(os.urandom(8).hex())[0]
+        self._last_step = job.resume_step
+        self._last_at = time.monotonic()
+        self._may_reserve = job.recipe.train.save_in_background
+        self._copy: host_copy.HostCopy | None = None
+        self._thread = futures.ThreadPoolExecutor(1, "save")
+        self._in_flight: futures.Future[None] = futures.Future()
+        self._in_flight.set_result(None)
+
+    @property
+    def clock_is_due(self) -> bool:
+        """By this rank's clock. A save by the clock never makes training wait for the save before it."""
+        minutes = self._job.recipe.train.save_minutes
+        return bool(minutes and time.monotonic() - self._last_at >= 60 * minutes and self._in_flight.done())
+
+    def reserve_memory(self) -> None:
+        """Set aside the memory for background saves, once. The optimizer's state exists only after the first step."""
+        if not self._may_reserve:
+            return
+        self._may_reserve, files, ranks = False, self._state.files(), self._ranks
+        offers = ranks.meet((host_copy.size_bytes(files), free_memory_bytes(HOST_HEADROOM)))
+        for node in range(self._job.shape.nnodes):
+            sizes, rooms = zip(*(each for rank, each in enumerate(offers) if ranks.node_of(rank) == node), strict=True)
+            if sum(sizes) > min(rooms):
+                emit(
+                    Caution(
+                        f"training will wait for each save: saving in the background needs {sum(sizes) / GIB:.1f} GiB "
+                        f"of host memory, and a node can spare only {min(rooms) / GIB:.1f}. Raise the container's "
+                        "memory limit, or set train.save_in_background to false."
+                    )
+                )
+                return
+        self._copy = host_copy.HostCopy(files)
+        self._in_flight = self._thread.submit(self._copy.map_pages)
+
+    def save_beside_training(self, step: int, *, by_clock: bool) -> None:
+        """Return as soon as the state is copied. Without the memory for a copy, return when it is on disk."""
+        if not self._copy:
+            self._commit_now(step, by_clock)
+            return
+        save = Save(step, self._begin(step), by_clock, self._copy.take(self._state.files()))
+        emit(Saving(step))
+        self._in_flight = self._thread.submit(self._commit_and_prune, save)
+
+    def save(self, step: int) -> Path:
+        """Return the checkpoint's folder once it is complete, and nothing is left in flight."""
+        if step != self._last_step:
+            self._commit_now(step, by_clock=False)
+        self.wait()
+        return checkpoint_dir(self._job.recipe.run_dir, step)
+
+    def wait(self) -> None:
+        """Wait for the save in flight, and raise its error. The deadline is the agent's hang limit."""
+        if not self._in_flight.done():
+            emit(Phase("finish save"))
+        self._in_flight.result()
+
+    def raise_if_failed(self) -> None:
+        if self._in_flight.done():
+            self._in_flight.result()
+
+    def let_finish(self) -> None:
+        """Give the save in flight its time, although this rank has failed: its copy is of a step that went well."""
+        futures.wait([self._in_flight], self._job.recipe.recovery.stop_timeout)
+
+    def _commit_now(self, step: int, by_clock: bool) -> None:
+        self._committer.commit(Save(step, self._begin(step), by_clock, host_copy.without_copy(self._state.files())))
+        self._in_flight = self._thread.submit(self._committer.prune, step)
+
+    def _commit_and_prune(self, save: Save) -> None:
+        self._committer.commit(save)
+        self._committer.prune(save.step)
+
+    def _begin(self, step: int) -> str:
+        """Return the new save's id."""
+        self.wait()
+        emit(Phase("save"))
+        self._last_step, self._last_at = step, time.monotonic()
+        return f"{self._attempt_id}{step:x}"
