@@ -451,4 +451,6 @@ class Agent:
             self._session.hub.give_last_word(JobEnd(code, self.reporter.failure_text if code else ""))
         await self._session.close()
         await self.reporter.say_end(code, self._workload.describe_success(), self._workload.resumes, self._inherited)
+        if code or self._workload.has_report:
+            await self.reporter.write_report()
         self._scratch.cleanup()

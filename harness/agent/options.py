@@ -4,10 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+Mode = Literal["train", "preflight-only", "smoke", "evaluate", "predict"]
+DEFAULT_NEW_TOKENS = 512
+
 
 @dataclass(frozen=True)
 class Options:
-    mode: Literal["train", "preflight-only", "smoke"] = "train"
+    mode: Mode = "train"
     skip_preflight: bool = False
     local_nodes: int = 0
     sysroot: Path | None = None
+    file: str = ""
+    """What to evaluate or predict."""
+    max_new_tokens: int = DEFAULT_NEW_TOKENS

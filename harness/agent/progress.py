@@ -6,7 +6,18 @@ from typing import Any
 
 from harness.agent.console import Console
 from harness.agent.workers.children import Child
-from harness.protocol.events import Begin, Caution, Checkpoint, Evaluation, Event, Note, Phase, Progress, StepDone
+from harness.protocol.events import (
+    Begin,
+    Caution,
+    Checkpoint,
+    Evaluation,
+    Event,
+    Exported,
+    Note,
+    Phase,
+    Progress,
+    StepDone,
+)
 from harness.runfolder.goodput import PAUSES
 from harness.runfolder.writer import Writer
 from netprobe.support.terminal import printable
@@ -33,6 +44,7 @@ class ProgressReporter:
         self._rewind_to: int | None = None
         self._held: list[dict[str, Any]] = []
         self._phase, self._phase_at = "", 0.0
+        self.exported: Exported | None = None
 
     def __call__(self, child: Child, event: Event) -> None:
         show_message(self._console, event)
@@ -52,12 +64,17 @@ class ProgressReporter:
             case Evaluation():
                 self._record({"step": event.step, **event.figures})
                 scores = ", ".join(f"{name} {value:.4f}" for name, value in event.figures.items())
-                self._console.say(f"step {event.step}: {scores}")
+                self._console.say(printable(f"step {event.step}: {scores}"))
             case Checkpoint():
                 self._writer.timeline("checkpoint", step=event.step, seconds=round(event.seconds, 3))
                 self._console.say(f"saved checkpoint-{event.step}")
                 if event.step < self._total_steps:
                     self._on_checkpoint()
+            case Exported():
+                self.exported = event
+                if self._held:  # a resumed run has ended early, without another step
+                    self._write_held()
+                self._writer.timeline("model", step=event.step, message=event.reason)
 
     def _note_phase(self, name: str) -> None:
         now = time.monotonic()
@@ -68,9 +85,11 @@ class ProgressReporter:
     def _record(self, row: dict[str, Any]) -> None:
         """The metrics stay as they are until the first step is done: only then has all of the checkpoint been read."""
         self._held.append(row)
+        if self._rewind_to is None or not row["step"] == self._rewind_to < self._total_steps:
+            self._write_held()
+
+    def _write_held(self) -> None:
         if self._rewind_to is not None:
-            if row["step"] == self._rewind_to < self._total_steps:
-                return
             self._writer.rewind_metrics(self._rewind_to)
             self._rewind_to = None
         while self._held:

@@ -75,13 +75,15 @@ class NodeReporter:
         await self._writer.flush()
 
     async def say_end(self, code: int, text_if_done: str, resumes: bool, env: Mapping[str, str]) -> None:
-        """Print the last lines, leave a message for the scheduler, and write the HTML report."""
-        writer = self._writer
+        """Print the last lines, and leave a message for the scheduler."""
         if code in (Exit.TERMINATED, Exit.INTERRUPTED):
             self._console.say("stopped" + "; the same command resumes from the last checkpoint" * resumes)
         elif code and self.failure_text:
             shutdown.write_termination_message(env, self._console.redactor.text(self.failure_text))
         elif not code and self._lock:
             self._console.say(text_if_done)
+
+    async def write_report(self) -> None:
+        writer = self._writer
         if self._lock and writer.keeps_run_files and not (writer.folder_is_gone or writer.stalled_s > 1):
             await shutdown.write_report(writer.folder, self._console)

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoints.best import Best
 from harness.protocol.job import Job
 from netprobe.support.digests import digest
 from netprobe.support.errors import DamagedError, InputError
@@ -27,6 +28,7 @@ class DamagedCheckpoint(InputError):
 
     def __init__(self, checkpoint: Path, fault: object) -> None:
         super().__init__(f"{checkpoint.name} is damaged: {fault}")
+        self.checkpoint = checkpoint
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,10 @@ class Manifest:
     """This and the next two are copies from `run.json`, in case that is lost."""
     adds_eos: bool = False
     total_steps: int | None = None
+    first_step: int = 0
+    """This and the next are as in `Job`. With them, a run that continues another no longer needs that one."""
+    origin_step: int = 0
+    best: Best = field(default_factory=Best)
 
     def write(self, folder: Path) -> None:
         fields = asdict(self)
@@ -72,7 +78,8 @@ class Manifest:
                 )
             if version != 1 and fields.pop("checksum") != _checksum(fields):
                 raise DamagedError(f"{MANIFEST} has a wrong checksum")
-            return cls(**{**fields, "files": [SavedFile(**file) for file in fields["files"]]})
+            nested = {"files": [SavedFile(**file) for file in fields["files"]], "best": Best(**fields.get("best", {}))}
+            return cls(**fields | nested)
         except FileNotFoundError:
             raise DamagedError(f"{MANIFEST} is missing") from None
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
@@ -101,6 +108,26 @@ def layout_of(job: Job) -> dict[str, Any]:
 
 def checkpoint_dir(run_dir: Path, step: int) -> Path:
     return run_dir / f"checkpoint-{step}"
+
+
+def start_checkpoint(job: Job) -> Path | None:
+    """Return the checkpoint that the workers load: the run's own, or else the one that it starts from."""
+    if job.resume_step:
+        return checkpoint_dir(job.recipe.run_dir, job.resume_step)
+    return Path(job.prepared["checkpoint"]) if job.prepared.get("checkpoint") else None
+
+
+def read_complete(checkpoint: Path) -> Manifest:
+    """Raise DamagedCheckpoint if a file is missing or cut short."""
+    try:
+        manifest = Manifest.read(checkpoint)
+    except DamagedError as error:
+        raise DamagedCheckpoint(checkpoint, error) from None
+    faults = manifest.faults(checkpoint)
+    # One node's files can hold the whole model. If they do not, reading them says what to collect.
+    if faults and not (manifest.per_node and len(faults) < manifest.layout["nnodes"]):
+        raise DamagedCheckpoint(checkpoint, next(iter(faults.values())))
+    return manifest
 
 
 def partial_dir(run_dir: Path, step: int, save_id: str = "") -> Path:
@@ -133,14 +160,16 @@ def remove(run_dir: Path, step: int) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def prune(run_dir: Path, newest: int, keep: int, node: int, damaged_saves: Collection[str] = ()) -> None:
+def prune(
+    run_dir: Path, newest: int, keep: int, node: int, damaged_saves: Collection[str] = (), best: int | None = None
+) -> None:
     """Remove what is older than the last `keep` good checkpoints up to `newest`, and older saves by the clock.
 
-    Neither damaged checkpoints nor saves by the clock count towards `keep`.
+    Neither damaged checkpoints nor saves by the clock count towards `keep`. The step `best` always stays.
     """
     for step in reversed([step for step in saved_steps(run_dir) if step <= newest]):
         manifest = _if_complete(checkpoint_dir(run_dir, step), node)
-        if keep <= 0 or (manifest and manifest.by_clock and step < newest):
+        if step != best and (keep <= 0 or (manifest and manifest.by_clock and step < newest)):
             remove(run_dir, step)
         elif manifest and not manifest.by_clock and manifest.save_id not in damaged_saves:
             keep -= 1

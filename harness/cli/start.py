@@ -9,9 +9,12 @@ from pathlib import Path
 
 from harness.agent import main, shutdown
 from harness.agent.options import Options
+from harness.recipe.data import DataFile
 from harness.recipe.document import MAX_BYTES, Document
 from harness.recipe.encoding import decode
 from harness.recipe.load import assemble, node_count_of, place_of, validate
+from harness.recipe.schema import Recipe
+from harness.recipe.training import Train
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.redact import Redactor
 from netprobe.support.terminal import show
@@ -24,6 +27,8 @@ def start(path: str | None, overrides: list[str], command: list[str], options: O
         for warning in document.warnings:
             show(f"warning: {Redactor(os.environ, inputs=document.values).text(warning)}", sys.stderr)
         recipe = validate(document)
+        if options.file:
+            recipe = _for_task(recipe, options)
         if dry:
             from harness.cli.dry_run import dry_run
 
@@ -34,6 +39,21 @@ def start(path: str | None, overrides: list[str], command: list[str], options: O
     except InputError as error:
         return _refuse(error, document, path, alone=dry or bool(options.local_nodes))
     return asyncio.run(main.run_node(recipe, place, options))
+
+
+def _for_task(recipe: Recipe, options: Options) -> Recipe:
+    """Derive the recipe of `--evaluate` or `--predict`, as `Task` describes it. It keeps the model and the layout."""
+    if not recipe.data:
+        raise InputError(f"--{options.mode} needs a recipe with `model` and `data`, and this one has `command`.")
+    data = {"train": [DataFile(path=options.file)], "eval": None, "eval_fraction": 0}
+    training_only = ("continue_from", "keep_best", "early_stopping", "sample_prompts", "log_to")
+    return recipe.model_copy(
+        update={
+            "output_dir": str(recipe.run_dir / options.mode),
+            "data": recipe.data.model_copy(update=data),
+            "train": recipe.train.model_copy(update={key: getattr(Train(), key) for key in training_only}),
+        }
+    )
 
 
 def _refuse(error: InputError, document: Document | None, path: str | None, alone: bool) -> int:

@@ -1,5 +1,6 @@
 """`python -m harness status`: show a run's current state, using only the files in its folder."""
 
+import contextlib
 from datetime import timedelta
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from harness.runfolder.metrics import Figures, read_metrics
 from harness.runfolder.paths import RunFolder, read_as
 from harness.runfolder.state import RunState
 from harness.runfolder.status import STATUS_VERSION, Status
-from harness.runfolder.timeline import read_timeline
+from harness.runfolder.timeline import model_entry, read_timeline
 from netprobe.support.terminal import table
 
 _SPEED_STEPS = 20
@@ -36,12 +37,20 @@ def describe_run(run_dir: Path) -> str:
             rows.append(["step", f"not known: {folder.metrics}: {error.strerror}"])
         else:
             rows += _progress(metrics, state) + _goodput(folder, metrics, alive_at)
+        rows += _model(folder)
         rows.append(["restarts", str(state.restarts)])
     failures = (read_as(Failure, folder.failure(rank), FAILURE_VERSION) for rank in ranks)
     if failure := next(filter(None, failures), None):
         rows.append(["last failure", f"[{failure.code}] {failure.where or 'no single node'}: {failure.message}"])
     nodes = [["node", "host", "state", "memory", "workers"], *(_node(rank, statuses[rank]) for rank in ranks)]
     return f"{table(rows)}\n\n{table(nodes)}"
+
+
+def _model(folder: RunFolder) -> list[list[str]]:
+    with contextlib.suppress(OSError):  # the goodput's row names this fault
+        if entry := model_entry(read_timeline(folder.timeline)):
+            return [["model/", f"step {entry.step}, {entry.message}"]]
+    return []
 
 
 def _goodput(folder: RunFolder, metrics: list[Figures], alive_at: float) -> list[list[str]]:

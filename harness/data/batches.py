@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, zip_longest
+from itertools import accumulate, pairwise, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -80,13 +80,14 @@ class TrainingBatches:
         self._shuffle = job.recipe.data.shuffle
         self._epoch, self._order = -1, np.arange(len(self._data))
         self.total_steps: int = job.prepared["total_steps"]
+        self.origin_step = job.origin_step
         self.steps_per_epoch = -(-len(self._data) // self._size)
         self.longest: int = self._data.summary["longest"]
         self.examples = self._data.examples
 
     def sequences(self, step: int) -> list[Sequence]:
         """Return a step's global batch. Steps count from 1. Empty sequences fill an epoch's last batch."""
-        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        epoch, batch = divmod(step - self.origin_step - 1, self.steps_per_epoch)
         if self._shuffle and epoch != self._epoch:
             # RandomState, unlike Generator, promises the same stream in every NumPy release.
             self._epoch, self._order = epoch, np.random.RandomState([self._seed, epoch]).permutation(len(self._data))
@@ -94,20 +95,30 @@ class TrainingBatches:
 
 
 class EvaluationBatches:
-    """Every evaluation record once; no batch if the recipe has no `data.eval`."""
+    """Every evaluation record once; no batch if the recipe has no evaluation data."""
 
     def __init__(self, job: Job) -> None:
         self._data = DataSet(Path(job.prepared["eval"])) if job.prepared["eval"] else None
         self._size = job.recipe.train.global_batch_size
         self.longest: int = self._data.summary["longest"] if self._data else 0
         self.examples = self._data.examples if self._data else 0
+        ends = self._data.summary["part_ends"] if self._data else []
+        self._batches = [
+            (part, range(first, min(first + self._size, stop)))
+            for part, (start, stop) in enumerate(pairwise([0, *ends]))
+            for first in range(start, stop, self._size)
+        ]
 
     def __len__(self) -> int:
-        return -(-len(self._data) // self._size) if self._data else 0
+        return len(self._batches)
 
     def sequences(self, index: int) -> list[Sequence]:
         assert self._data
-        return self._data.batch(range(len(self._data))[index * self._size : (index + 1) * self._size], self._size)
+        return self._data.batch(self._batches[index][1], self._size)
+
+    def part_of(self, index: int) -> int:
+        """Return the number of a batch's file, if the files are scored apart. Otherwise it is 0."""
+        return self._batches[index][0]
 
 
 def collate(sequences: list[Sequence], length: int) -> dict[str, Array]:

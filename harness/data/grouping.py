@@ -1,7 +1,7 @@
 """Write a data set folder (see `harness.data.store`): an epoch's examples, grouped into sequences."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ WINDOW = 1 << 16
 
 Examples = tuple[Array, Array]
 """The numbers of some examples, counted through all token folders, and their lengths."""
+Block = tuple[Array, Array, Array]
+"""The same in their stored order, and where each sequence ends among them."""
 
 
 @dataclass(frozen=True)
@@ -28,27 +30,46 @@ class Grouping:
     style: Packing
     packs: bool
     limit: int
+    apart: bool = False
+    """No sequence holds examples of two files, so that each file can be scored."""
 
 
 def write_data_set(folder: Path, token_folders: list[Path], grouping: Grouping) -> dict[str, Any]:
     """Write `members` and `ends`, and return the folder's summary."""
     counts = list(map(count_examples, token_folders))
     totals = {"examples": 0, "sequences": 0, "tokens": 0, "longest": 0}
-    blocks = (_in_windows if grouping.style == "tight" else _all_at_once)(token_folders, counts, grouping)
+    file_ends = [0] * len(counts)
     with (folder / "members").open("wb") as members_file, (folder / "ends").open("wb") as ends_file:
-        for members, lengths, ends in blocks:
+        for file, (members, lengths, ends) in _blocks(token_folders, counts, grouping):
             members_file.write(members.astype("<i8", copy=False).data)
             ends_file.write((ends + totals["examples"]).astype("<i8", copy=False).data)
             totals["examples"] += len(members)
             totals["sequences"] += len(ends)
+            file_ends[file] = totals["sequences"]
             totals["tokens"] += int(lengths.sum())
             longest = int(np.add.reduceat(lengths, np.concatenate([[0], ends[:-1]])).max())
             totals["longest"] = max(totals["longest"], longest)
             emit(Alive())
-    return {"token_folders": [path.name for path in token_folders], "counts": counts, **totals}
+    return {
+        "token_folders": [path.name for path in token_folders],
+        "counts": counts,
+        **totals,
+        "part_ends": list(filter(None, file_ends)),
+    }
 
 
-def _all_at_once(folders: list[Path], counts: list[int], grouping: Grouping) -> Iterator[tuple[Array, Array, Array]]:
+def _blocks(folders: list[Path], counts: list[int], grouping: Grouping) -> Iterator[tuple[int, Block]]:
+    """Yield each block with its file's number, which is 0 unless the files are kept apart."""
+    group = _in_windows if grouping.style == "tight" else _all_at_once
+    if not grouping.apart:
+        yield from ((0, block) for block in group(folders, counts, grouping))
+        return
+    for file, (folder, count) in enumerate(zip(folders, counts, strict=True)):
+        for members, lengths, ends in group([folder], [count], replace(grouping, weights=[1])):
+            yield file, (members + sum(counts[:file]), lengths, ends)
+
+
+def _all_at_once(folders: list[Path], counts: list[int], grouping: Grouping) -> Iterator[Block]:
     """Yield one block: all examples in their order, their lengths, and where each sequence ends."""
     lengths = np.concatenate([TokenFolder(folder).lengths() for folder in folders])
     members = choose(counts, grouping.weights, grouping.seed)
@@ -61,7 +82,7 @@ def _all_at_once(folders: list[Path], counts: list[int], grouping: Grouping) -> 
     yield members, lengths[members], ends
 
 
-def _in_windows(folders: list[Path], counts: list[int], grouping: Grouping) -> Iterator[tuple[Array, Array, Array]]:
+def _in_windows(folders: list[Path], counts: list[int], grouping: Grouping) -> Iterator[Block]:
     """Yield one block for each window, so that memory does not grow with the corpus."""
     for members, lengths in _joined(_chosen_examples(folders, counts, grouping)):
         order = np.arange(len(members))

@@ -8,6 +8,7 @@ A *token folder* holds the examples of one data file:
 | `ends` | int64 | where each example ends in `tokens` |
 | `targets` | int32 | each example's number of trained tokens, or its class as an index into the folder's own labels |
 | `forks` | 2 x int32 | each example's `Fork` if the examples are pairs of replies, else nothing |
+| `records` | text | only for prediction: each example's record, as a line of JSON |
 
 A *data set folder* names token folders, numbers their examples through, and groups them into sequences: `members`
 (int64) lists examples, and `ends` (int64) says where each sequence ends in that list.
@@ -24,7 +25,7 @@ from harness.data.tokenise import MARK as MARK
 from harness.data.tokenise import Fork
 from netprobe.support.errors import InputError
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 Array = NDArray[Any]
 
 

@@ -27,7 +27,19 @@ class ExampleWriter:
         self._examples: list[Parts] = []
         self._targets: list[int] = []
         self._forks: list[Fork] = []
+        self._records: list[str] = []
         self._tokens = 0
+
+    def add_prompt(self, parts: Parts, line: int, record: str) -> None:
+        """Add an example to predict, and the record that gets the prediction. No such record may be left out."""
+        if (length := sum(map(len, parts))) > self.limit:
+            raise InputError(
+                f"{self._path}:{line}: the prompt has at least {length} tokens, and data.max_length is {self.limit}. "
+                "Shorten it, or raise data.max_length."
+            )
+        self.add(parts, 0)
+        self._records.append(record + "\n")
+        self.summary["records"] += 1
 
     def add(self, parts: Parts, target: int, fork: Fork | None = None) -> None:
         """Add an example. The tokens of every second part get the mark. All of a file's examples fork, or none."""
@@ -74,5 +86,8 @@ class ExampleWriter:
         for name, array in arrays.items():
             with (self._folder / name).open("ab") as file:
                 file.write(array.tobytes())
+        if self._records:
+            with (self._folder / "records").open("ab") as file:
+                file.write("".join(self._records).encode(errors="backslashreplace"))
         self._tokens += len(tokens)
-        self._examples, self._targets, self._forks = [], [], []
+        self._examples, self._targets, self._forks, self._records = [], [], [], []

@@ -54,6 +54,7 @@ class _Planner:
         output_volume = self._place_output()
         self._place_model(output_volume)
         self._place_data()
+        self._place_source_run()
         self._place_command()
         return self._storage
 
@@ -132,6 +133,13 @@ class _Planner:
         for key in ("chat_template", "labels"):
             if isinstance(data.get(key), str):
                 data[key] = self._place(f"data.{key}", data[key], "data", folder)
+
+    def _place_source_run(self) -> None:
+        if source := self._recipe.train.continue_from:
+            runs = os.path.dirname(os.path.abspath(self._recipe.run_dir))
+            role = "output" if PurePosixPath(source).is_relative_to(runs) else "source"
+            placed = self._place("train.continue_from", source, role, runs if role == "output" else source)
+            self._storage.values["train"]["continue_from"] = placed
 
     def _place_command(self) -> None:
         if not (words := self._storage.values.get("command")):

@@ -5,8 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from harness.data.tokenise import Parts, enough_characters, first_characters, record_length
-from harness.models.tokenizers.conversation import BadRecord
+from harness.data.readers import RecordFile, read_prompts
+from harness.data.readers.records import parse_all
+from harness.data.tokenise import Parts, chunks, enough_characters, first_characters, record_length
+from harness.models.tokenizers.conversation import BadRecord, Conversation
 
 if TYPE_CHECKING:
     from harness.data.writer import ExampleWriter
@@ -54,6 +56,21 @@ def _cut(parts: Parts, limit: int) -> Parts:
         kept += [context, reply[:limit]]
         limit -= len(reply)
     return kept
+
+
+def tokenise_prompts(file: RecordFile, tokenizer: ChatTokenizer, writer: ExampleWriter) -> None:
+    def render(prompt: Conversation) -> tuple[str, str]:
+        """Render what training would put before a reply, with the same checks of the template."""
+        answered = Conversation(
+            [*prompt.messages, {"role": "assistant", "content": "a"}], [len(prompt.messages)], prompt.tools
+        )
+        return tokenizer.render(answered)[0][0][: enough_characters(writer.limit)], file.as_written
+
+    for chunk in chunks(file, parse_all(file.path, read_prompts(file), render), lambda item: len(item[1][1])):
+        encoded = tokenizer.encode([[text] for _, (text, _) in chunk])
+        for (line, (_, record)), parts in zip(chunk, encoded, strict=True):
+            writer.add_prompt([parts[0], []], line, record)
+        writer.flush()
 
 
 def stop_ids(tokenizer: ChatTokenizer) -> list[int]:

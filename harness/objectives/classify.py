@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.data.readers import RecordFile, read_labelled
-from harness.data.tokenise import MARK, chunks, enough_characters, record_length
+from harness.data.tokenise import MARK, Parts, chunks, enough_characters, record_length
+from harness.objectives.class_scores import details, figures
 from harness.objectives.objective import Objective
 from harness.objectives.showing import visible
 from netprobe.support.errors import InputError
@@ -30,7 +30,9 @@ def _load_tokenizer(model_dir: Path, data: Data) -> WordPiece:
 def _tokenise(file: RecordFile, tokenizer: WordPiece, writer: ExampleWriter) -> dict[str, Any]:
     labels: dict[str, dict[str, int]] = {}
     limit, enough = writer.limit, enough_characters(writer.limit)
-    for chunk in chunks(file, read_labelled(file), lambda record: len(record[1].text) + len(record[1].pair or "")):
+    for chunk in chunks(
+        file, file.wanted(read_labelled(file)), lambda record: len(record[1].text) + len(record[1].pair or "")
+    ):
         firsts = tokenizer.encode([record.text[:enough] for _, record in chunk])
         seconds = tokenizer.encode([(record.pair or "")[:enough] for _, record in chunk])
         writer.summary["records"] += len(chunk)
@@ -45,14 +47,36 @@ def _tokenise(file: RecordFile, tokenizer: WordPiece, writer: ExampleWriter) -> 
                     first, second = _cut_longest_first(first, second, limit - markers)
                 label = labels.setdefault(record.label, {"index": len(labels), "line": line, "count": 0})
                 label["count"] += 1
-                parts = [[tokenizer.cls_id, *first, tokenizer.sep_id], [*second, tokenizer.sep_id] if second else []]
-                writer.add(parts, label["index"])
+                writer.add(_with_markers(first, second, tokenizer), label["index"])
         if len(labels) > MAX_CLASSES:
             raise InputError(
                 f"{file.path}: over {MAX_CLASSES} different labels. Is data.columns.label the right column?"
             )
         writer.flush()
     return {"labels": labels}
+
+
+def _tokenise_prompts(file: RecordFile, tokenizer: WordPiece, writer: ExampleWriter) -> None:
+    """A text that is too long is cut as in training, but never skipped: every record gets its prediction."""
+    records = ((line, texts, file.as_written) for line, texts in read_labelled(file))
+    enough = enough_characters(writer.limit)
+    for chunk in chunks(file, records, lambda item: len(item[2])):
+        firsts = tokenizer.encode([texts.text[:enough] for _, texts, _ in chunk])
+        seconds = tokenizer.encode([(texts.pair or "")[:enough] for _, texts, _ in chunk])
+        for (line, _, record), first, second in zip(chunk, firsts, seconds, strict=True):
+            if not first and not second:
+                raise InputError(f"{file.path}:{line}: there is no text to classify. Fill it in, or remove the record.")
+            markers = 3 if second else 2
+            if (length := len(first) + len(second) + markers) > writer.limit:
+                writer.summary["longest_record"] = max(writer.summary["longest_record"], length)
+                writer.note("truncated", line)
+                first, second = _cut_longest_first(first, second, writer.limit - markers)
+            writer.add_prompt(_with_markers(first, second, tokenizer), line, record)
+        writer.flush()
+
+
+def _with_markers(first: list[int], second: list[int], tokenizer: WordPiece) -> Parts:
+    return [[tokenizer.cls_id, *first, tokenizer.sep_id], [*second, tokenizer.sep_id] if second else []]
 
 
 def _cut_longest_first(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
@@ -65,27 +89,19 @@ def _show_example(tokenizer: WordPiece, folder: TokenFolder) -> str:
     return f"{visible(text)}\nlabel: {visible(list(folder.summary['labels'])[folder.targets[0]])}"
 
 
-def _figures(sums: Mapping[str, Any], count: int) -> dict[str, float]:
-    """`sums["classes"]` has three rows that count, for each class: records, predictions, and right predictions."""
-    actual, predicted, right = sums["classes"]
-    occurs = actual + predicted > 0
-    return {
-        "loss": sums["loss"] / count,
-        "accuracy": float(right.sum() / count),
-        # The macro average, over the classes that occur or are predicted.
-        "f1": float((2 * right[occurs] / (actual + predicted)[occurs]).mean()),
-    }
-
-
 CLASSIFY = Objective(
     name="classify",
     read=read_labelled,
     load_tokenizer=_load_tokenizer,
     tokenise=_tokenise,
+    tokenise_prompts=_tokenise_prompts,
     show_example=_show_example,
     least_length=5,  # [CLS] a [SEP] b [SEP]
     has_classes=True,
     packing="never",
     count=lambda sequence: len(sequence.examples),
-    figures=_figures,
+    figures=figures,
+    details=details,
+    judged_by="accuracy",
+    higher_is_better=True,
 )

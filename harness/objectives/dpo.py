@@ -14,7 +14,13 @@ from harness.data.readers import Preference, RecordFile, read_preferences
 from harness.data.readers.records import parse_all
 from harness.data.tokenise import Fork, Parts, chunks, enough_characters
 from harness.models.tokenizers.conversation import BadRecord
-from harness.objectives.chat_examples import ChatExample, encode_examples, load_chat_tokenizer, stop_ids
+from harness.objectives.chat_examples import (
+    ChatExample,
+    encode_examples,
+    load_chat_tokenizer,
+    stop_ids,
+    tokenise_prompts,
+)
 from harness.objectives.dpo_losses import measure_pairs, needs_reference
 from harness.objectives.objective import Objective
 from harness.objectives.showing import with_trained_in_brackets
@@ -40,7 +46,8 @@ def _renderer(tokenizer: ChatTokenizer, enough: int) -> Callable[[Preference], l
 
 
 def _tokenise(file: RecordFile, tokenizer: ChatTokenizer, writer: ExampleWriter) -> dict[str, Any]:
-    rendered = parse_all(file.path, read_preferences(file), _renderer(tokenizer, enough_characters(writer.limit)))
+    pairs = file.wanted(read_preferences(file))
+    rendered = parse_all(file.path, pairs, _renderer(tokenizer, enough_characters(writer.limit)))
     for chunk in chunks(file, rendered, lambda record: sum(map(len, chain.from_iterable(record[1])))):
         sides = iter(encode_examples([text for _, texts in chunk for text in texts], tokenizer, writer))
         writer.summary["records"] += len(chunk)
@@ -91,6 +98,7 @@ DPO = Objective(
     read=read_preferences,
     load_tokenizer=load_chat_tokenizer,
     tokenise=_tokenise,
+    tokenise_prompts=tokenise_prompts,
     show_example=_show_example,
     sides=2,
     packing="mixed",

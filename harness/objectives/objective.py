@@ -71,12 +71,14 @@ class Objective:
     """What messages call one example."""
 
     # From records to tokens
-    read: Callable[[RecordFile], Iterable[object]]
+    read: Callable[[RecordFile], Iterable[tuple[int, object]]]
     """Parse a file's records. This needs no tokenizer."""
     load_tokenizer: Callable[[Path, Data], Any]
     """Load the tokenizer from the model's folder."""
     tokenise: Callable[[RecordFile, Any, ExampleWriter], dict[str, Any]]
     """Give the writer a file's examples, and return what to add to the file's summary in the cache."""
+    tokenise_prompts: Callable[[RecordFile, Any, ExampleWriter], None]
+    """Give the writer one example for each record, for the model to answer."""
     show_example: Callable[[Any, TokenFolder], str]
     """Describe a file's first example for `--dry-run`, with the tokenizer's help."""
     least_length: int = 2
@@ -99,5 +101,10 @@ class Objective:
     """Count what a sequence adds to the loss's denominator: its trained tokens, or its examples."""
     figures: Callable[[Mapping[str, Any], int], dict[str, float]] = means
     """Turn the sums and the count of a whole evaluation into its figures."""
+    details: Callable[[Mapping[str, Any], list[str]], dict[str, Any]] = lambda sums, classes: {}
+    """Turn the same sums into what `--evaluate` shows beside the figures."""
+    judged_by: str = "loss"
+    """The figure that makes an evaluation the best."""
+    higher_is_better: bool = False
     needs_reference: Callable[[Train], bool] = lambda train: False
     """Whether `measure` reads the starting model's log-probabilities, which then are computed before the first step."""

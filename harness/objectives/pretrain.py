@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness.data.readers import RecordFile, read_documents
-from harness.data.tokenise import chunks
+from harness.data.tokenise import chunks, enough_characters
 from harness.objectives.objective import Objective
 from harness.objectives.showing import with_trained_in_brackets
+from netprobe.support.errors import InputError
 
 if TYPE_CHECKING:
     from harness.data.store import TokenFolder
@@ -49,7 +50,7 @@ def _passage_end(text: str, start: int) -> int:
 
 
 def _passages(file: RecordFile, writer: ExampleWriter) -> Iterator[_Passage]:
-    for line, text in read_documents(file):
+    for line, text in file.wanted(read_documents(file)):
         writer.summary["records"] += 1
         if not text or text.isspace():
             writer.note("no-text", line)
@@ -87,6 +88,17 @@ def _add_pieces(writer: ExampleWriter, tokens: list[int], shortest: int) -> list
     return tokens[start:]
 
 
+def _tokenise_prompts(file: RecordFile, tokenizer: PlainTokenizer, writer: ExampleWriter) -> None:
+    """Each document is a beginning, for the model to continue."""
+    records = ((line, text, file.as_written) for line, text in read_documents(file))
+    for chunk in chunks(file, records, lambda item: len(item[2])):
+        for line, text, record in chunk:
+            if not text.strip():
+                raise InputError(f"{file.path}:{line}: there is no text to continue. Fill it in, or remove the record.")
+            writer.add_prompt([tokenizer.prompt_ids(text[: enough_characters(writer.limit)]), []], line, record)
+        writer.flush()
+
+
 def _show_example(tokenizer: PlainTokenizer, folder: TokenFolder) -> str:
     text = with_trained_in_brackets(tokenizer, folder.example(0).tolist())
     return f"the first piece, with its trained tokens in [[ ]]:\n{text}"
@@ -98,6 +110,7 @@ PRETRAIN = Objective(
     read=read_documents,
     load_tokenizer=_load_tokenizer,
     tokenise=_tokenise,
+    tokenise_prompts=_tokenise_prompts,
     show_example=_show_example,
     packing="tight",
     count=lambda sequence: sequence.reply_tokens,

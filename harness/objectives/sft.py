@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 from harness.data.readers import RecordFile, read_conversations
 from harness.data.readers.records import parse_all
 from harness.data.tokenise import chunks, enough_characters
-from harness.objectives.chat_examples import ChatExample, encode_examples, load_chat_tokenizer, stop_ids
+from harness.objectives.chat_examples import (
+    ChatExample,
+    encode_examples,
+    load_chat_tokenizer,
+    stop_ids,
+    tokenise_prompts,
+)
 from harness.objectives.objective import Objective
 from harness.objectives.showing import with_trained_in_brackets
 
@@ -23,7 +29,7 @@ def _tokenise(file: RecordFile, tokenizer: ChatTokenizer, writer: ExampleWriter)
     if file.legacy:
         file.warnings += tokenizer.keep_first_release_tokens()
     render = partial(tokenizer.render, enough=enough_characters(writer.limit))
-    rendered = parse_all(file.path, read_conversations(file), render)
+    rendered = parse_all(file.path, file.wanted(read_conversations(file)), render)
     for chunk in chunks(file, rendered, lambda record: sum(map(len, chain.from_iterable(record[1])))):
         examples = iter(encode_examples([text for _, texts in chunk for text in texts], tokenizer, writer))
         writer.summary["records"] += len(chunk)
@@ -58,6 +64,7 @@ SFT = Objective(
     read=read_conversations,
     load_tokenizer=load_chat_tokenizer,
     tokenise=_tokenise,
+    tokenise_prompts=tokenise_prompts,
     show_example=_show_example,
     packing="mixed",
     count=lambda sequence: sequence.reply_tokens,

@@ -10,6 +10,7 @@ from harness.data.files import class_names, expand
 from harness.models import hub
 from harness.models.config import ModelShape, config_file, published_shape, read_config, read_shape
 from harness.models.folder import check_weights
+from harness.planning.engines.known_arguments import known_arguments, refuse_unknown
 from harness.planning.engines.paddleformers_limits import check as check_chat_model
 from harness.planning.engines.paddlenlp_settings import check as check_classifier
 from harness.planning.host import memory_limit_bytes
@@ -40,6 +41,8 @@ def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool =
         return []
     if files:
         check_files(recipe.model, recipe.data)
+    if (source := recipe.train.continue_from) and Path(source).resolve().is_relative_to(recipe.run_dir.resolve()):
+        raise InputError(f"train.continue_from: {source} is only read, so the new run needs another output_dir.")
     folder = hub.local_folder(recipe.model)
     folder = folder if folder and (files or config_file(folder).exists()) else None
     model = find_shape(recipe.model, folder)
@@ -76,6 +79,12 @@ def check_settings(recipe: Recipe, shape: Shape, model: ModelShape | None, folde
     if not model:
         return []
     warnings = _check_for_engine(recipe, shape, model, folder) + memory_warnings(recipe, shape, model)
+    if recipe.train.extra and (known := known_arguments(model.engine)):
+        refuse_unknown(recipe.train.extra, known, model.engine)
+    elif recipe.train.extra:
+        warnings.append(f"the keys in train.extra are not checked, because {model.engine} is not installed here.")
+    if recipe.train.keep_best and not recipe.train.eval_steps:
+        warnings.append("train.keep_best has only the last evaluation to choose from. Set train.eval_steps.")
     if shape.device == "xpu" and shape.nproc_per_node % recipe.parallel.tp:
         warnings.append(
             f"parallel.tp {recipe.parallel.tp} does not divide the {shape.nproc_per_node} cards of a node, so every "

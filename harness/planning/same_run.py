@@ -11,6 +11,7 @@ from harness.models.hub import is_hub_name
 from harness.planning.checks import check_files
 from harness.recipe.fields import Section
 from harness.recipe.schema import Recipe
+from harness.recipe.training import Model
 from netprobe.support.digests import file_digest
 from netprobe.support.redact import Redactor
 
@@ -27,6 +28,8 @@ _FREE_TO_CHANGE = {
         "save_in_background",
         "keep_checkpoints",
         "eval_steps",
+        "keep_best",
+        "early_stopping",
         "log_to",
         "sample_prompts",
         "sample_tokens",
@@ -54,6 +57,13 @@ def _as_json(value: object) -> str:
     return Redactor().text(json.dumps(value, sort_keys=True, ensure_ascii=False))
 
 
+def model_identity(model: Model) -> str:
+    folder = Path(model.path)
+    return (
+        model.path if is_hub_name(model) else f"content {model_digest(folder, read_shape(folder, model.config).engine)}"
+    )
+
+
 def identity(recipe: Recipe) -> dict[str, str]:
     """Return the values that define the run, by recipe key. A file counts by its content, not by its path."""
     if not recipe.model or not recipe.data:
@@ -66,11 +76,7 @@ def identity(recipe: Recipe) -> dict[str, str]:
         if key not in free
     }
     values["data.columns"] = _as_json(_stored(recipe.data.columns, _ALWAYS_STORED_COLUMNS))
-    folder = Path(recipe.model.path)
-    if is_hub_name(recipe.model):
-        values["model.path"] = recipe.model.path
-    else:
-        values["model.path"] = f"content {model_digest(folder, read_shape(folder, recipe.model.config).engine)}"
+    values["model.path"] = model_identity(recipe.model)
     values["data.train"] = ", ".join(
         f"content {file_digest(file.path)}" + (f" x {file.weight:g}" if file.weight != 1 else "")
         for file in expand(recipe.data.train)

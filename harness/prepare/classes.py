@@ -10,17 +10,24 @@ from harness.recipe.data import Data
 from netprobe.support.errors import InputError
 
 
-def choose_classes(data: Data, model: ModelShape, train: list[Tokenised], evaluation: list[Tokenised]) -> list[str]:
-    """Return `data.labels` if given, else the model's classes if they fit, else the training data's labels."""
+def choose_classes(
+    data: Data, model: ModelShape, train: list[Tokenised], evaluation: list[Tokenised], trained: list[str]
+) -> list[str]:
+    """Return the classes that a head is `trained` for, if the job must keep that head.
+
+    Otherwise return `data.labels` if given, else the model's classes if they fit, else the training data's labels.
+    """
     seen = {label for file in train for label in file.summary["labels"]}
-    if listed := class_names(data):
-        labels, source = [_label(label) for label in listed], "data.labels"
+    if trained:
+        labels, source = trained, "the classes that the model has learnt"
+    elif listed := listed_classes(data):
+        labels, source = listed, "data.labels"
     elif seen <= set(model.labels):
         labels, source = model.labels, "the model's labels"
     else:
         numbered = all(label.removeprefix("-").isdecimal() and len(label) < 20 for label in seen)
         labels, source = sorted(seen, key=int if numbered else str), "the training data's labels"
-    if len(seen) < 2:
+    if len(seen) < 2 and not trained:
         raise InputError(f"{train[0].file.path}: every record has the label {list_names(seen)}; two are needed.")
     known = set(labels)
     for file in train + evaluation:
@@ -28,9 +35,13 @@ def choose_classes(data: Data, model: ModelShape, train: list[Tokenised], evalua
             if label not in known:
                 raise InputError(
                     f"{file.file.path}:{found['line']}: the label {label[:40]!r} is not among {source} "
-                    f"({list_names(labels)}). Correct it, or list all classes in data.labels."
+                    f"({list_names(labels)}). Correct it{', or list all classes in data.labels' * (not trained)}."
                 )
     return labels
+
+
+def listed_classes(data: Data) -> list[str]:
+    return [_label(label) for label in class_names(data) or []]
 
 
 def _label(name: str) -> str:

@@ -1,15 +1,17 @@
 """Put the recipe's data into the cache: tokenise each file, then mix and pack their examples."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import asdict
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from harness.data.cache import build_once
 from harness.data.files import class_names, expand
 from harness.data.grouping import Grouping, write_data_set
+from harness.data.holdout import Side, find_threshold
 from harness.data.readers import open_records
 from harness.data.store import CACHE_VERSION
 from harness.data.writer import ExampleWriter
@@ -19,8 +21,8 @@ from harness.objectives import objective_of
 from harness.planning.memory import sequence_limit
 from harness.prepare.classes import choose_classes
 from harness.prepare.data_warnings import skipped_records
-from harness.prepare.prepared_data import DataSplit, PreparedData, Tokenised
-from harness.protocol.events import Alive, emit
+from harness.prepare.prepared_data import NEW_RUN, DataSplit, PreparedData, Start, Tokenised
+from harness.protocol.events import Alive, Caution, emit
 from harness.recipe.data import DataFile
 from harness.recipe.schema import Recipe
 from netprobe.support.digests import digest, file_digest
@@ -29,6 +31,8 @@ from netprobe.support.version import VERSION
 
 # How long to wait for another node that tokenises the same file, before doing it too.
 PATIENCE_S = 3600
+MOST_FILES_APART = 32
+"""More evaluation files than this are the shards of one set, and get no figures of their own."""
 
 
 class Preparation:
@@ -37,7 +41,9 @@ class Preparation:
         self._data, self._train, self._model = recipe.data, recipe.train, model
         self._model_dir, self._cache = model_dir, cache
         self.objective = objective_of(recipe, model.engine)
-        self._limit = sequence_limit(recipe, model)
+        self.limit = sequence_limit(recipe, model)
+        if self.limit < self.objective.least_length:
+            raise InputError(f"data.max_length: {self.limit} leaves no room for text beside [CLS] and [SEP].")
         self._adds_eos = adds_eos
 
     @cached_property
@@ -45,66 +51,117 @@ class Preparation:
         """Loaded only when a file is not in the cache."""
         return self.objective.load_tokenizer(self._model_dir, self._data)
 
-    def run(self) -> PreparedData:
-        if self._limit < self.objective.least_length:
-            raise InputError(f"data.max_length: {self._limit} leaves no room for text beside [CLS] and [SEP].")
-        train_files = [self._tokenise(file) for file in expand(self._data.train)]
-        eval_files = [self._tokenise(file) for file in expand(self._data.eval or [])]
-        labels = choose_classes(self._data, self._model, train_files, eval_files) if self.objective.has_classes else []
+    def run(self, start: Start = NEW_RUN) -> PreparedData:
+        entries, sides = expand(self._data.train), self._sides()
+        train_files = self._tokenise_all(entries, sides[0])
+        held_out = [DataFile(path=entry.path) for entry in entries]
+        eval_entries = held_out if sides[1] else expand(self._data.eval or [])
+        eval_files = self._tokenise_all(eval_entries, sides[1])
+        labels = []
+        if self.objective.has_classes:
+            # A rare class may have all its records among those that are held out.
+            labelled = (train_files + eval_files, []) if sides[1] else (train_files, eval_files)
+            labels = choose_classes(self._data, self._model, *labelled, trained=start.classes)
         train = self._group(train_files, labels, self._train.seed, shuffle=self._data.shuffle)
         steps = math.ceil(train.summary["sequences"] / self._train.global_batch_size)
+        total_steps = self._train.max_steps or start.origin_step + math.ceil(Fraction(str(self._train.epochs)) * steps)
         return PreparedData(
             train=train,
-            eval=self._group(eval_files, labels, 0, shuffle=False) if eval_files else None,
+            eval=self._group_to_score(eval_files, labels) if eval_files else None,
             unit=self.objective.unit,
-            limit=self._limit,
+            limit=self.limit,
             steps_per_epoch=steps,
-            total_steps=self._train.max_steps or math.ceil(Fraction(str(self._train.epochs)) * steps),
+            total_steps=total_steps,
             labels=labels,
             stop_ids=train_files[0].summary.get("stop_ids", []),
         )
+
+    def to_evaluate(self, classes: list[str]) -> tuple[DataSplit, list[str]]:
+        """Prepare `data.train` as evaluation data. Also return the classes, which are these unless empty."""
+        files = self._tokenise_all(expand(self._data.train), None)
+        if self.objective.has_classes:
+            classes = choose_classes(self._data, self._model, files, [], trained=classes)
+        return self._group_to_score(files, classes), classes
+
+    def to_predict(self) -> list[Tokenised]:
+        return [self._tokenise(file, None, for_prediction=True) for file in expand(self._data.train)]
+
+    def _sides(self) -> tuple[Side, Side] | tuple[None, None]:
+        """Return the training and the evaluation side of `data.eval_fraction`."""
+        if not (fraction := self._data.eval_fraction):
+            return None, None
+        seed, paths = self._train.seed, [file.path for file in expand(self._data.train)]
+
+        def records() -> Iterator[object]:
+            for path in paths:
+                with open_records(path, self._data) as file:
+                    yield from (record for _, record in self.objective.read(file))
+
+        folder = self._cache / f"split-{digest([list(map(_source_of, paths)), self._settings, seed, fraction])}"
+        found = build_once(folder, lambda _: {"threshold": find_threshold(records(), seed, fraction)}, PATIENCE_S)
+        return Side(seed, found["threshold"], held_out=False), Side(seed, found["threshold"], held_out=True)
 
     @cached_property
     def _settings(self) -> list[object]:
         """Everything but the file itself that a file's tokens depend on."""
         template = self._data.chat_template and file_digest(self._data.chat_template)
         reading = self._data.model_dump(include={"too_long", "encoding", "columns", "ignore_fields"})
-        rules = [self.objective.name, self._limit, self._adds_eos, reading, class_names(self._data)]
+        rules = [self.objective.name, self.limit, self._adds_eos, reading, class_names(self._data)]
         return [VERSION, CACHE_VERSION, tokenizer_digest(self._model_dir), template, *rules]
 
-    def _tokenise(self, file: DataFile) -> Tokenised:
-        content = _content_of(file.path)
-        # The readers tell some formats apart by the file's name.
-        suffix = Path(file.path.lower().removesuffix(".gz")).suffix
-        folder = self._cache / f"tokens-{digest([content, suffix, self._settings])}"
-        summary = build_once(folder, partial(self._write_tokens, file.path, content), PATIENCE_S)
+    def _tokenise_all(self, entries: list[DataFile], side: Side | None) -> list[Tokenised]:
+        """A file may have no record on one side of a split. It is then left out of that side."""
+        files = [self._tokenise(entry, side) for entry in entries]
+        empty = [file for file in files if not file.summary["sizes"]["ends"]]
+        if empty and (not side or len(empty) == len(files)):
+            path, share = empty[0].file.path, " in its share of data.eval_fraction" * bool(side)
+            reasons = skipped_records(path, empty[0].summary, self.limit)
+            raise InputError("\n".join([f"{path}: no record is left to train or evaluate on{share}.", *reasons]))
+        for file in empty:
+            for warning in skipped_records(file.file.path, file.summary, self.limit):
+                emit(Caution(warning))
+        return [file for file in files if file.summary["sizes"]["ends"]]
+
+    def _tokenise(self, file: DataFile, side: Side | None, *, for_prediction: bool = False) -> Tokenised:
+        source = _source_of(file.path)
+
+        def write(folder: Path) -> dict[str, Any]:
+            writer = ExampleWriter(folder, file.path, self._data, self.limit, adds_eos=self._adds_eos)
+            # A run without the EOS was begun by the first release, and must go on reading its files as that did.
+            with open_records(file.path, self._data, legacy=not self._adds_eos) as records:
+                records.is_wanted, records.for_prediction = side.has if side else None, for_prediction
+                tokenise = self.objective.tokenise_prompts if for_prediction else self.objective.tokenise
+                summary = (tokenise(records, self.tokenizer, writer) or {}) | writer.summary
+            if _source_of(file.path) != source:
+                raise InputError(
+                    f"{file.path}: the file changed while it was read. Run the job again once it is complete."
+                )
+            return summary | {"version": CACHE_VERSION, "path": file.path, "warnings": records.warnings}
+
+        content = [source, side and asdict(side)]
+        folder = self._cache / f"tokens-{digest([content, self._settings, for_prediction])}"
+        summary = build_once(folder, write, PATIENCE_S)
         if summary["largest_id"] >= self._model.vocabulary:
             raise InputError(
                 f"{self._model_dir}: the tokenizer gives token {summary['largest_id']}, beyond the model's vocabulary "
                 f"of {self._model.vocabulary}. Copy the model's own tokenizer files here."
             )
-        if not summary["sizes"]["ends"]:
-            reasons = skipped_records(file.path, summary, self._limit)
-            raise InputError("\n".join([f"{file.path}: no record is left to train or evaluate on.", *reasons]))
-        return Tokenised(file, folder, summary)
+        return Tokenised(file, folder, summary, digest(content))
 
-    def _write_tokens(self, path: str, content: str, folder: Path) -> dict[str, Any]:
-        writer = ExampleWriter(folder, path, self._data, self._limit, adds_eos=self._adds_eos)
-        # A run without the EOS was begun by the first release, and must go on reading its files as that release did.
-        with open_records(path, self._data, legacy=not self._adds_eos) as file:
-            summary = self.objective.tokenise(file, self.tokenizer, writer) | writer.summary
-        if _content_of(path) != content:
-            raise InputError(f"{path}: the file changed while it was read. Run the job again once it is complete.")
-        return summary | {"version": CACHE_VERSION, "path": path, "warnings": file.warnings}
+    def _group_to_score(self, files: list[Tokenised], labels: list[str]) -> DataSplit:
+        return self._group(files, labels, 0, shuffle=False, apart=1 < len(files) <= MOST_FILES_APART)
 
-    def _group(self, files: list[Tokenised], labels: list[str], seed: int, *, shuffle: bool) -> DataSplit:
+    def _group(
+        self, files: list[Tokenised], labels: list[str], seed: int, *, shuffle: bool, apart: bool = False
+    ) -> DataSplit:
         grouping = Grouping(
             weights=[file.file.weight for file in files],
             seed=seed,
             shuffle=shuffle,
             style=self.objective.packing,
             packs=self._data.packing and self.objective.packing != "never",
-            limit=self._limit,
+            limit=self.limit,
+            apart=apart,
         )
         index_of = {label: index for index, label in enumerate(labels)}
 
@@ -117,6 +174,7 @@ class Preparation:
         return DataSplit(files, folder, build_once(folder, write, PATIENCE_S))
 
 
-def _content_of(path: str) -> str:
+def _source_of(path: str) -> list[str]:
+    """Return the file's digest, and its suffix, by which the readers tell some formats apart."""
     emit(Alive())
-    return file_digest(path, lambda: emit(Alive()))
+    return [file_digest(path, lambda: emit(Alive())), Path(path.lower().removesuffix(".gz")).suffix]

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from harness.prepare.prepared_data import PreparedData
+from harness.prepare.prepared_data import PreparedData, Tokenised
 from harness.recipe.schema import Recipe
 
 _NOTES = {
@@ -39,15 +39,21 @@ def summary_line(data: PreparedData) -> str:
         f"data: {counted(train['examples'], data.unit)}, {counted(train['tokens'], 'token')} in "
         f"{counted(train['sequences'], 'sequence')}; {counted(data.steps_per_epoch, 'step')} an epoch, "
         f"{data.total_steps:,} in all"
+        + (f"; {counted(data.eval.summary['examples'], data.unit)} to evaluate on" if data.eval else "")
     )
 
 
-def data_warnings(recipe: Recipe, data: PreparedData) -> list[str]:
+def file_warnings(files: list[Tokenised], limit: int) -> list[str]:
     warnings = []
-    for file in data.train.files + (data.eval.files if data.eval else []):
+    for file in files:
         # The cache goes by content, so the file may have had another name when it was read.
         warnings += [text.replace(file.summary["path"], file.file.path) for text in file.summary["warnings"]]
-        warnings += skipped_records(file.file.path, file.summary, data.limit)
+        warnings += skipped_records(file.file.path, file.summary, limit)
+    return warnings
+
+
+def data_warnings(recipe: Recipe, data: PreparedData) -> list[str]:
+    warnings = file_warnings(data.train.files + (data.eval.files if data.eval else []), data.limit)
     train, size = data.train.summary, recipe.train.global_batch_size
     if train["sequences"] < size:
         packed = train["sequences"] < train["examples"]

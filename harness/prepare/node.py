@@ -1,17 +1,20 @@
-"""The preparation of a real run."""
+"""The preparation of a job that will start workers."""
 
+from pathlib import Path
 from typing import Any
 
 from harness.checkpoints.origin import expects_eos
 from harness.models import hub
 from harness.models.base_weights import SourceModel
-from harness.models.config import read_shape
+from harness.models.config import ModelShape, read_shape
 from harness.models.folder import check_weights
 from harness.planning.checks import check_settings
 from harness.planning.installation import check_installation
+from harness.prepare.continuing import describe_start, find_start
 from harness.prepare.data_sets import Preparation
 from harness.prepare.data_warnings import data_warnings, summary_line
 from harness.prepare.storage import storage_warnings
+from harness.prepare.tasks import prepare_task
 from harness.protocol.events import Caution, Note, emit
 from harness.protocol.job import Job
 from harness.runfolder.paths import RunFolder
@@ -28,10 +31,22 @@ def prepare(job: Job) -> dict[str, Any]:
         check_settings(recipe, job.shape, model, folder)
         check_installation(model.engine, job.shape.device)
 
+    prepared = prepare_task(job, model, folder) if job.task else _prepare_training(job, model, folder)
+    folder = hub.fetch_weights(recipe.model, model.engine)
+    check_weights(folder, model.engine)
+    if model.engine == "paddleformers":
+        SourceModel(folder)  # refuses weights that are not ERNIE 4.5's
+    return {"engine": model.engine, "model_dir": str(folder), **prepared}
+
+
+def _prepare_training(job: Job, model: ModelShape, model_dir: Path) -> dict[str, Any]:
+    recipe, start = job.recipe, find_start(job, model_dir, model.engine)
+    assert recipe.model
     adds_eos = job.prepared.get("adds_eos", expects_eos(RunFolder(recipe.run_dir)))
-    data = Preparation(recipe, model, folder, recipe.run_dir / "cache", adds_eos=adds_eos).run()
-    emit(Note(summary_line(data)))
-    for warning in data_warnings(recipe, data) + storage_warnings(job, model, data.total_steps):
+    data = Preparation(recipe, model, model_dir, recipe.run_dir / "cache", adds_eos=adds_eos).run(start)
+    for line in filter(None, (summary_line(data), describe_start(recipe, start, data))):
+        emit(Note(line))
+    for warning in data_warnings(recipe, data) + storage_warnings(job, model, data.total_steps - start.first_step):
         emit(Caution(warning))
     if not adds_eos and recipe.model.lora and len(data.stop_ids) > 1:
         emit(
@@ -40,17 +55,14 @@ def prepare(job: Job) -> dict[str, Any]:
                 "adapter with model/generation_config.json, or train it again in a new output_dir."
             )
         )
-
-    folder = hub.fetch_weights(recipe.model, model.engine)
-    check_weights(folder, model.engine)
-    if model.engine == "paddleformers":
-        SourceModel(folder)  # refuses weights that are not ERNIE 4.5's
     return {
-        "engine": model.engine,
-        "model_dir": str(folder),
         "total_steps": data.total_steps,
+        "first_step": start.first_step,
+        "origin_step": start.origin_step,
+        "checkpoint": start.checkpoint and str(start.checkpoint),
+        "save_id": start.save_id,
         "train": str(data.train.folder),
-        "eval": str(data.eval.folder) if data.eval else None,
+        **(data.eval.as_evaluation() if data.eval else {"eval": None}),
         "labels": data.labels,
         "stop_ids": data.stop_ids,
         "adds_eos": adds_eos,

@@ -29,7 +29,7 @@ def describe_plan(job: Job) -> str:
         from harness.prepare.statistics import data_rows
 
         with tempfile.TemporaryDirectory(prefix="fleet-harness-") as cache:
-            rows += data_rows(job.recipe, model, folder, Path(cache))
+            rows += data_rows(job, model, folder, Path(cache))
     else:
         reason = "the engine's tokenizer is not installed" if folder else "the model is not downloaded yet"
         rows += [*_record_rows(job, model), ("tokens", f"lengths and steps are not checked: {reason}")]

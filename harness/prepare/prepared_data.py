@@ -1,10 +1,27 @@
 """What the preparation has put into the cache."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from harness.recipe.data import DataFile
+from netprobe.support.digests import digest
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a run that continues another begins. The steps are as in `Job`."""
+
+    first_step: int = 0
+    origin_step: int = 0
+    classes: list[str] = field(default_factory=list)
+    checkpoint: Path | None = None
+    """None once the run has a checkpoint of its own."""
+    save_id: str = ""
+
+
+NEW_RUN = Start()
 
 
 @dataclass(frozen=True)
@@ -12,6 +29,8 @@ class Tokenised:
     file: DataFile
     folder: Path
     summary: dict[str, Any]
+    content: str
+    """Identifies the records that were read."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +40,16 @@ class DataSplit:
     files: list[Tokenised]
     folder: Path
     summary: dict[str, Any]
+
+    def as_evaluation(self) -> dict[str, Any]:
+        """Return its entries of `Job.prepared`."""
+        paths, apart = [file.file.path for file in self.files], len(self.summary["part_ends"]) > 1
+        shared = os.path.commonpath([os.path.dirname(path) for path in paths])
+        return {
+            "eval": str(self.folder),
+            "eval_id": digest([file.content for file in self.files]),
+            "eval_names": [os.path.relpath(path, shared) for path in paths] if apart else [],
+        }
 
 
 @dataclass(frozen=True)

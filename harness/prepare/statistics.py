@@ -8,19 +8,21 @@ from harness.checkpoints.origin import expects_eos
 from harness.data.store import TokenFolder
 from harness.models.config import ModelShape
 from harness.objectives.showing import visible
+from harness.prepare.continuing import describe_start, find_start
 from harness.prepare.data_sets import Preparation
 from harness.prepare.data_warnings import class_counts, counted, data_warnings
 from harness.prepare.prepared_data import PreparedData, Tokenised
-from harness.recipe.schema import Recipe
+from harness.protocol.job import Job
 from harness.runfolder.paths import RunFolder
 
 _SHOWN_CLASSES = 20
 _SHOWN_FILES = 10
 
 
-def data_rows(recipe: Recipe, model: ModelShape, model_dir: Path, cache: Path) -> list[tuple[str, str]]:
+def data_rows(job: Job, model: ModelShape, model_dir: Path, cache: Path) -> list[tuple[str, str]]:
+    recipe, start = job.recipe, find_start(job, model_dir, model.engine)
     preparation = Preparation(recipe, model, model_dir, cache, adds_eos=expects_eos(RunFolder(recipe.run_dir)))
-    data = preparation.run()
+    data = preparation.run(start)
     rows = _file_rows("train", data.train.files, data) + _file_rows("eval", data.eval.files if data.eval else [], data)
     if data.labels:
         counts = class_counts(data)
@@ -35,7 +37,7 @@ def data_rows(recipe: Recipe, model: ModelShape, model_dir: Path, cache: Path) -
         f"which fill {filled:.0%} of {room:,} tokens"
     )
     example = preparation.objective.show_example(preparation.tokenizer, TokenFolder(data.train.files[0].folder))
-    rows += [("steps", steps), ("example", example)]
+    rows += [("steps", f"{steps}\n{describe_start(recipe, start, data)}".strip()), ("example", example)]
     return rows + [("warning", warning) for warning in data_warnings(recipe, data)]
 
 

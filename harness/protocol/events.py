@@ -28,7 +28,7 @@ class Alive(Event):
 @dataclass(frozen=True)
 class Phase(Event):
     name: str
-    """load, card test, reference, train, evaluate, save, finish save, export, exit, or a part of the smoke test."""
+    """load, card test, reference, train, evaluate, predict, save, finish save, export, exit, or a smoke test's part."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,15 @@ class Checkpoint(Event):
 
 
 @dataclass(frozen=True)
+class Exported(Event):
+    """`model/` is written."""
+
+    step: int
+    reason: str
+    """Why it is of this step."""
+
+
+@dataclass(frozen=True)
 class Measure(Event):
     """A speed that the smoke test has measured."""
 
@@ -155,6 +164,7 @@ _KINDS: dict[str, type[Event]] = {
     "saving": Saving,
     "written": PartWritten,
     "checkpoint": Checkpoint,
+    "exported": Exported,
     "measure": Measure,
     "progress": Progress,
     "prepared": Prepared,

@@ -29,12 +29,23 @@ class Shape(BaseModel):
         return self.nnodes * self.nproc_per_node
 
 
+class Task(BaseModel):
+    """`--evaluate` or `--predict`. Its `output_dir` is a folder inside the run's, and its file is `data.train`."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    kind: Literal["evaluate", "predict"]
+    max_new_tokens: int
+
+
 class Job(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     version: int = 1
     recipe: Recipe
     shape: Shape
+    task: Task | None = None
+    """What the workers do in place of training."""
     node_rank: int = 0
     shared_storage: bool = True
     """Whether all nodes see one `output_dir`."""
@@ -48,6 +59,20 @@ class Job(BaseModel):
     """Each worker tests its card before anything else."""
     prepared: dict[str, Any] = {}
     """The result of `harness.prepare` on this node, which the agent passes on unread."""
+
+    @property
+    def first_step(self) -> int:
+        """The step that the run began after: 0, unless it continues another."""
+        return self.prepared.get("first_step", 0)
+
+    @property
+    def origin_step(self) -> int:
+        """The step after which the order of the data and the schedule of the learning rate begin."""
+        return self.prepared.get("origin_step", 0)
+
+    @property
+    def start_step(self) -> int:
+        return self.resume_step or self.first_step
 
     def as_json(self) -> str:
         """Without `env`: the child has it in its environment, and it may hold secrets."""

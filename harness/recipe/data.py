@@ -70,6 +70,8 @@ class Data(Section):
     """The training file, or a list of files, each a path or `{path, weight}`."""
     eval: DataFiles | None = None
     """The evaluation file, or a list of files."""
+    eval_fraction: float = Field(default=0, ge=0, lt=1)
+    """In place of `eval`: hold out this share of `train`'s records, chosen by `train.seed`."""
     max_length: int = Field(default=8192, ge=2, le=2**24)
     """Tokens in one sequence. For classification, the model's positions are the limit."""
     too_long: Literal["truncate", "skip", "error"] = "truncate"

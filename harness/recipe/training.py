@@ -1,10 +1,13 @@
 """The recipe's `parallel`, `model` and `train` sections."""
 
-from typing import Literal
+import math
+from fractions import Fraction
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from harness.recipe.fields import Count, FolderOrHubName, FreeForm, Section
+from harness.recipe.fields import Count, FolderOrHubName, FreeForm, InputPath, Section
+from harness.recipe.lora_targets import PARTS, as_names, fused_targets
 
 
 class Parallel(Section):
@@ -33,10 +36,13 @@ class Lora(Section):
     """Adapters are scaled by alpha / rank. Twice the rank unless given."""
     dropout: float = Field(default=0, ge=0, lt=1)
     """Dropout on the adapters' inputs."""
-    targets: list[Literal["qkv_proj", "o_proj", "up_gate_proj", "down_proj"]] = Field(
-        default=["qkv_proj", "o_proj", "up_gate_proj", "down_proj"], min_length=1
-    )
-    """The projections that get an adapter, in every layer and expert."""
+    targets: Annotated[
+        list[str],
+        Field(min_length=1),
+        BeforeValidator(as_names, json_schema_input_type=list[str] | str),
+        AfterValidator(fused_targets),
+    ] = Field(default=list(PARTS))
+    """The projections that get an adapter, in every layer and expert: `all`, or [names](training.md#lora)."""
 
     @property
     def effective_alpha(self) -> float:
@@ -97,6 +103,8 @@ class Train(Section):
     """The learning rate after warm-up."""
     warmup_steps: int = Field(default=0, ge=0)
     """Steps of linear warm-up."""
+    warmup_ratio: float | None = Field(default=None, ge=0, le=1)
+    """The warm-up as a share of all steps, rounded up. Use this or `warmup_steps`."""
     weight_decay: float = Field(default=0, ge=0)
     """AdamW's weight decay. Norms and biases get none."""
     adam_beta1: float = Field(default=0.9, ge=0, lt=1)
@@ -120,7 +128,13 @@ class Train(Section):
     keep_checkpoints: Count = 3
     """Complete checkpoints to keep."""
     eval_steps: Count | None = None
-    """Steps between evaluations. There is always one at the end if `data.eval` is set."""
+    """Steps between evaluations. With evaluation data, there is always one before the first step and one at the end."""
+    keep_best: bool = False
+    """Keep the checkpoint of the best evaluation, and make `model/` from it."""
+    early_stopping: Count | None = None
+    """End the run after this many evaluations in a row without a new best."""
+    continue_from: InputPath | None = None
+    """Another run's folder, or one checkpoint. This run [goes on](after-training.md#continue) from its state."""
     log_to: Literal["none", "visualdl", "tensorboard"] = "none"
     """Also write the Trainer's own logs, under `output_dir`."""
     sample_prompts: list[str] = Field(default_factory=list)
@@ -131,3 +145,7 @@ class Train(Section):
     """Seeds shuffling, dropout and new weights."""
     extra: FreeForm = Field(default_factory=dict)
     """Arguments passed to the library's Trainer."""
+
+    def warmup_of(self, steps: int) -> int:
+        """Return the steps of warm-up in a schedule of this length."""
+        return math.ceil(Fraction(str(self.warmup_ratio)) * steps) if self.warmup_ratio else self.warmup_steps

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from harness.report.sources import Run
 from harness.report.timeline import RunHistory, clock, duration
 from harness.runfolder.status import Status
-from harness.runfolder.timeline import TimelineEntry
+from harness.runfolder.timeline import TimelineEntry, model_entry
 from netprobe.records.findings import Finding, name_nodes
 from netprobe.support.errors import Exit
 
@@ -131,4 +131,6 @@ def _success(run: Run, mode: str, remarks: list[Remark]) -> Headline:
     if not title:
         restarts = run.state.restarts if run.state else 0
         title = "Finished" + _progress(run) + (f", after {restarts} restart{'s' * (restarts > 1)}" if restarts else "")
+        if entry := model_entry(run.events):
+            detail = f"model/ is of step {entry.step}, {entry.message}. {detail}"
     return Headline("ok", title, detail, [], remarks)

@@ -10,6 +10,7 @@ from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import InputError
 
 T = TypeVar("T")
+SCORES_VERSION = 1
 
 
 class DamagedRecord(InputError):
@@ -47,6 +48,14 @@ class RunFolder:
     @property
     def model(self) -> Path:
         return self.root / "model"
+
+    @property
+    def predictions(self) -> Path:
+        return self.root / "predictions.jsonl"
+
+    @property
+    def scores(self) -> Path:
+        return self.root / "scores.json"
 
     def node(self, node_rank: int) -> Path:
         return self.root / f"node-{node_rank}"

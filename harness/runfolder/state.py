@@ -62,4 +62,6 @@ def refuse_another_run(folder: RunFolder, state: RunState | None, identity: dict
         for key in state.identity | identity
         if state.identity.get(key) != identity.get(key)
     ]
+    if any(folder.root.glob("checkpoint-*")) and "model.path" not in (change.split()[0] for change in changes):
+        fix += f" To go on from that run with this recipe, also set train.continue_from={folder.root}"
     raise InputError(f"output_dir: {folder.root} holds another run: {'; '.join(changes)}. {fix}")

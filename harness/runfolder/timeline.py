@@ -44,3 +44,8 @@ def read_timeline(path: Path) -> list[TimelineEntry]:
         with contextlib.suppress(ProtocolError):
             entries.append(decode(TimelineEntry, row))
     return entries
+
+
+def model_entry(entries: list[TimelineEntry]) -> TimelineEntry | None:
+    """Find the entry that says which step `model/` is of. The first release wrote none."""
+    return next((entry for entry in reversed(entries) if entry.event == "model"), None)

@@ -32,6 +32,9 @@ def run(job: Job) -> Exit:
         return Exit.TERMINATED
     except DamagedCheckpoint as error:
         print(error, file=sys.stderr)
+        if error.checkpoint.parent != job.recipe.run_dir:  # it is another run's, and the user chooses the next one
+            emit(Fatal(code="bad-input", message=f"in {error.checkpoint.parent}, {error}. Use an earlier checkpoint."))
+            return Exit.BAD_INPUT
         fix = "The job goes back to the checkpoint before it. Have the storage checked."
         emit(Fatal(code="checkpoint-damaged", message=str(error), fix=fix, retry=True))
         return Exit.TRAINING_FAILED

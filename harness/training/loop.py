@@ -1,19 +1,29 @@
 """The order of a rank's work, which is the same in every engine: train, save, evaluate, export.
 
 The library's Trainer drives it. It takes its micro-batches from the engine, and calls back around its steps.
+`--evaluate` and `--predict` do their work where the first step would come, when the Trainer has laid out the model.
 """
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.checkpoints.folder import DamagedCheckpoint, checkpoint_dir
+from harness.data.batches import EvaluationBatches, Sequence
+from harness.data.store import Array
+from harness.objectives import Objective
 from harness.protocol.events import Phase, emit
 from harness.training.clipping import GlobalNormClip
+from harness.training.evaluation import Scores, Sums, evaluate
+from harness.training.judge import Judge
 from harness.training.pace.meter import PaceMeter
+from harness.training.results import write_predictions, write_scores
 from harness.training.saving.saver import CheckpointSaver
 from harness.training.session import StepTracker
 from harness.training.state import TrainingState, Weight, decay_by_name
+from netprobe.support.errors import InputError
 
 
 class Step(NamedTuple):
@@ -31,24 +41,31 @@ class Loop(ABC):
     """The base of each engine. It sets the attributes below, and has its Trainer call the two step hooks."""
 
     _session: StepTracker
+    _objective: Objective
+    _evaluation: EvaluationBatches
     _trainer: Any
     _trained: list[Weight]
     _state: TrainingState
     _saver: CheckpointSaver
     _clip: GlobalNormClip
-    _pace: PaceMeter  # set here, before the first step
+    _pace: PaceMeter  # this and the next are set here, before the first step
+    _judge: Judge
 
     @abstractmethod
     def _last_step(self) -> Step:
         """Return the figures of the step that has just ended. It is called once for each step."""
 
     @abstractmethod
-    def _evaluate(self) -> dict[str, float] | None:
-        """Return the evaluation's figures, or None if a request to stop ended it early."""
+    def _measure(self, sequences: list[Sequence]) -> Sums:
+        """Return the objective's sums over a global batch of the evaluation. All ranks get the same."""
+
+    @abstractmethod
+    def _predict(self, prompts: list[Array]) -> Iterator[dict[int, dict[str, Any]]]:
+        """See `Predictor`."""
 
     @abstractmethod
     def _export(self, checkpoint: Path) -> None:
-        """Write `model/`."""
+        """Write `model/` from this checkpoint, which may be of an earlier step."""
 
     def _before_training(self) -> None:  # noqa: B027
         """Run before this process's first step, in a new run and in a resumed one."""
@@ -57,24 +74,52 @@ class Loop(ABC):
         """Run after the run's last step. It is skipped if the job was asked to stop."""
 
     def run(self) -> None:
-        session, trainer = self._session, self._trainer
+        session = self._session
         try:
-            trainer.train()
+            self._trainer.train()
         except _Done:
             pass
         except Exception:
             self._saver.let_finish()
             raise
+        if not session.job.task:
+            self._finish_training()
+        session.ranks.part()
+        emit(Phase("exit"))
+
+    def _finish_training(self) -> None:
+        session, trainer = self._session, self._trainer
         if not session.stopping:
             self._after_training()
-        checkpoint = self._saver.save(session.step)
+        self._saver.save(session.step)
         trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
         if session.stopping:
             raise session.stop()
         emit(Phase("export"))
-        self._export(checkpoint)
-        session.ranks.part()
-        emit(Phase("exit"))
+        chosen, run_dir = self._judge.choose(), session.job.recipe.run_dir
+        try:
+            self._export(checkpoint_dir(run_dir, chosen.step))
+        except DamagedCheckpoint as fault:
+            if chosen.step == session.step:
+                raise
+            raise InputError(
+                f"checkpoint-damaged: the best evaluation's {fault}. Restore it, or set train.keep_best to false to "
+                "make model/ from the last step."
+            ) from None
+        if self._judge.must_save:
+            self._saver.drop_former_best()
+        emit(chosen)
+
+    def _do_task(self, kind: str) -> None:
+        emit(Phase(kind))
+        if kind == "predict":
+            write_predictions(self._session, self._predict)
+        elif scores := self._evaluate():
+            self._session.refuse_if_not_finite(scores.figures)
+            write_scores(self._session, self._objective, scores)
+
+    def _evaluate(self) -> Scores | None:
+        return evaluate(self._session, self._evaluation, self._objective, self._measure)
 
     def _before_steps(self) -> None:
         trainer = self._trainer
@@ -83,6 +128,12 @@ class Loop(ABC):
         decay_by_name(trainer.optimizer, self._trained)
         trainer.state.global_step = self._session.step
         self._before_training()
+        if task := self._session.job.task:
+            self._session.ranks.meet()
+            self._do_task(task.kind)
+            raise _Done
+        self._judge = Judge(self._session, self._objective)
+        self._saver.best = self._judge.best
         self._session.begin()
         self._pace = PaceMeter(trainer.model, self._session.ranks, self._session.job.shape.device != "cpu")
         # A checkpoint comes before its step's evaluation, which may not have been reached.
@@ -119,10 +170,13 @@ class Loop(ABC):
         session = self._session
         if session.evaluation_is_due and not session.stopping:
             emit(Phase("evaluate"))
-            if result := self._evaluate():
-                figures = {f"eval_{name}": value for name, value in result.items()}
-                session.report_evaluation(**figures)
-                self._log(**figures)
+            if scores := self._evaluate():
+                session.report_evaluation(scores.figures)
+                self._log(**scores.figures)
+                self._judge.note(scores.figures)
+                self._saver.best = self._judge.best
+                if self._judge.must_save:
+                    self._saver.save_beside_training(session.step, by_clock=False)
             session.resume_training()
         if session.is_over:
             raise _Done

@@ -18,11 +18,13 @@ class StepTracker:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.ranks = Ranks(job)
-        self.step = job.resume_step or 0
+        self.step = job.start_step
         """The last step that is complete."""
         self.total_steps: int = job.prepared["total_steps"]
         self.stopping = False
         """Whether some rank has received SIGTERM. It becomes true on all ranks at the same time."""
+        self.ends_early = False
+        """Whether `train.early_stopping` has ended the run."""
         self.clock_is_due = False
         """Whether rank 0's clock calls for a save. All ranks learn it at the same step."""
         self.step_s = 0.0
@@ -86,18 +88,23 @@ class StepTracker:
         )
         return figures
 
-    def report_evaluation(self, **figures: float) -> None:
+    def report_evaluation(self, figures: dict[str, float]) -> None:
+        self.refuse_if_not_finite(figures)
+        emit(Evaluation(self.step, figures))
+
+    def refuse_if_not_finite(self, figures: dict[str, float]) -> None:
         if not all(map(math.isfinite, figures.values())):
             raise TrainingFailure(
                 "loss-not-finite",
                 f"the evaluation at step {self.step} gives {figures}",
-                "lower train.learning_rate or add train.warmup_steps, in a new output_dir",
+                "lower train.learning_rate or add train.warmup_steps, in a new output_dir"
+                if self.step
+                else "check the weights and model.dtype",
             )
-        emit(Evaluation(self.step, figures))
 
     @property
     def is_over(self) -> bool:
-        return self.stopping or self.step >= self.total_steps
+        return self.stopping or self.ends_early or self.step >= self.total_steps
 
     @property
     def save_is_due(self) -> bool:
@@ -106,7 +113,7 @@ class StepTracker:
     @property
     def evaluation_is_due(self) -> bool:
         every = self.job.recipe.train.eval_steps
-        due = self.step == self.total_steps or bool(every and self.step and self.step % every == 0)
+        due = self.step in (self.job.first_step, self.total_steps) or bool(every and self.step % every == 0)
         return due and bool(self.job.prepared["eval"])
 
     def stop(self) -> stopping.Stopped:

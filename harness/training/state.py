@@ -5,7 +5,7 @@ The libraries' own checkpoints need shared storage, and resume wrongly under ano
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -105,6 +105,13 @@ class TrainingState:
                 piece, tensor = self._own_weight(name)
                 assign(tensor, self._reader.read(piece))
                 emit(Alive())
+
+    def replace_weights(self, read: Callable[[str], Array]) -> None:
+        """Load weights that `read` gives whole, by name."""
+        for name, weight in self._weights.items():
+            piece, tensor = self._own_weight(name)
+            assign(tensor, weight.split.cut(read(weight.name)).reshape(-1)[piece.start : piece.stop])
+            emit(Alive())
 
     def _own_weight(self, name: str) -> tuple[Piece, Any]:
         """Return what this rank holds of a parameter: all of it, or under sharding stage 3 a slice."""

@@ -82,7 +82,8 @@ def _input_paths(recipe: Recipe) -> list[str]:
     if not recipe.model or not recipe.data:
         return []
     files = [file.path for file in recipe.data.train + (recipe.data.eval or [])]
-    return [path for path in (*files, recipe.data.chat_template, recipe.model.path) if path and os.path.isabs(path)]
+    others = (recipe.data.chat_template, recipe.model.path, recipe.train.continue_from)
+    return [path for path in (*files, *others) if path and os.path.isabs(path)]
 
 
 def _open_files(pid: int | None) -> list[str]:

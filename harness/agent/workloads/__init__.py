@@ -1,11 +1,15 @@
-"""What an agent runs: a user's command, the built-in trainer, the smoke test, or only the preflight."""
+"""What an agent runs: a user's command, the built-in trainer, an evaluation, a prediction, or a test of the cluster."""
+
+from collections.abc import Callable
+from functools import partial
 
 from harness.agent.options import Options
 from harness.agent.workloads.workload import PreflightOnly, Workload
+from harness.protocol.job import Task
 from harness.recipe.schema import Recipe
 
 
-def choose_workload(recipe: Recipe, options: Options) -> type[Workload]:
+def choose_workload(recipe: Recipe, options: Options) -> Callable[..., Workload]:
     """This is the only place that asks which kind of job it is. Each kind is imported only if it is used."""
     if options.mode == "preflight-only":
         return PreflightOnly
@@ -13,6 +17,10 @@ def choose_workload(recipe: Recipe, options: Options) -> type[Workload]:
         from harness.agent.workloads.smoke import SmokeWorkload
 
         return SmokeWorkload
+    if options.mode in ("evaluate", "predict"):
+        from harness.agent.workloads.task import TaskWorkload
+
+        return partial(TaskWorkload, Task(kind=options.mode, max_new_tokens=options.max_new_tokens))
     if recipe.command:
         from harness.agent.workloads.command import CommandWorkload
 

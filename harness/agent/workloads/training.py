@@ -15,6 +15,8 @@ from netprobe.support.terminal import paint
 
 class TrainingWorkload(Workload):
     recovers = True
+    _progress: ProgressReporter | None = None
+    """Of the latest attempt."""
 
     def describe_preflight(self, report: Report) -> str:
         colour, env = self._console.colour, next(n.env for n in report.nodes if n.rank == self._writer.node_rank)
@@ -46,5 +48,5 @@ class TrainingWorkload(Workload):
             )
             for worker, card in zip(workers, cards_to_test, strict=False):
                 worker.card = card
-            progress = ProgressReporter(self._console, self._writer, workers[0].rank, current.on_checkpoint)
-            return await attempt.run(workers, progress, store.cut)
+            self._progress = ProgressReporter(self._console, self._writer, workers[0].rank, current.on_checkpoint)
+            return await attempt.run(workers, self._progress, store.cut)

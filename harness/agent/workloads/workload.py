@@ -57,6 +57,8 @@ class Workload:
     """Whether it restarts after a failure, and so may go on without a node."""
     resumes = False
     """Whether it is known to go on from a checkpoint after a stop."""
+    has_report = True
+    """Whether a job that succeeds ends with report.html, and a line that names it. One that fails always does."""
 
     def __init__(self, recipe: Recipe, launcher: Launcher, record: RunRecord, writer: Writer, console: Console) -> None:
         self._recipe, self._launcher, self._record = recipe, launcher, record

@@ -4,8 +4,8 @@ import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 
-from harness.checkpoints.folder import DamagedCheckpoint, Manifest, checkpoint_dir, saved_steps
-from netprobe.support.errors import DamagedError, InputError
+from harness.checkpoints.folder import DamagedCheckpoint, checkpoint_dir, read_complete, saved_steps
+from netprobe.support.errors import InputError
 from netprobe.support.files import remove_drafts, staged
 
 
@@ -46,7 +46,7 @@ def _candidates(run_dir: Path, step: int | None) -> list[int]:
 
 
 def _write(checkpoint: Path, out_dir: Path, base: Path | None) -> None:
-    manifest = _read_if_complete(checkpoint)
+    manifest = read_complete(checkpoint)
     if not importlib.util.find_spec(manifest.engine):
         raise InputError(
             f"exporting this run needs the {manifest.engine} extra: in the checkout, pip install '.[{manifest.engine}]'"
@@ -67,15 +67,3 @@ def _write(checkpoint: Path, out_dir: Path, base: Path | None) -> None:
                 ModelWriter(checkpoint, manifest, base).write(draft)
     except OSError as error:
         raise InputError(f"cannot export to {out_dir}: {error}") from None
-
-
-def _read_if_complete(checkpoint: Path) -> Manifest:
-    try:
-        manifest = Manifest.read(checkpoint)
-    except DamagedError as error:
-        raise DamagedCheckpoint(checkpoint, error) from None
-    faults = manifest.faults(checkpoint)
-    # One node's files can hold the whole model. If they do not, reading them says what to collect.
-    if faults and not (manifest.per_node and len(faults) < manifest.layout["nnodes"]):
-        raise DamagedCheckpoint(checkpoint, next(iter(faults.values())))
-    return manifest

@@ -16,13 +16,13 @@ from netprobe.support.errors import InputError
 
 TURN_LISTS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "query", "question", "problem", "input", "inputs", "human", "user")
-_REPLIES = ("response", "output", "completion", "solution", "answer", "target", "targets", "assistant")
+REPLIES = ("response", "output", "completion", "solution", "answer", "target", "targets", "assistant")
 _USUAL_REPLY = {"prompt": "completion", "question": "answer"}
 _SYSTEMS = ("system", "system_prompt", "system_message")
 _MEDIA = frozenset(("images", "image", "videos", "video", "audios", "audio", "image_info", "video_info"))
 _CONTEXTS = "contexts?|documents?|passages?|knowledge|background|evidence|options|choices|schema|table"
 _SERIOUS = re.compile(
-    "|".join((*TURN_LISTS, *_PROMPTS, *_REPLIES, _CONTEXTS))
+    "|".join((*TURN_LISTS, *_PROMPTS, *REPLIES, _CONTEXTS))
     + "|content|value|role|from|src|tgt|history|(.*_)?system(_.*)?|sys(_prompt)?|tools?|functions?|tool_calls?|"
     "(.*_)?(reasoning|thoughts?|think(ing)?|cot)(_content)?|(chosen|rejected)(_responses?|_messages)?|sort|"
     "chat_template_kwargs|images?|audios?|videos?|is_(good|bad|correct)|(un)?desirable"
@@ -30,7 +30,7 @@ _SERIOUS = re.compile(
 
 
 def _column_for(name: str) -> str | None:
-    if name in (*_REPLIES, "tgt"):
+    if name in (*REPLIES, "tgt"):
         return "response"
     if name in (*TURN_LISTS, *_PROMPTS) and not name.startswith("input"):
         return "prompt"
@@ -110,7 +110,7 @@ class ChatRecord:
 
     def _one_turn(self, open_ended: bool) -> list[Turn]:
         name, prompt = self.take("prompt", *_PROMPTS)
-        reply = self.take("response", _USUAL_REPLY.get(name, "response"), *_REPLIES)
+        reply = self.take("response", _USUAL_REPLY.get(name, "response"), *REPLIES)
         is_list = isinstance(prompt, list) and _all_objects(prompt)
         if not name and open_ended:
             return []
@@ -128,7 +128,7 @@ class ChatRecord:
 
     def _reply_is_null(self, prompt: str) -> bool:
         names = set(map(plain_name, self._record))
-        if not names.isdisjoint((*_REPLIES, self._columns.get("response"))):
+        if not names.isdisjoint((*REPLIES, self._columns.get("response"))):
             return True
         # If another text is left, that may be the reply under an unusual name.
         left = set(filter(may_hold_text, self.fields)) - {"input", "context", *_SYSTEMS}

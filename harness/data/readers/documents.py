@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from harness.data.readers.chat_record import REPLIES
 from harness.data.readers.fields import FieldCheck, plain_name
 from harness.data.readers.json_records import read_json
 from harness.data.readers.parquet import ParquetRows
-from harness.data.readers.records import Record, as_text, describe, is_empty, list_names, parse_all
+from harness.data.readers.records import Record, as_text, describe, is_empty, list_names
 from harness.data.readers.source import RecordFile
 from harness.data.readers.tables import read_table
 from harness.data.readers.text import BLOCK_BYTES, TextFile
@@ -37,8 +38,10 @@ def read_documents(file: RecordFile) -> Iterator[tuple[int, str]]:
         elif file.has_suffix(".csv", ".tsv"):
             records = _rows(file)
         else:
-            return parse_all(file.path, _plain_documents(file), str)
+            return FieldCheck(file, _SERIOUS, lambda name: None).parse_all(_plain_documents(file), str)
     check = FieldCheck(file, _SERIOUS, lambda name: "text")
+    if file.for_prediction:
+        check.ignored |= {*REPLIES, "tgt"}
     return check.parse_all(records, lambda record: _text_of(record, file.columns.text, check))
 
 

@@ -75,6 +75,8 @@ class FieldCheck:
         def noting_lines() -> Iterator[Record]:
             for record in records:
                 self._line = record[0]
+                if self._file.for_prediction:
+                    self._file.remember(record[1])
                 yield record
 
         for parsed in parse_all(self._file.path, noting_lines(), parse):

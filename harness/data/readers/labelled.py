@@ -48,7 +48,7 @@ class Labelled(NamedTuple):
 class _Fields(NamedTuple):
     text: str
     pair: str | None
-    label: str
+    label: str | None
 
 
 def read_labelled(file: RecordFile) -> Iterator[tuple[int, Labelled]]:
@@ -57,7 +57,7 @@ def read_labelled(file: RecordFile) -> Iterator[tuple[int, Labelled]]:
     listed = [_class_name(name) for name in file.classes]
     numbered = {} if any(name.isdecimal() for name in listed) else {str(n): name for n, name in enumerate(listed)}
     first_lines: dict[str, int] = {}
-    for line, record in check.parse_all(_records(file), lambda record: _parse(record, file.columns, check)):
+    for line, record in check.parse_all(_records(file), lambda record: _parse(record, file, check)):
         if record.label in numbered:
             record = record._replace(label=numbered[record.label])
         if len(first_lines) < _MOST_CHECKED_LABELS:
@@ -83,13 +83,16 @@ def _records(file: RecordFile) -> Iterator[Record]:
     ignored = set(map(plain_name, file.ignored_fields))
     return read_table(
         file,
-        _DELIMITERS,
-        lambda names: _choose(set(names) - ignored, columns),
-        lambda sample: _guess_columns(file.path, sample, columns),
+        # A header of one column shows no separator.
+        "," + _DELIMITERS if file.for_prediction and file.has_suffix(".csv") else _DELIMITERS,
+        lambda names: _choose(set(names) - ignored, columns, file.for_prediction),
+        lambda sample: (
+            _guess_texts(file, sample) if file.for_prediction else _guess_columns(file.path, sample, columns)
+        ),
     )
 
 
-def _choose(names: Iterable[str], columns: Columns) -> _Fields | None:
+def _choose(names: Iterable[str], columns: Columns, for_prediction: bool) -> _Fields | None:
     known = set(names)
     label = plain_name(columns.label) if columns.label else next((name for name in _LABELS if name in known), None)
     if columns.text:
@@ -98,7 +101,8 @@ def _choose(names: Iterable[str], columns: Columns) -> _Fields | None:
         pairs = (candidate for candidate in _PAIRS if known.issuperset(candidate))
         text, pair = next(pairs, (next((name for name in _TEXTS if name in known), ""), None))
     pair = plain_name(columns.text_pair) if columns.text_pair else pair
-    return _Fields(text, pair, label) if label in known and text in known and (not pair or pair in known) else None
+    found = (for_prediction or label in known) and text in known and (not pair or pair in known)
+    return _Fields(text, pair, label) if found else None
 
 
 def _unknown_columns(names: Iterable[str], columns: Columns) -> str:
@@ -106,19 +110,20 @@ def _unknown_columns(names: Iterable[str], columns: Columns) -> str:
     return f"looked for {wanted}, and found {list_names(names)}. Name the right ones in data.columns (text, label)."
 
 
-def _parse(record: object, columns: Columns, check: FieldCheck) -> Labelled:
+def _parse(record: object, file: RecordFile, check: FieldCheck) -> Labelled:
+    columns = file.columns
     if not isinstance(record, dict):
         raise BadRecord(f'the record is {describe(record)}, but must be an object such as {{"text": .., "label": ..}}.')
     values = {plain_name(name): value for name, value in record.items() if plain_name(name) not in check.ignored}
-    if not (fields := _choose(values, columns)):
+    if not (fields := _choose(values, columns, file.for_prediction)):
         raise BadRecord(_unknown_columns(record, columns))
-    if len(values) > 2:
+    if len(values) > 2 or file.for_prediction:
         check.unused({name: value for name, value in values.items() if name not in fields})
     pair = values[fields.pair] if fields.pair else None
     return Labelled(
         as_text(values[fields.text], fields.text).strip(),
         None if pair is None or pair != pair else as_text(pair, str(fields.pair)).strip() or None,
-        label_name(values[fields.label]),
+        "" if file.for_prediction or not fields.label else label_name(values[fields.label]),
     )
 
 
@@ -151,6 +156,20 @@ def _widest_agreement(sample: list[str]) -> tuple[str, list[list[str]]]:
         if len(rows := max(by_width.values(), key=len, default=[])) > len(best[1]):
             best = delimiter, rows
     return best
+
+
+def _guess_texts(file: RecordFile, sample: list[str]) -> tuple[str, int, list[str]]:
+    """A file to predict has no header. It has a text on each line, or labels by which its columns can be told."""
+    delimiter, rows = _widest_agreement(sample)
+    labels = {*file.classes, *map(str, range(len(file.classes)))}
+    if 2 * len(rows) > len(sample) and any(all(row[side].strip() in labels for row in rows) for side in (0, -1)):
+        return _guess_columns(file.path, sample, file.columns)
+    if file.has_suffix(".csv") or any("\t" in line for line in sample):
+        raise InputError(
+            f"{file.path}:1: no column is named 'text'. Add a header such as `text` or `text{delimiter}text_pair`, "
+            "or name the right columns in data.columns."
+        )
+    return "\t", 0, ["text"]
 
 
 def _guess_columns(path: str, sample: list[str], columns: Columns) -> tuple[str, int, list[str]]:

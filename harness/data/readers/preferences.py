@@ -24,7 +24,7 @@ class Preference(NamedTuple):
 def read_preferences(file: RecordFile) -> Iterator[tuple[int, Preference]]:
     """Yield each record's line and its pair. An empty reply is not in `trained`."""
     reading = ChatReading(file)
-    return reading.check.parse_all(chat_records(file), lambda record: _parse(record, reading))
+    return reading.check.parse_all(chat_records(file), lambda record: parse_preference(record, reading))
 
 
 def pair_fields(record: ChatRecord) -> list[str]:
@@ -34,7 +34,7 @@ def pair_fields(record: ChatRecord) -> list[str]:
     return names + [key for key in ("chosen", "rejected") if key in record.named] + ["response", "sort"] * ranked
 
 
-def _parse(value: Any, reading: ChatReading) -> Preference:
+def parse_preference(value: Any, reading: ChatReading) -> Preference:
     if isinstance(value, list) and value and isinstance(last := value[-1], dict):
         # In a list of turns, the last one holds the pair.
         pair = {name: last[name] for name in ("chosen", "rejected") if name in last}

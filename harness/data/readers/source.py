@@ -1,10 +1,14 @@
 """What every open data file has, whatever its format."""
 
+import json
 import os
-from typing import IO
+from collections.abc import Callable, Iterator
+from typing import IO, TypeVar
 
 from harness.recipe.data import Columns
 from netprobe.support.errors import InputError
+
+Parsed = TypeVar("Parsed")
 
 
 class RecordFile:
@@ -21,7 +25,22 @@ class RecordFile:
         """The names in `data.labels`."""
         self.legacy = False
         """Read as the first release did, so that a run which it began can resume."""
+        self.is_wanted: Callable[[object], bool] | None = None
+        """Chooses among the parsed records, if a share of them is held out."""
+        self.for_prediction = False
+        """A record then needs no reply and no label."""
+        self.as_written = ""
+        """For prediction: the record that was read last, as a JSON object."""
         self._refusals: list[str] = []
+
+    def wanted(self, records: Iterator[tuple[int, Parsed]]) -> Iterator[tuple[int, Parsed]]:
+        is_wanted = self.is_wanted
+        return (record for record in records if is_wanted(record[1])) if is_wanted else records
+
+    def remember(self, record: object) -> None:
+        if not isinstance(record, dict):
+            record = {"messages" if isinstance(record, list) else "text": record}
+        self.as_written = json.dumps(record, ensure_ascii=False, default=str)
 
     @property
     def position(self) -> int:

@@ -1,11 +1,9 @@
 """The Trainer arguments and the checks that both engines share. The agent imports this, so it needs no Paddle."""
 
-import dataclasses
 from typing import Any
 
 from harness.protocol.job import Shape, dtype_of, replicas
 from harness.recipe.schema import Recipe
-from netprobe.support.errors import InputError, nearest_hint
 
 RECIPE_KEYS = {
     "output_dir": "output_dir",
@@ -59,12 +57,15 @@ def common_problems(recipe: Recipe, shape: Shape) -> list[str]:
         problems.append(f"model.dtype: Paddle cannot train in {dtype} on CPU; use auto or float32")
     if recipe.train.min_learning_rate > recipe.train.learning_rate:
         problems.append(f"train.min_learning_rate: it is above train.learning_rate ({recipe.train.learning_rate})")
+    train, data = recipe.train, recipe.data
+    assert data
+    if train.warmup_ratio and train.warmup_steps:
+        problems.append("train.warmup_ratio: train.warmup_steps is set too; remove one of them")
+    if data.eval and data.eval_fraction:
+        problems.append("data.eval_fraction: data.eval is set too; remove one of them")
+    for key in ("keep_best", "early_stopping"):
+        if getattr(train, key) and not (data.eval or data.eval_fraction):
+            problems.append(f"train.{key}: there is nothing to judge by; set data.eval or data.eval_fraction")
+    if train.early_stopping and not train.eval_steps:
+        problems.append("train.early_stopping: the run is evaluated only at its end; set train.eval_steps")
     return problems
-
-
-def refuse_unknown(arguments: dict[str, Any], library_arguments: Any, library: str) -> None:
-    """Refuse an argument that the library's dataclass `library_arguments` lacks. Only a worker can import that."""
-    known = [field.name for field in dataclasses.fields(library_arguments)]
-    for key in arguments:
-        if key not in known:
-            raise InputError(f"train.extra.{key}: not an argument of {library} Trainer{nearest_hint(key, known)}")

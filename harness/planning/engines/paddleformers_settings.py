@@ -33,7 +33,8 @@ _MOE_DEFAULTS = {"moe_num_experts": 64, "moe_k": 6, "moe_intermediate_size": 153
 _ROPE_THETA = 500000.0
 
 
-def trainer_arguments(recipe: Recipe, shape: Shape, total_steps: int) -> dict[str, Any]:
+def trainer_arguments(recipe: Recipe, shape: Shape, total_steps: int, origin_step: int = 0) -> dict[str, Any]:
+    """The schedule begins after `origin_step`."""
     parallel, train, dtype = recipe.parallel, recipe.train, dtype_of(recipe, shape)
     stage = parallel.sharding_stage if parallel.sharding > 1 else 0
     # Stages 2 and 3 cannot keep float32 gradients beside data parallelism.
@@ -41,7 +42,7 @@ def trainer_arguments(recipe: Recipe, shape: Shape, total_steps: int) -> dict[st
     master_grad = train.extra.get("amp_master_grad", master_grad)
     return {
         **common_arguments(recipe, shape, total_steps),
-        **_schedule(recipe),
+        **_schedule(recipe, total_steps - origin_step),
         "tensor_model_parallel_size": parallel.tp,
         "pipeline_model_parallel_size": parallel.pp,
         "sharding_parallel_size": parallel.sharding if stage else -1,
@@ -59,7 +60,7 @@ def trainer_arguments(recipe: Recipe, shape: Shape, total_steps: int) -> dict[st
     }
 
 
-def _schedule(recipe: Recipe) -> dict[str, Any]:
+def _schedule(recipe: Recipe, steps: int) -> dict[str, Any]:
     train = recipe.train
     # The library's `constant` ignores warm-up, its `linear` ignores a floor, and its `cosine` divides by the peak.
     if train.lr_schedule == "constant" or train.learning_rate == train.min_learning_rate:
@@ -68,7 +69,7 @@ def _schedule(recipe: Recipe) -> dict[str, Any]:
         kind = {"lr_scheduler_type": "polynomial", "power": 1.0, "lr_end": train.min_learning_rate}
     else:
         kind = {"lr_scheduler_type": train.lr_schedule, "min_lr": train.min_learning_rate}
-    return {"warmup_steps": train.warmup_steps, **kind}
+    return {"warmup_steps": train.warmup_of(steps), "decay_steps": steps, **kind}
 
 
 def stage_layers(recipe: Recipe, layers: int) -> list[int]:

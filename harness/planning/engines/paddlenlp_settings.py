@@ -13,7 +13,7 @@ _OWN_KEYS = RECIPE_KEYS | {
     "learning_rate": "train.learning_rate",
     "lr_scheduler_type": "train.lr_schedule",
     "warmup_steps": "train.warmup_steps",
-    "warmup_ratio": "train.warmup_steps",
+    "warmup_ratio": "train.warmup_ratio",
     "recompute": "train.recompute",
     "sharding_parallel_degree": "parallel.sharding",
     "save_strategy": "train.save_steps",
@@ -82,8 +82,8 @@ def trainer_arguments(recipe: Recipe, shape: Shape, total_steps: int) -> dict[st
 
 def learning_rate(train: Train, total_steps: int, done: int) -> float:
     """Return the learning rate after `done` steps. PaddleNLP's own schedules have no minimum rate."""
-    if done < train.warmup_steps:
-        return train.learning_rate * done / train.warmup_steps
-    progress = (done - train.warmup_steps) / max(total_steps - train.warmup_steps, 1)
+    if done < (warmup := train.warmup_of(total_steps)):
+        return train.learning_rate * done / warmup
+    progress = (done - warmup) / max(total_steps - warmup, 1)
     left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return train.min_learning_rate + (train.learning_rate - train.min_learning_rate) * left[train.lr_schedule]

@@ -31,9 +31,9 @@ class Feeder:
         groups = self.split(sequences)
         for group in groups:
             # A pipeline sends all micro-batches of a step in one shape.
-            yield self.micro_batch(group, (groups[0] if self._ranks.degrees.pp > 1 else group)[0].length)
+            yield self._micro_batch(group, (groups[0] if self._ranks.degrees.pp > 1 else group)[0].length)
 
-    def micro_batch(self, sequences: list[Sequence], longest: int) -> MicroBatch:
+    def _micro_batch(self, sequences: list[Sequence], longest: int) -> MicroBatch:
         length = math.ceil(max(longest, 1) / self._multiple) * self._multiple
         self._config.max_sequence_length = length  # sequence parallelism takes the shape from here
         return {name: paddle.to_tensor(array) for name, array in collate(sequences, length).items()}

@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddleformers.nn.moe import utils as moe_utils
 from paddleformers.trainer import set_seed
 
-from harness.checkpoints.folder import checkpoint_dir
+from harness.checkpoints.folder import start_checkpoint
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches
+from harness.data.store import Array
 from harness.models.base_weights import SourceModel
 from harness.models.folder import file_digests
 from harness.objectives import objective_of
@@ -22,6 +24,7 @@ from harness.protocol.job import Job, dtype_of
 from harness.recipe.encoding import read_text
 from harness.training import cpu_shims
 from harness.training.clipping import GlobalNormClip
+from harness.training.evaluation import Sums
 from harness.training.loop import Loop, Step
 from harness.training.paddleformers_engine import model as models
 from harness.training.paddleformers_engine.feeding import Feeder
@@ -29,7 +32,7 @@ from harness.training.paddleformers_engine.final_model import write_final_model
 from harness.training.paddleformers_engine.loss import ObjectiveLoss
 from harness.training.paddleformers_engine.predictions import PredictionQueue
 from harness.training.paddleformers_engine.reference_scores import ReferenceScores
-from harness.training.paddleformers_engine.samples import show_samples
+from harness.training.paddleformers_engine.replies import Replies
 from harness.training.paddleformers_engine.trainer import HarnessTrainer, MicroBatch, make_arguments
 from harness.training.saving.commit import Committer
 from harness.training.saving.saver import CheckpointSaver
@@ -47,7 +50,7 @@ class DecoderTraining(Loop):
         # Without hybrid parallelism, the MoE layer reads this global variable, which the library never defines.
         vars(moe_utils).setdefault("async_loader", None)
         arguments = make_arguments(
-            paddleformers_settings.trainer_arguments(recipe, job.shape, job.prepared["total_steps"])
+            paddleformers_settings.trainer_arguments(recipe, job.shape, job.prepared["total_steps"], job.origin_step)
         )
         self._session = StepTracker(job)
         ranks = self._session.ranks
@@ -61,22 +64,23 @@ class DecoderTraining(Loop):
             recipe, job.shape, {**source.config, "head_dim": source.head_dim}
         )
         model = models.build_model(models.make_config(model_settings, ranks.place.tp))
-        if recipe.model.lora:
+        # A finished model has its adapters merged in.
+        self._exported = SourceModel(job.prepared["exported"]) if "exported" in job.prepared else None
+        if recipe.model.lora and not self._exported:
             model = models.add_lora(model, recipe.model.lora)
         weights = models.weights_of(model, ranks)
         self._trained = trained = [weight for weight in weights if not weight.parameter.stop_gradient]
-        resume_from = checkpoint_dir(recipe.run_dir, job.resume_step) if job.resume_step else None
-        self._batches, self._evaluation = TrainingBatches(job), EvaluationBatches(job)
+        resume_from, self._evaluation = start_checkpoint(job), EvaluationBatches(job)
         self._references = self._find_references()
         # Missing reference scores come from the starting model, also in a resumed run. Its checkpoint then waits.
         self._scores_first = not all(scores.complete for scores in self._references.values())
-        restores_now = resume_from and not self._scores_first
+        restores_now = (resume_from or self._exported) and not self._scores_first
         from_source = [weight for weight in weights if weight.parameter.stop_gradient or not restores_now]
         self._state = TrainingState(trained, ranks, resume_from)
         source.checksums |= self._state.saved_details.get("base_checksums", {})
         models.load_weights(from_source, source, recipe.train.seed)
         if restores_now:
-            self._state.restore_weights()
+            self._restore_weights()
 
         committer = Committer(job, ranks, self._export_details(source, trained), {})
         self._saver = CheckpointSaver(job, ranks, self._state, committer)
@@ -91,14 +95,25 @@ class DecoderTraining(Loop):
         self._trainer = HarnessTrainer(
             model, arguments, self._loss, self._micro_batches(), self._before_steps, self._after_step
         )
+        self._replies = Replies(self._session, self._trainer, self._objective)
         self._tokens = self._count = 0
         self._learning_rate = 0.0
+
+    @cached_property
+    def _batches(self) -> TrainingBatches:
+        return TrainingBatches(self._job)
+
+    def _restore_weights(self) -> None:
+        if self._exported:
+            self._state.replace_weights(self._exported.read)
+        else:
+            self._state.restore_weights()
 
     def _find_references(self) -> dict[str, ReferenceScores]:
         """Return the stored reference scores for `train` and `eval`, if the objective needs any."""
         if not self._objective.needs_reference(self._job.recipe.train):
             return {}
-        references = {"train": ReferenceScores.for_training(self._session, self._batches)}
+        references = {} if self._job.task else {"train": ReferenceScores.for_training(self._session, self._batches)}
         if len(self._evaluation):
             references["eval"] = ReferenceScores.for_evaluation(self._session, self._evaluation)
         return references
@@ -134,12 +149,12 @@ class DecoderTraining(Loop):
         if self._scores_first:
             for scores in self._references.values():
                 scores.compute(self._trainer, self._feeder, self._queue)
-            self._state.restore_weights()
-        if not self._session.step:
-            show_samples("before training", self._session, self._trainer, self._feeder)
+            self._restore_weights()
+        if not self._job.resume_step:
+            self._replies.show_samples("before training")
 
     def _after_training(self) -> None:
-        show_samples("after training", self._session, self._trainer, self._feeder)
+        self._replies.show_samples("after training")
 
     def _micro_batches(self) -> Iterator[MicroBatch]:
         session, trainer = self._session, self._trainer
@@ -148,7 +163,7 @@ class DecoderTraining(Loop):
             self._tokens = sum(sequence.length for sequence in sequences)
             self._count = max(1, sum(map(self._objective.count, sequences)))
             # The Trainer's own count knows of no resume, and leaves out the steps that float16's loss scaler skips.
-            trainer.lr_scheduler.step(session.step)
+            trainer.lr_scheduler.step(session.step - self._job.origin_step)
             self._learning_rate = trainer.lr_scheduler.get_lr()
             # The Trainer and fleet average over micro-batches and replicas. This makes that the objective's mean.
             self._loss.scale = len(sequences) / self._job.recipe.train.micro_batch_size / self._count
@@ -172,17 +187,13 @@ class DecoderTraining(Loop):
         shares = {name: total / self._count for name, total in self._take_sums().items()}
         return Step(shares, self._learning_rate, self._tokens)
 
-    def _evaluate(self) -> dict[str, float] | None:
-        sums, count = dict.fromkeys(self._objective.sums, 0.0), 0
-        for index in range(len(self._evaluation)):
-            sequences = self._evaluation.sequences(index)
-            self._trainer.forward_only(self._feed("eval", sequences))
-            for name, total in zip(sums, self._session.add_up(list(self._take_sums().values())), strict=True):
-                sums[name] += total
-            count += sum(map(self._objective.count, sequences))
-            if self._session.stopping:
-                return None
-        return self._objective.figures(sums, max(1, count))
+    def _measure(self, sequences: list[Sequence]) -> Sums:
+        self._trainer.forward_only(self._feed("eval", sequences))
+        own = self._take_sums()
+        return dict(zip(own, self._session.add_up(list(own.values())), strict=True))
+
+    def _predict(self, prompts: list[Array]) -> Iterator[dict[int, dict[str, Any]]]:
+        return self._replies.predict(prompts)
 
     def _export(self, checkpoint: Path) -> None:
         write_final_model(self._job, self._session.ranks, checkpoint)

@@ -1,13 +1,12 @@
-"""What the last layer's logits become: the objective's loss, or the next token of a sample."""
+"""What the last layer's logits become: the objective's loss."""
 
 from typing import Any
 
 import paddle
 
-from harness.data.batches import NO_LOSS
 from harness.objectives import Objective
 from harness.recipe.training import Train
-from harness.training.paddleformers_engine.predictions import PredictionQueue, logits_of
+from harness.training.paddleformers_engine.predictions import PredictionQueue
 
 
 class ObjectiveLoss(paddle.nn.Layer):
@@ -30,18 +29,3 @@ class ObjectiveLoss(paddle.nn.Layer):
         """Add up the micro-batches since the last call. The result is zero on all pipeline stages but the last."""
         sums, self._sums = self._sums, {name: [] for name in self._sums}
         return {name: paddle.add_n(parts).item() if parts else 0.0 for name, parts in sums.items()}
-
-
-class BestToken(paddle.nn.Layer):
-    """Takes the place of the loss, and keeps each labelled position's best token in this rank's vocabulary."""
-
-    def __init__(self, tp_rank: int) -> None:
-        super().__init__()
-        self._tp_rank = tp_rank
-        self.best: list[tuple[float, int]] = []
-
-    def forward(self, outputs: Any, labels: Any) -> Any:
-        logits = paddle.gather_nd(logits_of(outputs), paddle.nonzero(labels != NO_LOSS)).astype("float32")
-        tokens = logits.argmax(-1) + self._tp_rank * logits.shape[-1]
-        self.best = list(zip(logits.max(-1).tolist(), tokens.tolist(), strict=True))
-        return paddle.zeros([], "float32")

@@ -61,8 +61,10 @@ class ReferenceScores:
     @classmethod
     def for_training(cls, session: StepTracker, batches: TrainingBatches) -> "ReferenceScores":
         """The first epoch holds every pair. A shorter run scores only the pairs that it trains on."""
-        count = min(batches.total_steps, batches.steps_per_epoch)
-        return cls(session, "train", batches.examples, count, lambda index: batches.sequences(index + 1))
+        count = min(batches.total_steps - batches.origin_step, batches.steps_per_epoch)
+        return cls(
+            session, "train", batches.examples, count, lambda index: batches.sequences(batches.origin_step + index + 1)
+        )
 
     @classmethod
     def for_evaluation(cls, session: StepTracker, batches: EvaluationBatches) -> "ReferenceScores":

@@ -1,12 +1,13 @@
 """The library's Trainer, fed with the harness's batches and calling back after each step."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import paddle
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 
-from harness.planning.engines.arguments import refuse_unknown
+from harness.planning.engines.known_arguments import refuse_unknown
 from harness.training.cards import drain
 from harness.training.passes import PassCounter
 
@@ -15,7 +16,7 @@ MicroBatch = dict[str, Any]
 
 def make_arguments(arguments: dict[str, Any]) -> Any:
     """Build the library's `TrainingArguments`. This also runs `fleet.init`."""
-    refuse_unknown(arguments, TrainingArguments, "paddleformers'")
+    refuse_unknown(arguments, [field.name for field in dataclasses.fields(TrainingArguments)], "paddleformers")
     return TrainingArguments(**arguments)
 
 

@@ -2,23 +2,27 @@
 
 import math
 import zlib
+from collections import Counter
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 
 from harness.checkpoints.export.classifier import read_description, write_model
-from harness.checkpoints.folder import checkpoint_dir
+from harness.checkpoints.folder import checkpoint_dir, start_checkpoint
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches, collate_classification
 from harness.models.tensor_files import Array
 from harness.objectives import objective_of
 from harness.planning.engines import paddlenlp_settings
 from harness.protocol.job import Job
 from harness.training.clipping import GlobalNormClip
-from harness.training.failure import writing
+from harness.training.evaluation import Sums
+from harness.training.failure import TrainingFailure, writing
 from harness.training.loop import Loop, Step
 from harness.training.paddlenlp_engine.model import Pretrained, build_model
 from harness.training.paddlenlp_engine.trainer import ClassifierTrainer, MicroBatch, make_arguments
@@ -38,9 +42,11 @@ class ClassifierFinetuning(Loop):
         self._session = StepTracker(job)
         ranks = self._session.ranks
 
-        resume_from = checkpoint_dir(recipe.run_dir, job.resume_step) if job.resume_step else None
+        resume_from = start_checkpoint(job)
         if resume_from:  # it replaces every weight, so the pretrained ones are not read
-            self._description = read_description(resume_from)[0]
+            assert recipe.model
+            stored = read_description(resume_from)[0]
+            self._description = replace(stored, config=stored.config | recipe.model.config)
             model = build_model(self._description, recipe.train.recompute)
         else:
             pretrained = Pretrained(job)
@@ -55,8 +61,8 @@ class ClassifierFinetuning(Loop):
         committer = Committer(job, ranks, {}, described if ranks.keeps_disk else {})
         self._saver = CheckpointSaver(job, ranks, self._state, committer)
         self._clip = GlobalNormClip(recipe.train.max_grad_norm, ranks, recipe.parallel.sharding_stage)
-        self._batches, self._evaluation = TrainingBatches(job), EvaluationBatches(job)
-        self._rate = partial(paddlenlp_settings.learning_rate, recipe.train, total_steps)
+        self._evaluation = EvaluationBatches(job)
+        self._rate = partial(paddlenlp_settings.learning_rate, recipe.train, total_steps - job.origin_step)
         self._trainer = ClassifierTrainer(
             model,
             arguments,
@@ -67,6 +73,10 @@ class ClassifierFinetuning(Loop):
             self._after_step,
         )
         self._tokens = self._records = 0
+
+    @cached_property
+    def _batches(self) -> TrainingBatches:
+        return TrainingBatches(self._job)
 
     def _share(self, sequences: list[Sequence]) -> Iterator[MicroBatch]:
         mine, size = self._session.ranks.share_of(sequences), self._job.recipe.train.micro_batch_size
@@ -82,27 +92,43 @@ class ClassifierFinetuning(Loop):
             self._records = sum(map(self._objective.count, sequences))
             # The Trainer and fleet average over micro-batches and replicas. This makes that a mean over records.
             self._trainer.loss_scale = len(sequences) / train.micro_batch_size / self._records
-            self._trainer.lr_scheduler.step(session.step)
+            self._trainer.lr_scheduler.step(session.step - self._job.origin_step)
             # Seeded by the step, dropout is the same after a resume without any saved generator state.
             paddle.seed(zlib.crc32(f"{train.seed} {session.step} {session.ranks.rank}".encode()))
             yield from self._share(sequences)
 
     def _last_step(self) -> Step:
         shares = {"loss": self._trainer.take_loss_sum() / self._records}
-        return Step(shares, self._rate(self._session.step), self._tokens)
+        return Step(shares, self._rate(self._session.step - self._job.origin_step), self._tokens)
 
-    def _evaluate(self) -> dict[str, float] | None:
-        session, classes = self._session, len(self._job.prepared["labels"])
-        total, counts = 0.0, np.zeros((3, classes))
-        for index in range(len(self._evaluation)):
-            own = np.zeros_like(counts)
-            for inputs in self._share(self._evaluation.sequences(index)):
-                own += self._trainer.predict_classes(inputs).class_counts()
-            loss, *summed = session.add_up([self._trainer.take_loss_sum(), *own.ravel().tolist()])
-            total, counts = total + loss, counts + np.reshape(summed, counts.shape)
-            if session.stopping:
-                return None
-        return self._objective.figures({"loss": total, "classes": counts}, int(counts[0].sum()))
+    def _classify(self, sequences: list[Sequence]) -> tuple[float, list[tuple[int, float]]]:
+        """Return a global batch's summed loss, and each record's best class with its probability, on all ranks."""
+        numbered = [replace(sequence, members=(row,)) for row, sequence in enumerate(sequences)]
+        own = [best for inputs in self._share(numbered) for best in self._trainer.predict_classes(inputs).best()]
+        table = np.zeros((len(sequences), 2))
+        table[[sequence.members[0] for sequence in self._session.ranks.share_of(numbered)]] = own
+        loss, *cells = self._session.add_up([self._trainer.take_loss_sum(), *table.ravel().tolist()])
+        rows = zip(sequences, cells[::2], cells[1::2], strict=True)
+        return loss, [(int(guess), probability) for sequence, guess, probability in rows if sequence.examples]
+
+    def _measure(self, sequences: list[Sequence]) -> Sums:
+        loss, best = self._classify(sequences)
+        pairs = ((sequence.label, guess) for sequence, (guess, _) in zip(sequences, best, strict=False))
+        return {"loss": loss, "confusion": Counter(pairs)}
+
+    def _predict(self, prompts: list[Array]) -> Iterator[dict[int, dict[str, Any]]]:
+        size, classes = self._job.recipe.train.global_batch_size, self._job.prepared["labels"]
+        for start in range(0, len(prompts), size):
+            sequences = [Sequence((tokens,), len(tokens)) for tokens in prompts[start : start + size]]
+            _, best = self._classify(sequences + [Sequence()] * (size - len(sequences)))
+            if not all(math.isfinite(probability) for _, probability in best):
+                raise TrainingFailure(
+                    "loss-not-finite", "the model's output is not finite", "check the weights and model.dtype"
+                )
+            yield {
+                start + row: {"prediction": classes[guess], "probability": round(probability, 6)}
+                for row, (guess, probability) in enumerate(best)
+            }
 
     def _whole(self, weight: Weight) -> Array:
         if not hasattr(weight.parameter, "fw_storage"):
@@ -113,6 +139,8 @@ class ClassifierFinetuning(Loop):
 
     def _export(self, checkpoint: Path) -> None:
         """Write `model/` from memory. Without shared storage, node 0 may have only a part of the checkpoint."""
+        if checkpoint != checkpoint_dir(self._job.recipe.run_dir, self._session.step):
+            TrainingState(self._trained, self._session.ranks, checkpoint).restore_weights()
         with paddle.no_grad():
             weights = {weight.name: self._whole(weight) for weight in self._trained}
         if self._session.ranks.rank:

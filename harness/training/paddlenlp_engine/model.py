@@ -52,7 +52,7 @@ def build_model(description: Description, recompute: bool) -> Any:
 class Pretrained:
     def __init__(self, job: Job) -> None:
         assert job.recipe.model
-        self._folder, self._seed = Path(job.prepared["model_dir"]), job.recipe.train.seed
+        self._folder, self._seed = Path(job.prepared.get("exported", job.prepared["model_dir"])), job.recipe.train.seed
         files = weight_files(self._folder, "paddlenlp")
         self._weights = {
             name if name.startswith(("ernie.", "classifier.")) else f"ernie.{name}": array

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 import paddle
 
 from harness.data.batches import NO_LOSS
-from harness.models.tensor_files import Array
 
 
 class ClassPredictions:
@@ -19,9 +17,6 @@ class ClassPredictions:
             self._logits, self._labels, ignore_index=NO_LOSS, reduction="none"
         ).sum()
 
-    def class_counts(self) -> Array:
-        """Count, for each class: its records, its predictions, and the right predictions."""
-        labels, predicted = self._labels.numpy(), self._logits.argmax(-1).numpy()
-        real = labels != NO_LOSS
-        groups = (labels[real], predicted[real], labels[real & (labels == predicted)])
-        return np.stack([np.bincount(group, minlength=self._logits.shape[-1]) for group in groups])
+    def best(self) -> list[tuple[int, float]]:
+        """Return each row's most likely class, and its probability."""
+        return [(int(row.argmax()), float(row.max())) for row in paddle.nn.functional.softmax(self._logits).numpy()]

@@ -1,12 +1,13 @@
 """PaddleNLP's Trainer, fed with the harness's batches and calling back after each step."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import paddle
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
-from harness.planning.engines.arguments import refuse_unknown
+from harness.planning.engines.known_arguments import refuse_unknown
 from harness.training.paddlenlp_engine.predictions import ClassPredictions
 from harness.training.passes import PassCounter
 
@@ -21,7 +22,7 @@ class _Arguments(TrainingArguments):
 
 def make_arguments(arguments: dict[str, Any]) -> Any:
     """Build the library's `TrainingArguments`. This also connects to the other ranks."""
-    refuse_unknown(arguments, TrainingArguments, "PaddleNLP's")
+    refuse_unknown(arguments, [field.name for field in dataclasses.fields(TrainingArguments)], "paddlenlp")
     return _Arguments(**arguments)
 
 

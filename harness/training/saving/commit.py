@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.checkpoints import folder as folders
+from harness.checkpoints.best import Best
 from harness.checkpoints.folder import Manifest, SavedFile
 from harness.checkpoints.pieces import PendingPiece, write_pieces
 from harness.models.checksums import checksum
@@ -31,6 +32,7 @@ class Save:
     step: int
     save_id: str
     by_clock: bool
+    best: Best
     pieces: dict[str, list[PendingPiece]]
     """By file name."""
     began: float = field(default_factory=time.monotonic)
@@ -68,11 +70,12 @@ class Committer:
             board.wait_for(f"{save.save_id}/published/{keeper}")
         emit(Checkpoint(save.step, time.monotonic() - save.began))
 
-    def prune(self, newest: int) -> None:
+    def prune(self, newest: int, best: Best) -> None:
         """Remove the checkpoints that the one of this step replaces."""
         if self._ranks.keeps_disk:
-            keep = self._job.recipe.train.keep_checkpoints
-            folders.prune(self._run_dir, newest, keep, self._ranks.node, self._job.damaged_saves)
+            train, damaged = self._job.recipe.train, self._job.damaged_saves
+            spared = best.step if train.keep_best else None
+            folders.prune(self._run_dir, newest, train.keep_checkpoints, self._ranks.node, damaged, spared)
 
     def _write(self, save: Save, partial: Path) -> list[SavedFile]:
         partial.mkdir(parents=True, exist_ok=True)
@@ -104,6 +107,9 @@ class Committer:
             identity=job.identity,
             adds_eos=job.prepared["adds_eos"],
             total_steps=job.prepared["total_steps"],
+            first_step=job.first_step,
+            origin_step=job.origin_step,
+            best=save.best,
         )
         try:
             manifest.write(partial)

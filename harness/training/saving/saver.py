@@ -3,9 +3,8 @@
 import os
 import time
 from concurrent import futures
-from pathlib import Path
 
-from harness.checkpoints.folder import checkpoint_dir
+from harness.checkpoints.best import Best
 from harness.planning.host import free_memory_bytes
 from harness.planning.memory import GIB, HOST_HEADROOM
 from harness.protocol.events import Caution, Phase, Saving, emit
@@ -22,7 +21,9 @@ class CheckpointSaver:
     def __init__(self, job: Job, ranks: Ranks, state: TrainingState, committer: Committer) -> None:
         self._job, self._ranks, self._state, self._committer = job, ranks, state, committer
         self._attempt_id = ranks.meet(os.urandom(8).hex())[0]
-        self._last_step = job.resume_step
+        self.best = Best()
+        """The next save records it, and spares its checkpoint."""
+        self._last_step = job.start_step
         self._last_at = time.monotonic()
         self._may_reserve = job.recipe.train.save_in_background
         self._copy: host_copy.HostCopy | None = None
@@ -58,19 +59,24 @@ class CheckpointSaver:
 
     def save_beside_training(self, step: int, *, by_clock: bool) -> None:
         """Return as soon as the state is copied. Without the memory for a copy, return when it is on disk."""
+        if step == self._last_step:
+            return
         if not self._copy:
             self._commit_now(step, by_clock)
             return
-        save = Save(step, self._begin(step), by_clock, self._copy.take(self._state.files()))
+        save = Save(step, self._begin(step), by_clock, self.best, self._copy.take(self._state.files()))
         emit(Saving(step))
         self._in_flight = self._thread.submit(self._commit_and_prune, save)
 
-    def save(self, step: int) -> Path:
-        """Return the checkpoint's folder once it is complete, and nothing is left in flight."""
+    def save(self, step: int) -> None:
+        """Return once the checkpoint is complete, and nothing is left in flight."""
         if step != self._last_step:
             self._commit_now(step, by_clock=False)
         self.wait()
-        return checkpoint_dir(self._job.recipe.run_dir, step)
+
+    def drop_former_best(self) -> None:
+        """The last save came before the last evaluation, so it spared a checkpoint that may no longer be the best."""
+        self._committer.prune(self._last_step, self.best)
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise its error. The deadline is the agent's hang limit."""
@@ -87,12 +93,13 @@ class CheckpointSaver:
         futures.wait([self._in_flight], self._job.recipe.recovery.stop_timeout)
 
     def _commit_now(self, step: int, by_clock: bool) -> None:
-        self._committer.commit(Save(step, self._begin(step), by_clock, host_copy.without_copy(self._state.files())))
-        self._in_flight = self._thread.submit(self._committer.prune, step)
+        save = Save(step, self._begin(step), by_clock, self.best, host_copy.without_copy(self._state.files()))
+        self._committer.commit(save)
+        self._in_flight = self._thread.submit(self._committer.prune, step, save.best)
 
     def _commit_and_prune(self, save: Save) -> None:
         self._committer.commit(save)
-        self._committer.prune(save.step)
+        self._committer.prune(save.step, save.best)
 
     def _begin(self, step: int) -> str:
         """Return the new save's id."""

@@ -1,0 +1,52 @@
+"""What all jobs of `harness.training` have in common: their checks, their preparation, and their workers' start."""
+
+import json
+import sys
+from dataclasses import replace
+
+from harness import planning
+from harness.agent.attempt import Rules
+from harness.agent.outcome import Outcome
+from harness.agent.workloads.preparation import run_preparation
+from harness.agent.workloads.training import TrainingWorkload
+from harness.agent.workloads.workload import Round
+from harness.protocol.job import Job, Shape
+from netprobe.records.inventory import Cards
+from netprobe.support.errors import InputError
+from netprobe.support.files import write_json
+from netprobe.support.waiting import in_thread
+
+
+class BuiltInWorkload(TrainingWorkload):
+    def check(self, shape: Shape, cards: Cards) -> list[str]:
+        return planning.check(self._recipe, shape)
+
+    async def prepare(self, job: Job) -> Job:
+        job = job.model_copy(update={"identity": self._record.identity})
+        prepared = await run_preparation(job, self._launcher.scratch, self._launcher.env, self._console)
+        return job.model_copy(update={"prepared": prepared})
+
+    async def _run_workers(self, current: Round, job: Job, *, adds_eos: bool = False) -> Outcome:
+        writer, recovery, cards = self._writer, self._recipe.recovery, self._cards_to_test(current)
+        job = job.model_copy(update={"test_cards": bool(cards)})
+        self._record.record_start(job, adds_eos=adds_eos)
+        self._announce_start(job)
+        # The workers read a private copy. The one in the run's folder is for people, and has no secrets.
+        job_file = self._launcher.scratch / "job.json"
+        job_file.write_text(job.as_json(), encoding="utf-8")
+        shown = self._console.redactor.values(json.loads(job.as_json()))
+        try:
+            await current.session.unless_ended(in_thread(write_json, writer.folder.job(writer.node_rank), shown))
+        except OSError as error:
+            raise InputError(f"output_dir: cannot write in {writer.folder.root}: {error.strerror}") from None
+        await writer.flush()
+        rules = Rules(
+            job.shape.device == "cpu",
+            recovery.hang_limit_s,
+            recovery.stop_timeout,
+            reports_events=True,
+            stops_together=self.resumes,
+            learns_hang_limit=recovery.hang_timeout == "auto",
+        )
+        command = [sys.executable, "-m", "harness.training", str(job_file)]
+        return await self._supervise(replace(current, job=job), command, rules, cards, share_cards=False)

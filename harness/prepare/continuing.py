@@ -1,0 +1,61 @@
+"""`train.continue_from`: where the new run begins."""
+
+from pathlib import Path
+
+from harness import planning
+from harness.checkpoints.folder import MANIFEST, DamagedCheckpoint, Manifest, checkpoint_dir, read_complete, saved_steps
+from harness.checkpoints.origin import newest_manifest
+from harness.prepare.other_run import classes_of, identity_of, newest_complete, refuse_other_model
+from harness.prepare.prepared_data import NEW_RUN, PreparedData, Start
+from harness.protocol.job import Job
+from harness.recipe.schema import Recipe
+from netprobe.support.errors import InputError
+
+_DECIDE_THE_ORDER = ("data.", "train.global_batch_size", "train.seed", "train.objective")
+
+
+def find_start(job: Job, model_dir: Path, engine: str) -> Start:
+    recipe, run_dir = job.recipe, job.recipe.run_dir
+    assert recipe.model
+    if not recipe.train.continue_from:
+        return NEW_RUN
+    if own := newest_manifest(run_dir):
+        return Start(own.first_step, own.origin_step, classes_of(checkpoint_dir(run_dir, own.step), own))
+    checkpoint, manifest = _source(Path(recipe.train.continue_from))
+    refuse_other_model(recipe.model, model_dir, engine, checkpoint, manifest)
+    before, now = identity_of(checkpoint, manifest), job.identity or planning.identity(recipe)
+    same_data = all(before.get(key) == now.get(key) for key in before | now if key.startswith(_DECIDE_THE_ORDER))
+    origin_step = manifest.origin_step if same_data else manifest.step
+    return Start(manifest.step, origin_step, classes_of(checkpoint, manifest), checkpoint, manifest.save_id)
+
+
+def _source(path: Path) -> tuple[Path, Manifest]:
+    if (path / MANIFEST).exists():
+        try:
+            return path, read_complete(path)
+        except DamagedCheckpoint as error:
+            raise InputError(f"train.continue_from: in {path.parent}, {error}. Name an earlier one.") from None
+    if not saved_steps(path):
+        fault = "holds no checkpoint" if path.exists() else "does not exist on this node"
+        raise InputError(
+            f"train.continue_from: {path} {fault}. Name a run's output_dir, or one of its checkpoint-<step> folders. "
+            "A finished model goes in model.path."
+        )
+    return newest_complete(path)
+
+
+def describe_start(recipe: Recipe, start: Start, data: PreparedData) -> str:
+    """Say what the run goes on from, if it has not begun yet. Raise InputError if no step is left for it."""
+    if not start.checkpoint:
+        return ""
+    if data.total_steps <= start.first_step:
+        done = (start.first_step - start.origin_step) / data.steps_per_epoch
+        key, least = ("max_steps", f"{start.first_step}") if recipe.train.max_steps else ("epochs", f"{done:.3g}")
+        raise InputError(
+            f"train.{key}: the run would end at step {data.total_steps}, and {start.checkpoint} has "
+            f"{start.first_step} steps already. Those count too, so set train.{key} above {least}."
+        )
+    order = "the data or its batches differ, so it starts from its beginning, and so does the learning rate's schedule"
+    if start.origin_step < start.first_step:
+        order = "the data is the same, and goes on where it was"
+    return f"continuing from {start.checkpoint} for {data.total_steps - start.first_step:,} more steps; {order}"

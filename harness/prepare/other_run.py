@@ -1,0 +1,66 @@
+"""Find a checkpoint of a run that this job only reads, and check that the recipe's model is that run's."""
+
+from pathlib import Path
+
+from harness.checkpoints.export.classifier import read_description
+from harness.checkpoints.folder import DamagedCheckpoint, Manifest, checkpoint_dir, read_complete, saved_steps
+from harness.checkpoints.origin import known_state, refuse_changed_base
+from harness.planning.same_run import model_identity
+from harness.protocol.events import Caution, emit
+from harness.recipe.training import Model
+from harness.runfolder.paths import RunFolder
+from netprobe.support.errors import InputError
+
+
+def newest_complete(run_dir: Path) -> tuple[Path, Manifest]:
+    faults: list[str] = []
+    for step in reversed(saved_steps(run_dir)):
+        try:
+            manifest = read_complete(checkpoint_dir(run_dir, step))
+        except DamagedCheckpoint as fault:
+            faults.append(str(fault))
+            continue
+        for text in faults:
+            emit(Caution(f"checkpoint-damaged: in {run_dir}, {text}"))
+        return checkpoint_dir(run_dir, step), manifest
+    raise InputError(f"checkpoint-damaged: {run_dir} has no complete checkpoint ({'; '.join(faults)})")
+
+
+def identity_of(checkpoint: Path, manifest: Manifest) -> dict[str, str]:
+    """A checkpoint of format 1 has none of its own."""
+    state = (
+        None
+        if manifest.identity or not RunFolder(checkpoint.parent).state.exists()
+        else known_state(RunFolder(checkpoint.parent))
+    )
+    return state.identity if state else manifest.identity
+
+
+def classes_of(checkpoint: Path, manifest: Manifest) -> list[str]:
+    return list(read_description(checkpoint)[0].config["id2label"].values()) if manifest.engine == "paddlenlp" else []
+
+
+def refuse_other_base(model: Model, identity: dict[str, str], run_dir: Path) -> None:
+    before, now = identity.get("model.path"), model_identity(model)
+    # A hub's name and a folder's content cannot be compared. The workers still check every tensor's shape.
+    if before and before != now and before.startswith("content ") == now.startswith("content "):
+        raise InputError(
+            f"model.path: {model.path} is not the model that the run in {run_dir} started from. Name that model. To "
+            f"use a finished model by itself, give it as model.path, with a new output_dir and no train.continue_from."
+        )
+
+
+def refuse_other_model(model: Model, model_dir: Path, engine: str, checkpoint: Path, manifest: Manifest) -> None:
+    """A checkpoint holds only what was trained, so the rest of the model must be as it was."""
+    refuse_other_base(model, identity_of(checkpoint, manifest), checkpoint.parent)
+    if engine != manifest.engine:
+        raise InputError(f"model.path: {checkpoint} is of another kind of model. Name the one that it started from.")
+    before, lora = manifest.details.get("lora"), model.lora
+    had = before and {"rank": before["rank"], "alpha": before["alpha"], "targets": sorted(set(before["targets"]))}
+    if had != (lora and {"rank": lora.rank, "alpha": lora.effective_alpha, "targets": sorted(set(lora.targets))}):
+        raise InputError(
+            f"model.lora: {checkpoint} was trained {f'with {had}' if had else 'without LoRA'}. Use the same. To train "
+            "its result in another way, give its model/ as model.path, and leave out train.continue_from."
+        )
+    if model_dir.is_dir() and any(model_dir.glob("*.safetensors")):  # a hub's weights may still have to be fetched
+        refuse_changed_base(manifest, model_dir)

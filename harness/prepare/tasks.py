@@ -1,0 +1,97 @@
+"""The preparation of `--evaluate` and `--predict`: the weights to use, and the file's tokens."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.checkpoints.folder import checkpoint_dir, read_complete, saved_steps
+from harness.checkpoints.origin import expects_eos, known_state
+from harness.models.config import ModelShape, read_shape
+from harness.models.folder import check_weights, model_digest
+from harness.prepare.classes import listed_classes
+from harness.prepare.data_sets import Preparation
+from harness.prepare.data_warnings import counted, file_warnings
+from harness.prepare.other_run import classes_of, newest_complete, refuse_other_base, refuse_other_model
+from harness.protocol.events import Caution, Note, emit
+from harness.protocol.job import Job
+from harness.recipe.training import Model
+from harness.runfolder.paths import RunFolder
+from harness.runfolder.timeline import model_entry, read_timeline
+from netprobe.support.errors import InputError
+
+
+@dataclass(frozen=True)
+class _Weights:
+    path: str
+    save_id: str = ""
+    """All nodes must find the same."""
+    step: int | None = None
+    classes: list[str] = field(default_factory=list)
+    key: str = "base"
+    """The entry of `Job.prepared` that gets the path."""
+
+
+def prepare_task(job: Job, model: ModelShape, model_dir: Path) -> dict[str, Any]:
+    recipe, run = job.recipe, RunFolder(job.recipe.run_dir.parent)
+    assert recipe.model and recipe.data and job.task
+    weights = _result_of(run, recipe.model, model_dir, model.engine) or _Weights(
+        recipe.model.path, classes=model.labels
+    )
+    classes, predicts = weights.classes, job.task.kind == "predict"
+    if model.engine == "paddlenlp":
+        classes = _known_classes(weights, listed_classes(recipe.data), predicts)
+    if predicts and classes:  # the readers then know a column of labels by its values
+        recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"labels": classes})})
+    preparation = Preparation(recipe, model, model_dir, recipe.run_dir / "cache", adds_eos=predicts or expects_eos(run))
+    if predicts:
+        files = preparation.to_predict()
+        inputs: dict[str, Any] = {"eval": None, "prompts": [str(file.folder) for file in files]}
+    else:
+        split, classes = preparation.to_evaluate(classes)
+        files, inputs = split.files, split.as_evaluation()
+    for warning in file_warnings(files, preparation.limit):
+        emit(Caution(warning))
+    records = sum(file.summary["records"] for file in files)
+    which = f", which is of step {weights.step}" if weights.step else ""
+    which += "" if weights.save_id else ", since output_dir holds no result"
+    emit(Note(f"{counted(records, 'record')} to {job.task.kind} with {weights.path}{which}"))
+    return inputs | {
+        weights.key: weights.path,
+        "save_id": weights.save_id,
+        "about": {"model": weights.path, "step": weights.step, "records": records},
+        "total_steps": 1,
+        "labels": classes,
+        "stop_ids": [],
+    }
+
+
+def _result_of(run: RunFolder, model: Model, model_dir: Path, engine: Any) -> _Weights | None:
+    steps = saved_steps(run.root)
+    if not steps and not run.model.is_dir():
+        return None
+    state, entry = known_state(run), model_entry(read_timeline(run.timeline))
+    step = entry.step if entry else state.total_steps if state and state.state == "finished" else None
+    # Without shared storage only node 0 has model/, and each node has its part of the checkpoint.
+    if run.model.is_dir() and (not state or state.shared_storage or not steps):
+        refuse_other_base(model, state.identity if state else {}, run.root)
+        check_weights(run.model, engine)
+        classes = read_shape(run.model, {}).labels
+        return _Weights(str(run.model), model_digest(run.model, engine), step, classes, "exported")
+    if step in steps:
+        checkpoint = checkpoint_dir(run.root, step)
+        manifest = read_complete(checkpoint)
+    else:
+        checkpoint, manifest = newest_complete(run.root)
+        emit(Caution(f"the run in {run.root} has no model/ yet, so its newest checkpoint is used"))
+    refuse_other_model(model, model_dir, engine, checkpoint, manifest)
+    return _Weights(str(checkpoint), manifest.save_id, manifest.step, classes_of(checkpoint, manifest), "checkpoint")
+
+
+def _known_classes(weights: _Weights, listed: list[str], predicts: bool) -> list[str]:
+    if weights.classes and (weights.save_id or listed in ([], weights.classes)):
+        return weights.classes
+    fault = f"{weights.path} has not learnt {'the classes of data.labels' if listed else 'any classes'}"
+    if predicts and not listed:
+        raise InputError(f"--predict: {fault}, and output_dir holds no run. Train first, with the same recipe.")
+    emit(Caution(f"{fault}, so its answers are chance"))
+    return listed
