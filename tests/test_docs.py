@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from harness import examples
+from harness.agent.health import slowness
 from harness.cli import commands, run
 from harness.diagnosis.failure import CODES as FAILURE_CODES
 from harness.diagnosis.signatures import SIGNATURES
@@ -39,7 +40,7 @@ def documented_commands():
 
 def test_every_code_has_its_section_and_every_section_its_code():
     sections = re.findall(r"^### (.*)", (ROOT / "docs/codes.md").read_text(), re.M)
-    assert sorted(sections) == sorted({*FINDING_CODES, *FAILURE_CODES})
+    assert sorted(sections) == sorted({*FINDING_CODES, *FAILURE_CODES, slowness.CODE})
     raised = set(re.findall(r'\b(?:Finding|Failure|error)\(\s*"([a-z-]+)"', SOURCE)) | {
         each.code for each in SIGNATURES
     }

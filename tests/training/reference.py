@@ -168,7 +168,10 @@ def optimise(model, figures_of, batches, evaluation, settings):
         optimizer.zero_grad()
         figures = figures_of(batches[step % len(batches)])
         figures["loss"].backward()
-        figures["grad_norm"] = torch.nn.utils.clip_grad_norm_(trained.values(), settings["max_grad_norm"])
+        # In float32, PyTorch's norm of a million values is off by up to the tests' whole tolerance.
+        gradients = [weight.grad.double() for weight in trained.values() if weight.grad is not None]
+        figures["grad_norm"] = torch.nn.utils.get_total_norm(gradients)
+        torch.nn.utils.clip_grads_with_norm_(trained.values(), settings["max_grad_norm"], figures["grad_norm"].float())
         optimizer.step()
         steps.append({name: value.item() for name, value in figures.items()} | {"learning_rate": rate})
     with torch.no_grad():

@@ -81,7 +81,7 @@ class PaceMeter:
                 return watch.time(_tokens([*args, *kwargs.values()]), forward, *args, **kwargs)
             return forward(*args, **kwargs)
 
-        layer.forward = timed
+        vars(layer)["forward"] = timed  # PaddleNLP takes a plain assignment for an old patch, and passes `self` again
 
     def _leave_out_collectives(self) -> None:
         """Tensor parallelism, experts and sharding stage 3 communicate inside a layer, all through these classes."""
