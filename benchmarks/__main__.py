@@ -14,7 +14,7 @@ from tests.rigs.commands import ROOT
 
 PAGE = ROOT / "docs/benchmarks.md"
 NEED_ROOT = ("startup", "scale", "goodput", "faults", "restarts")
-NAMES = ("throughput", "packing", "preparation", "objectives", "saves", "resume", *NEED_ROOT)
+NAMES = ("throughput", "packing", "preparation", "objectives", "prediction", "saves", "resume", *NEED_ROOT)
 
 
 def with_tables(page: str, name: str, tables: str) -> str:

@@ -47,7 +47,7 @@ def _renderer(tokenizer: ChatTokenizer, enough: int) -> Callable[[Preference], l
 
 def _tokenise(file: RecordFile, tokenizer: ChatTokenizer, writer: ExampleWriter) -> dict[str, Any]:
     pairs = file.wanted(read_preferences(file))
-    rendered = parse_all(file.path, pairs, _renderer(tokenizer, enough_characters(writer.limit)))
+    rendered = parse_all(file.path, pairs, _renderer(tokenizer, enough_characters(writer.limit)), may_be_empty=True)
     for chunk in chunks(file, rendered, lambda record: sum(map(len, chain.from_iterable(record[1])))):
         sides = iter(encode_examples([text for _, texts in chunk for text in texts], tokenizer, writer))
         writer.summary["records"] += len(chunk)

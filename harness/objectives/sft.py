@@ -29,7 +29,7 @@ def _tokenise(file: RecordFile, tokenizer: ChatTokenizer, writer: ExampleWriter)
     if file.legacy:
         file.warnings += tokenizer.keep_first_release_tokens()
     render = partial(tokenizer.render, enough=enough_characters(writer.limit))
-    rendered = parse_all(file.path, file.wanted(read_conversations(file)), render)
+    rendered = parse_all(file.path, file.wanted(read_conversations(file)), render, may_be_empty=True)
     for chunk in chunks(file, rendered, lambda record: sum(map(len, chain.from_iterable(record[1])))):
         examples = iter(encode_examples([text for _, texts in chunk for text in texts], tokenizer, writer))
         writer.summary["records"] += len(chunk)

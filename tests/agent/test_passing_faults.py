@@ -177,7 +177,7 @@ def test_a_stop_whose_save_does_not_complete_says_what_was_lost(tmp_path):
     metrics = tmp_path / "run/metrics.jsonl"
     with LoopbackNodes(1, tmp_path) as nodes:
         agent = nodes.start(0, [sys.executable, "-m", "harness.run", *line])
-        wait_until(lambda: metrics.exists() and metrics.read_text().count("\n") >= 2, "two steps")
+        wait_until(lambda: metrics.exists() and metrics.read_text().count('"loss"') >= 2, "two steps")
         [worker] = [each for each in map(psutil.Process, nodes.pids(0)) if "harness.training" in each.cmdline()]
         worker.rlimit(psutil.RLIMIT_FSIZE, (1024, 1024))
         agent.process.terminate()

@@ -90,4 +90,4 @@ def test_from_a_git_url_the_demo_trains(source, tmp_path):
     installed.add_extras()
     installed.run("harness.run", "demo.yaml", "train.max_steps=12", "train.sample_prompts=[]", "--local-nodes", 2)
     metrics = read_json_lines(installed.work / "runs/demo/metrics.jsonl")
-    assert metrics[-1]["eval_loss"] < metrics[0]["loss"] - 1
+    assert metrics[-1]["eval_loss"] < metrics[0]["eval_loss"] - 1

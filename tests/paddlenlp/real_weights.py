@@ -67,7 +67,7 @@ def main():
             recipe = {"model": {"path": name}, "data": {"train": "train.jsonl", "eval": "eval.jsonl"}, "train": train}
             (folder / f"{name}.yaml").write_text(json.dumps(recipe))
             run("harness.run", f"{name}.yaml", "--local-nodes", 2, cwd=folder)
-            first, *_, last = (
+            _, first, *_, last = (
                 row for row in read_json_lines(folder / f"runs/{name}/metrics.jsonl") if "eval_loss" in row
             )
             figures = (

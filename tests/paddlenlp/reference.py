@@ -35,6 +35,7 @@ def evaluate(folder, model, model_dir):
         "loss": output.loss.item(),
         "labels": batch["labels"].tolist(),
         "predictions": output.logits.argmax(-1).tolist(),
+        "probabilities": output.logits.softmax(-1).max(-1).values.tolist(),
     }
 
 

@@ -6,13 +6,13 @@ import random
 import shutil
 
 import pytest
-from sklearn.metrics import accuracy_score, f1_score
+from sklearn.metrics import accuracy_score, confusion_matrix, f1_score, precision_recall_fscore_support
 
 from harness.examples.tiny_encoder import write_tiny_encoder
 from harness.planning.engines.paddlenlp_settings import learning_rate
 from harness.recipe.training import Train
 from tests.paddlenlp.rig import ask, last_evaluation, needs_paddlenlp, run, steps_of
-from tests.rigs.commands import REFERENCE_PYTHON
+from tests.rigs.commands import REFERENCE_PYTHON, read_json_lines
 
 pytestmark = [pytest.mark.paddle, needs_paddlenlp, pytest.mark.xdist_group("ernie3-layouts")]
 
@@ -79,6 +79,39 @@ def test_dp_and_sharding_together_and_a_resume_in_other_layouts(task, tmp_path):
         shutil.rmtree(tmp_path / "run/checkpoint-4")
         shutil.rmtree(tmp_path / "run/model")
         finetune(task, tmp_path, layout)
+
+
+@pytest.mark.slow
+def test_the_best_model_is_scored_and_predicts_as_in_transformers_and_its_run_continues(task, tmp_path):
+    folder, run_dir = task[0], tmp_path / "run"
+    line = [
+        "harness.run",
+        folder / "recipe.yaml",
+        "parallel.sharding=2",
+        "parallel.sharding_stage=3",
+        "--local-nodes",
+        2,
+    ]
+    run(*line, "output_dir=run", "train.keep_best=true", "train.eval_steps=1", "train.keep_checkpoints=1", cwd=tmp_path)
+    evaluations = [row for row in read_json_lines(run_dir / "metrics.jsonl") if "eval_loss" in row]
+    best = max(evaluations[1:], key=lambda row: row["eval_accuracy"])
+    expected = ask("reference", "load", folder, run_dir / "model", cwd=tmp_path, python=REFERENCE_PYTHON)
+    assert best["step"] < 4 and best["eval_loss"] == pytest.approx(expected["loss"], abs=2e-5)
+
+    scores = json.loads(run(*line, "output_dir=run", "--evaluate", folder / "eval.csv", cwd=tmp_path).splitlines()[-1])
+    truth = expected["labels"], expected["predictions"]
+    assert {name: scores[name] for name in best} == pytest.approx(best, abs=2e-5)
+    assert scores["confusion_matrix"] == confusion_matrix(*truth).tolist()
+    by_class = zip(*precision_recall_fscore_support(*truth, zero_division=0), strict=True)
+    assert [tuple(each.values()) for each in scores["classes"].values()] == [pytest.approx(row) for row in by_class]
+
+    run(*line, "output_dir=run", "--predict", folder / "eval.csv", cwd=tmp_path)
+    records = read_json_lines(run_dir / "predictions.jsonl")
+    assert ["abc".index(record["prediction"]) for record in records] == expected["predictions"]
+    assert [record["probability"] for record in records] == pytest.approx(expected["probabilities"], abs=2e-5)
+
+    run(*line[:2], "output_dir=more", "train.continue_from=run", "train.max_steps=5", cwd=tmp_path)
+    assert read_json_lines(tmp_path / "more/metrics.jsonl")[0] == pytest.approx(evaluations[-1], abs=2e-5)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from paddleformers.trainer import TrainingArguments
 from harness.checkpoints.pieces import Split
 from harness.planning.engines import arguments, paddleformers_settings
 from harness.protocol.events import PartWritten, emit
-from harness.training import loop, stopping
+from harness.training import loop, results, stopping
 from harness.training.paddleformers_engine import feeding, finetuning, model, trainer
 from harness.training.saving import commit, saver
 from tests.rigs.commands import wait_until
@@ -152,7 +152,8 @@ def stage_3_slices_not_averaged():
 
 
 def segfaults_before_the_evaluation():
-    finetuning.DecoderTraining._evaluate = lambda self: signal.raise_signal(signal.SIGSEGV)
+    evaluate = loop.Loop._evaluate
+    loop.Loop._evaluate = lambda self: signal.raise_signal(signal.SIGSEGV) if self._session.step else evaluate(self)
 
 
 def killed_at_random_moments_of_saves():
@@ -208,3 +209,29 @@ def rank_1_dies_while_rank_0_writes_step_2():
 def no_memory_to_spare_on_rank_1():
     if os.environ["RANK"] == "1":
         saver.free_memory_bytes = lambda headroom: 0
+
+
+def best_at_step_2():
+    """Every other step after the first evaluation gets 100 added to its loss."""
+    evaluate = loop.Loop._evaluate
+
+    def with_penalty(self):
+        scores = evaluate(self)
+        scores.figures["eval_loss"] += 100 * (self._session.step not in (0, 2))
+        return scores
+
+    loop.Loop._evaluate = with_penalty
+
+
+def killed_after_the_first_batch_of_predictions():
+    """Each window has one record, so that a part of the result is written by then."""
+    predict, calls = finetuning.DecoderTraining._predict, []
+
+    def then_killed(self, prompts):
+        if calls:
+            signal.raise_signal(signal.SIGKILL)
+        calls.append(prompts)
+        return predict(self, prompts)
+
+    if os.environ["HARNESS_RESTART_COUNT"] == "0":
+        results.WINDOW, finetuning.DecoderTraining._predict = 1, then_killed

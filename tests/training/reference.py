@@ -222,6 +222,22 @@ def reply(model, prompt, tokens):
     return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
 
+@torch.no_grad()
+def predict(model, data, tokens):
+    """Answer each record alone, without its last reply."""
+    model, tokenizer = load(model)
+    stops = [tokenizer.eos_token_id, tokenizer.get_vocab().get("<|end_of_sentence|>", tokenizer.eos_token_id)]
+    replies = []
+    for line in Path(data).read_text().splitlines():
+        messages = json.loads(line)["messages"]
+        messages = messages[: -1 if messages[-1]["role"] == "assistant" else None]
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        ids = torch.tensor([tokenizer(text, add_special_tokens=False)["input_ids"]])
+        output = model.generate(ids, max_new_tokens=tokens, do_sample=False, eos_token_id=stops)
+        replies.append(tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True))
+    return replies
+
+
 def save_again(model, folder):
     load(model)[0].save_pretrained(folder, max_shard_size="200KB")
 
@@ -231,7 +247,7 @@ if __name__ == "__main__":
     answers, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         request = json.loads(line)
-        offered = (finetune, train_on_pairs, pretrain, evaluate, evaluate_documents, reply, serve, save_again)
+        offered = (finetune, train_on_pairs, pretrain, evaluate, evaluate_documents, reply, predict, serve, save_again)
         functions = {each.__name__: each for each in offered}
         function = functions[request.pop("function")]
         print(json.dumps(function(**request)), file=answers, flush=True)

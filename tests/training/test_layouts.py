@@ -33,7 +33,7 @@ def in_two_layouts(task, run_dir, first, second, both=(), patches=(), workers=(2
 def test_sequence_parallelism_then_a_pipeline(dense, reference, run_dir):
     in_two_layouts(dense, run_dir, [*SEQUENCE, RECOMPUTE], [PP, "parallel.pp_layers=[1, 2]"], ["train.eval_steps=1"])
     reference.check(dense, run_dir)
-    assert [step for step, _ in evaluations_of(run_dir)] == [1, 2, 3, 4]
+    assert [step for step, _ in evaluations_of(run_dir)] == [0, 1, 2, 3, 4]
 
 
 def test_lora_under_tp_then_under_pp(dense, reference, run_dir):

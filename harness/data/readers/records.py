@@ -17,7 +17,9 @@ Record = tuple[int, Any]
 """The line on which a record starts, and its value; a `BadRecord` if it could not be read."""
 
 
-def parse_all(path: str, records: Iterable[Record], parse: Callable[[Any], Parsed]) -> Iterator[tuple[int, Parsed]]:
+def parse_all(
+    path: str, records: Iterable[Record], parse: Callable[[Any], Parsed], *, may_be_empty: bool = False
+) -> Iterator[tuple[int, Parsed]]:
     """Parse each record. After a fault, read on to name more of them, then raise InputError."""
     faults: list[str] = []
     empty = True
@@ -37,7 +39,7 @@ def parse_all(path: str, records: Iterable[Record], parse: Callable[[Any], Parse
                 yield line, parsed
     if faults:
         raise InputError("\n".join(faults).encode(errors="backslashreplace").decode())
-    if empty:
+    if empty and not may_be_empty:
         raise InputError(f"{path}: the file holds no records.")
 
 

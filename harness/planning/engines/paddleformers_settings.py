@@ -69,7 +69,7 @@ def _schedule(recipe: Recipe, steps: int) -> dict[str, Any]:
         kind = {"lr_scheduler_type": "polynomial", "power": 1.0, "lr_end": train.min_learning_rate}
     else:
         kind = {"lr_scheduler_type": train.lr_schedule, "min_lr": train.min_learning_rate}
-    return {"warmup_steps": train.warmup_of(steps), "decay_steps": steps, **kind}
+    return {"warmup_steps": train.warmup_of(steps), **kind}
 
 
 def stage_layers(recipe: Recipe, layers: int) -> list[int]:

@@ -52,6 +52,7 @@ class DecoderTraining(Loop):
         arguments = make_arguments(
             paddleformers_settings.trainer_arguments(recipe, job.shape, job.prepared["total_steps"], job.origin_step)
         )
+        arguments.decay_steps = job.prepared["total_steps"] - job.origin_step  # the schedule's length, if it is set
         self._session = StepTracker(job)
         ranks = self._session.ranks
         set_seed(recipe.train.seed)
