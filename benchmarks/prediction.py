@@ -22,7 +22,8 @@ IN_TRANSFORMERS = f"""
 import json, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 torch.set_num_threads(1)
-model, tokenizer = AutoModelForCausalLM.from_pretrained("base"), AutoTokenizer.from_pretrained("base", padding_side="left")
+model = AutoModelForCausalLM.from_pretrained("base")
+tokenizer = AutoTokenizer.from_pretrained("base", padding_side="left")
 chats = [json.loads(line)["messages"] for line in open("ask.jsonl")]
 inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
 stops = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|end_of_sentence|>")]

@@ -92,9 +92,9 @@ def test_a_mistake_is_named_before_any_worker_starts(recipe, arguments, message)
 @pytest.mark.parametrize(("engine", "python"), [("paddleformers", sys.executable), ("paddlenlp", PADDLENLP_PYTHON)])
 def test_the_arguments_read_from_the_source_are_the_librarys_own(engine, python):
     script = (
-        f"import dataclasses, json; from {engine}.trainer import TrainingArguments as own\n"
+        f"import json; from dataclasses import fields; from {engine}.trainer import TrainingArguments as own\n"
         f"from {known_arguments.__module__} import known_arguments\n"
-        f"print(json.dumps([sorted({{*known_arguments('{engine}')}}), sorted(f.name for f in dataclasses.fields(own))]))"
+        f"print(json.dumps([sorted({{*known_arguments('{engine}')}}), sorted(f.name for f in fields(own))]))"
     )
     result = subprocess.run([python, "-c", script], env=clean_env(), capture_output=True, text=True, check=True)
     read, imported = json.loads(result.stdout.splitlines()[-1])
