@@ -298,7 +298,7 @@ class Hub:
         if self._complete and rank not in self._seated:
             if kind == "end" and rank in self._members:  # it leaves alone
                 self._members[rank].link.send(message)
-        elif kind == "offer":
+        elif kind == "offer" and not self._ending:
             pending = self.round(decode(str, message.get("name")))
             pending.values[rank] = message.get("value")
             if pending.values.keys() >= self._seated.keys() and self._complete and not pending.complete.done():

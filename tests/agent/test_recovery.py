@@ -115,7 +115,7 @@ def assert_nothing_is_lost(folder, faults, steps, seed):
         for fault in faults:
             job.disturb(fault, chance.randrange(4), chance.randint(2, 7))
         disturbed = job.finish()
-    assert [row["step"] for row in disturbed] == [*range(1, steps + 1), steps]
+    assert [row["step"] for row in disturbed] == [*range(steps + 1), steps]
     gap = max(
         abs(a.get("loss", a.get("eval_loss")) - b.get("loss", b.get("eval_loss")))
         for a, b in zip(calm, disturbed, strict=True)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from netprobe.control.greeting import PROTOCOL, Credentials
+from netprobe.control.greeting import PROTOCOL, Credentials, Ending
 from netprobe.control.place import Place
 from netprobe.control.session import Session
 from netprobe.control.session_errors import SessionEnded
@@ -230,3 +230,21 @@ def test_a_verdict_can_only_select_among_a_nodes_own_nics():
     verdict = Verdict([], [Assignment("other0", "198.18.0.1", [], [])], [1, 2])
     with pytest.raises(ProtocolError):
         exports_for(make_nodes(1, 1)[0], verdict, Settings(), {})
+
+
+def test_no_exchange_is_decided_after_the_session_has_ended():
+    """When a job grows, all nodes kill their workers and offer an outcome. That must not become a failure."""
+
+    async def scenario(session, port):
+        nodes = [session(0), session(1)]
+        await asyncio.gather(*(node.join(30) for node in nodes))
+        nodes[0].leave(Ending([], 75, regroups=True))
+        await asyncio.gather(*(node.ended for node in nodes))
+        pending = nodes[0].hub.round("sum")
+        for node in nodes:
+            with pytest.raises(SessionEnded):
+                await node.agree("sum", 1, int, sum)
+        await asyncio.sleep(0.2)
+        assert not pending.complete.done()
+
+    run(scenario)
