@@ -148,7 +148,8 @@ def classifier(tmp_path_factory):
         ("ask.csv", 'text\n"good, bad"\nbad\n'),
         ("ask.csv", 'id,text,label\n1,"good, bad",\n2,bad,other\n'),
         ("ask.tsv", "good, bad\tyes\nbad\tno\n"),
-        ("ask.txt", "good, bad\nbad\n"),
+        ("ask.csv", 'My list,\n,\nid,text\n1,"good, bad"\n2,bad\n'),
+        ("ask.txt", "good, bad\n\nbad\n"),
     ],
 )
 def test_a_text_to_classify_needs_no_label(tmp_path, classifier, name, content):

@@ -101,7 +101,7 @@ def _choose(names: Iterable[str], columns: Columns, for_prediction: bool) -> _Fi
         pairs = (candidate for candidate in _PAIRS if known.issuperset(candidate))
         text, pair = next(pairs, (next((name for name in _TEXTS if name in known), ""), None))
     pair = plain_name(columns.text_pair) if columns.text_pair else pair
-    found = (for_prediction or label in known) and text in known and (not pair or pair in known)
+    found = (bool(text) if for_prediction else label in known) and text in known and (not pair or pair in known)
     return _Fields(text, pair, label) if found else None
 
 
