@@ -38,6 +38,7 @@ def disk(tmp_path):
 
 @contextlib.contextmanager
 def frozen(folder):
+    assert folder.is_mount(), "fsfreeze would stop the file system that holds the folder"
     subprocess.run(["fsfreeze", "--freeze", folder], check=True)
     try:
         yield
