@@ -9,7 +9,7 @@ from harness.protocol.events import Caution, Exported, emit
 from harness.training.session import StepTracker
 
 
-class Judge:
+class StepJudge:
     """All ranks create it together. They see the same figures, and so decide alike."""
 
     def __init__(self, session: StepTracker, objective: Objective) -> None:

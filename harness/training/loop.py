@@ -17,7 +17,7 @@ from harness.objectives import Objective
 from harness.protocol.events import Phase, emit
 from harness.training.clipping import GlobalNormClip
 from harness.training.evaluation import Scores, Sums, evaluate
-from harness.training.judge import Judge
+from harness.training.judge import StepJudge
 from harness.training.pace.meter import PaceMeter
 from harness.training.results import write_predictions, write_scores
 from harness.training.saving.saver import CheckpointSaver
@@ -49,7 +49,7 @@ class Loop(ABC):
     _saver: CheckpointSaver
     _clip: GlobalNormClip
     _pace: PaceMeter  # this and the next are set here, before the first step
-    _judge: Judge
+    _judge: StepJudge
 
     @abstractmethod
     def _last_step(self) -> Step:
@@ -132,7 +132,7 @@ class Loop(ABC):
             self._session.ranks.meet()
             self._do_task(task.kind)
             raise _Done
-        self._judge = Judge(self._session, self._objective)
+        self._judge = StepJudge(self._session, self._objective)
         self._saver.best = self._judge.best
         self._session.begin()
         self._pace = PaceMeter(trainer.model, self._session.ranks, self._session.job.shape.device != "cpu")

@@ -42,8 +42,8 @@ def common_arguments(recipe: Recipe, shape: Shape, total_steps: int) -> dict[str
         "sharding": f"stage{parallel.sharding_stage}" if parallel.sharding > 1 else "",
         "bf16": dtype == "bfloat16",
         "fp16": dtype == "float16",
-        "report_to": train.log_to,
-        "logging_dir": str(recipe.run_dir / train.log_to),
+        "report_to": train.trainer_logs or "none",
+        "logging_dir": str(recipe.run_dir / next(iter(train.trainer_logs), "none")),
         # The harness clips, reports and saves.
         "max_grad_norm": 0.0,
         "logging_strategy": "no",
@@ -58,13 +58,12 @@ def common_problems(recipe: Recipe, shape: Shape) -> list[str]:
     if recipe.train.min_learning_rate > recipe.train.learning_rate:
         problems.append(f"train.min_learning_rate: it is above train.learning_rate ({recipe.train.learning_rate})")
     train, data = recipe.train, recipe.data
-    assert data
     if train.warmup_ratio and train.warmup_steps:
         problems.append("train.warmup_ratio: train.warmup_steps is set too; remove one of them")
-    if data.eval and data.eval_fraction:
+    if data and data.eval and data.eval_fraction:
         problems.append("data.eval_fraction: data.eval is set too; remove one of them")
     for key in ("keep_best", "early_stopping"):
-        if getattr(train, key) and not (data.eval or data.eval_fraction):
+        if getattr(train, key) and not (data and (data.eval or data.eval_fraction)):
             problems.append(f"train.{key}: there is nothing to judge by; set data.eval or data.eval_fraction")
     if train.early_stopping and not train.eval_steps:
         problems.append("train.early_stopping: the run is evaluated only at its end; set train.eval_steps")

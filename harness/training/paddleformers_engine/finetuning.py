@@ -32,7 +32,7 @@ from harness.training.paddleformers_engine.final_model import write_final_model
 from harness.training.paddleformers_engine.loss import ObjectiveLoss
 from harness.training.paddleformers_engine.predictions import PredictionQueue
 from harness.training.paddleformers_engine.reference_scores import ReferenceScores
-from harness.training.paddleformers_engine.replies import Replies
+from harness.training.paddleformers_engine.replies import Replier
 from harness.training.paddleformers_engine.trainer import HarnessTrainer, MicroBatch, make_arguments
 from harness.training.saving.commit import Committer
 from harness.training.saving.saver import CheckpointSaver
@@ -96,7 +96,7 @@ class DecoderTraining(Loop):
         self._trainer = HarnessTrainer(
             model, arguments, self._loss, self._micro_batches(), self._before_steps, self._after_step
         )
-        self._replies = Replies(self._session, self._trainer, self._objective)
+        self._replies = Replier(self._session, self._trainer, self._objective)
         self._tokens = self._count = 0
         self._learning_rate = 0.0
 

@@ -13,7 +13,7 @@ from harness.training.paddleformers_engine.trainer import HarnessTrainer
 from harness.training.session import StepTracker
 
 
-class Replies:
+class Replier:
     """All ranks call each method together."""
 
     def __init__(self, session: StepTracker, trainer: HarnessTrainer, objective: Objective) -> None:
