@@ -41,7 +41,7 @@ environments: $(ENVIRONMENTS) .venv-paddle330/.ready
 
 .venv/.ready: setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e ".[cpu,paddleformers,dev]"
+	$(BIN)/pip install --quiet -e ".[cpu,paddleformers,monitor,dev]"
 	touch $@
 
 # The two engines need different versions of one dependency.

@@ -1,6 +1,6 @@
 # .ci/install-deploy provides the programs that these targets need.
 PYTHON310 ?= $(firstword $(wildcard .venv-tools/bin/python3.10) python3.10)
-EXTRAS ?= xpu,paddleformers
+EXTRAS ?= xpu,paddleformers,monitor
 WHEELHOUSE ?= wheelhouse
 
 .PHONY: wheelhouse test-deploy test-py310
@@ -18,7 +18,7 @@ test-py310: .venv-py310/.ready
 
 .venv-py310/.ready: setup.cfg
 	$(PYTHON310) -m venv .venv-py310
-	.venv-py310/bin/pip install --quiet --no-compile -e ".[cpu,paddleformers,dev]"
+	.venv-py310/bin/pip install --quiet --no-compile -e ".[cpu,paddleformers,monitor,dev]"
 	touch $@
 
 docker/job.yaml: docker/recipe.yaml $(wildcard harness/deploy/*.py) .venv/.ready

@@ -43,4 +43,4 @@ def events(run_dir: Path, kind: str) -> list[dict]:
 
 
 def last_step(run_dir: Path) -> int:
-    return next((row["step"] for row in reversed(read_lines(run_dir / "metrics.jsonl"))), 0)
+    return next((row["step"] for row in reversed([*read_lines(run_dir / "metrics.jsonl")])), 0)

@@ -21,6 +21,8 @@ from tests.rigs.nodes import Running
 from tests.rigs.pods import Pods
 
 ROUNDS = 7
+MONITORING = ("monitor.port=9464", "monitor.notify=json://127.0.0.1:9")
+"""Nothing listens on that port of the pod's own loopback."""
 
 
 def first_collective(started: float, nodes: list[Running]) -> float:
@@ -52,10 +54,15 @@ def peak_mib(pid: int) -> float:
     return int(status["VmHWM"].split()[0]) / 1024
 
 
-def memory(pods: Pods, command: object, ready: str) -> tuple[float, float]:
+def memory(pods: Pods, command: object, ready: str, scrapes: int = 0) -> tuple[float, float]:
     """Node 0's peak resident memory while the job runs: the launcher's own, and that of the agent's keeper."""
     nodes = pods.start_all(command)
     nodes[0].wait_for(ready)
+    if scrapes:
+        script = (
+            f"import urllib.request as r\nfor _ in range({scrapes}): r.urlopen('http://127.0.0.1:9464/metrics').read()"
+        )
+        assert pods.start(0, [sys.executable, "-c", script]).wait().returncode == 0
     launcher = psutil.Process(nodes[0].process.pid)
     keepers = [child.pid for child in launcher.children() if child.cmdline()[-1].endswith("keeper.py")]
     figures = peak_mib(launcher.pid), sum(map(peak_mib, keepers))
@@ -67,25 +74,30 @@ def memory(pods: Pods, command: object, ready: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    times: dict[str, list[float]] = {"stock": [], "ours": [], "preflight": [], "restart": []}
+    times: dict[str, list[float]] = {"stock": [], "ours": [], "watched": [], "preflight": [], "restart": []}
     with tempfile.TemporaryDirectory() as folder, Pods(2, folder) as pods:
         for _ in range(ROUNDS):
             launched = time.time(), pods.start_all(lambda pod: stock(pods, pod, pods.place(pod), FLEET_JOB))
             times["stock"].append(first_collective(*launched))
-            times["ours"].append(
-                first_collective(time.time(), pods.start_all(harness("--", sys.executable, FLEET_JOB)))
-            )
+            for key, settings in (("ours", ()), ("watched", MONITORING)):
+                command = harness(*settings, "--", sys.executable, FLEET_JOB)
+                times[key].append(first_collective(time.time(), pods.start_all(command)))
             times["preflight"].append(preflight(pods))
             times["restart"].append(restart(pods))
         Path(folder, "idle.py").write_text("import time; print('idle', flush=True); time.sleep(60)")
         stock_mib, _ = memory(pods, lambda pod: stock(pods, pod, pods.place(pod), "idle.py"), "idle\n")
-        agent_mib, keeper_mib = memory(pods, harness(examples.init("demo", Path(folder))), "eval_loss")
+        demo = examples.init("demo", Path(folder))
+        agent_mib, keeper_mib = memory(pods, harness(demo), "saved checkpoint")
+        watched_mib = sum(
+            memory(pods, harness(demo, "output_dir=watched", *MONITORING), "saved checkpoint", scrapes=20)
+        )
 
     baseline = statistics.median(times["stock"])
     print("| two pods | seconds | range | of the stock launcher's | target |\n|---|---|---|---|---|")
     for key, name, target in (
         ("stock", "`paddle.distributed.launch`: start to first collective", None),
         ("ours", "`harness.run`: the same, preflight included", 0.6),
+        ("watched", "the same, with `monitor.port` and `monitor.notify`", 0.6),
         ("preflight", "`netprobe`: start to exit", 0.15),
         ("restart", "`harness.run`: SIGKILL of a rank to the next collective", 1),
     ):
@@ -98,6 +110,7 @@ def main() -> None:
     print(
         f"| the agent and its keeper process | {agent_mib + keeper_mib:.0f} | {at_most(agent_mib + keeper_mib, 60)} |"
     )
+    print(f"| both, with monitoring and 20 scrapes | {watched_mib:.0f} | {at_most(watched_mib, 60)} |")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ ARG APT_MIRROR
 ARG SYSTEM_PACKAGES=yes
 RUN --mount=type=bind,source=docker,target=/tmp/docker sh /tmp/docker/install-system.sh
 
-ARG EXTRAS=xpu,paddleformers
+ARG EXTRAS=xpu,paddleformers,monitor
 ARG PADDLE_XPU=paddlepaddle-xpu==3.3.0
 ARG PADDLE_INDEX=https://www.paddlepaddle.org.cn/packages/stable/xpu-p800/
 ARG PIP_INDEX_URL

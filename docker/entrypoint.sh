@@ -11,7 +11,7 @@ fi
 case $1 in
   run) shift; exec python -m harness.run "$@" ;;
   netprobe | harness) exec python -m "$@" ;;
-  init | status | report | explain | export | compare | k8s | slurm) exec python -m harness "$@" ;;
+  init | convert | status | stop | report | explain | export | compare | k8s | slurm) exec python -m harness "$@" ;;
   *.yaml | *.yml | *.json | -* | *=*) exec python -m harness.run "$@" ;;
   *) exec "$@" ;;
 esac

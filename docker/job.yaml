@@ -1,7 +1,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: ernie45-21b-sft-f7ad1b
+  name: ernie45-21b-sft-19db6d
   labels:
     app.kubernetes.io/name: fleet-harness
     app.kubernetes.io/instance: ernie45-21b-sft
@@ -30,6 +30,8 @@ data:
       recompute: true
       offload_optimizer: true
       save_steps: 200
+    monitor:
+      port: 9464
 ---
 apiVersion: v1
 kind: Service
@@ -47,6 +49,26 @@ spec:
   ports:
   - name: master
     port: 8090
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: ernie45-21b-sft-metrics
+  labels:
+    app.kubernetes.io/name: fleet-harness
+    app.kubernetes.io/instance: ernie45-21b-sft
+  annotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "9464"
+spec:
+  clusterIP: None
+  selector:
+    app.kubernetes.io/name: fleet-harness
+    app.kubernetes.io/instance: ernie45-21b-sft
+    batch.kubernetes.io/job-completion-index: "0"
+  ports:
+  - name: metrics
+    port: 9464
 ---
 apiVersion: batch/v1
 kind: Job
@@ -152,10 +174,16 @@ spec:
         ports:
         - name: master
           containerPort: 8090
+        - name: metrics
+          containerPort: 9464
         resources:
+          requests:
+            cpu: "64"
+            memory: "768Gi"
           limits:
             kunlunxin.com/xpu: 8
             rdma/hca: 1
+            memory: "768Gi"
         securityContext:
           capabilities:
             add:
@@ -172,7 +200,7 @@ spec:
       volumes:
       - name: harness-recipe
         configMap:
-          name: ernie45-21b-sft-f7ad1b
+          name: ernie45-21b-sft-19db6d
           defaultMode: 365
       - name: harness-shm
         emptyDir:

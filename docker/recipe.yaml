@@ -9,9 +9,12 @@ parallel: {tp: 4, sharding: 4, sequence_parallel: true}
 model: {path: /shared/models/ERNIE-4.5-21B-A3B-PT}
 data: {train: /shared/data/train.jsonl, eval: /shared/data/eval.jsonl}
 train: {recompute: true, offload_optimizer: true, save_steps: 200}
+monitor: {port: 9464}
 
 kubernetes:
   image: registry.example.com/fleet-harness:0.1.0
   host_network: true
+  cpu: 64
+  memory: 768Gi
   volumes:
     shared: {claim: training, mount: /shared}

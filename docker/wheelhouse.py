@@ -54,7 +54,7 @@ def replace_too_new(wheels: Path, glibc_minor: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("folder", type=Path, help="where the wheels go; an earlier wheelhouse there is replaced")
-    parser.add_argument("--extras", default="xpu,paddleformers", help="a Paddle build and an engine")
+    parser.add_argument("--extras", default="xpu,paddleformers,monitor", help="a Paddle build and an engine")
     parser.add_argument("--paddle-xpu", default="paddlepaddle-xpu==3.3.0", help="a requirement, or a wheel's file")
     parser.add_argument("--paddle-index", default="https://www.paddlepaddle.org.cn/packages/stable/xpu-p800/")
     parser.add_argument("--glibc-minor", type=int, default=31, help="the nodes' glibc is at least 2.N")

@@ -35,6 +35,8 @@ def exports_for(node: Node, verdict: Verdict, settings: Settings, inherited: Map
     own = verdict.assignments[node.rank]
     _check_selection(node, own)
     exports = _sockets(node, own, settings, len(verdict.assignments)) | _cards(own, settings.apply_env(inherited))
+    if own.socket_nic and "NCCL_SOCKET_IFNAME" in inherited:
+        exports["NCCL_SOCKET_IFNAME"] = Export(own.socket_nic, "it was inherited, and now follows BKCL_SOCKET_IFNAME")
     if verdict.leaves_rails_to_bkcl and not node.wishes.pinned_rails:
         exports |= dict.fromkeys(_RDMA_SWITCHES, Export("1", "turns RDMA on; BKCL chooses the InfiniBand ports"))
     else:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import sys
 
 import jsonschema
@@ -20,7 +21,7 @@ from netprobe import cli
 from netprobe.records.findings import CODES as FINDING_CODES
 from tests.rigs.commands import ROOT, run_module
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "README.zh.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCE = "".join(path.read_text() for package in ("harness", "netprobe") for path in (ROOT / package).rglob("*.py"))
 
 
@@ -35,7 +36,7 @@ def documented_commands():
             for line in re.findall(
                 r"^(?:\w+=\S+ )*python -m ((?:harness|netprobe).*)", block.replace("\\\n", " "), re.M
             ):
-                yield tuple(shlex.split(line.partition(" | ")[0], comments=True))
+                yield tuple(shlex.split(re.split(" [|>] ", line)[0], comments=True))
 
 
 def test_every_code_has_its_section_and_every_section_its_code():
@@ -45,6 +46,24 @@ def test_every_code_has_its_section_and_every_section_its_code():
         each.code for each in SIGNATURES
     }
     assert raised <= set(sections)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if ".zh." in page.name], ids=lambda page: page.name)
+def test_a_chinese_page_has_the_commands_and_codes_of_its_english_page(page):
+    chinese, english = page.read_text(), page.with_name(page.name.replace(".zh", "")).read_text()
+
+    def commands_of(text):
+        lines = "".join(re.findall(r"```sh\n(.*?)```", text, re.S)).splitlines()
+        return [shlex.split(line, comments=True) for line in lines]
+
+    def codes_of(text):
+        """Each code in order, with the keys, variables and commands that its section names."""
+        sections = re.findall(r"^### (\S+)\n(.*?)(?=^##|\Z)", text, re.M | re.S)
+        return [(code, set(re.findall("`([^`]+)`", body.replace("\n", " ")))) for code, body in sections]
+
+    assert commands_of(english) or codes_of(english)
+    assert commands_of(chinese) == commands_of(english)
+    assert codes_of(chinese) == codes_of(english)
 
 
 def test_every_bkcl_variable_in_the_source_is_documented():
@@ -81,7 +100,7 @@ def test_the_source_files_that_a_page_names_exist(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in PAGES[0].read_text()] == []
 
 
 @pytest.mark.parametrize("words", sorted(set(documented_commands())), ids=" ".join)
@@ -92,12 +111,14 @@ def test_a_documented_command_runs(words, tmp_path):
     parser = {"netprobe": cli, "harness.run": run}.get(module)
     flags = parser.build_parser().parse_intermixed_args(own) if parser else commands.build_parser().parse_args(own)
     recipe = next((word for word in own if word.endswith(".yaml")), None)
-    if recipe:
+    if own[:1] == ["convert"]:
+        shutil.copy(ROOT / "tests/data/cases/erniekit-config.yaml", tmp_path / recipe)
+    elif recipe:
         name = recipe.removesuffix(".yaml")
         examples.init(name if name in examples.names() else "ernie45-0.3b-sft", tmp_path).rename(tmp_path / recipe)
     if module == "harness.run":
         overrides = [word for word in flags.words if word != recipe]
         assert load_recipe(recipe and tmp_path / recipe, overrides, [] if recipe else [sys.executable])
-    if "--dry-run" in own or own[:1] in (["init"], ["k8s"], ["slurm"]):
+    if "--dry-run" in own or own[:1] in (["init"], ["k8s"], ["slurm"], ["convert"]):
         result = run_module(*words, cwd=tmp_path, env={"HF_HUB_OFFLINE": 1})
         assert result.returncode == 0, result.stdout

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.report.runs import write_lines, write_run
-from tests.rigs.commands import run_module
+from tests.rigs.commands import ROOT, run_module
 
 GOOD = {"step": 10, "loss": 1.5, "tokens": 100, "seconds": 2}
 
@@ -35,3 +35,18 @@ def test_metrics_that_cannot_be_read_are_named(running):
     (running / "metrics.jsonl").unlink()
     (running / "metrics.jsonl").symlink_to("/proc/self/mem")  # a file that even root cannot read from its start
     assert "metrics.jsonl: Input/output error" in status_of(running)
+
+
+def test_json_has_the_state_in_a_form_for_programs(running):
+    write_lines(running / "metrics.jsonl", [GOOD, GOOD | {"step": 11, "loss": float("nan")}])
+    status = json.loads(run_module("harness", "status", running, "--json", cwd=running).stdout)
+    expected = {"version": 1, "step": 10, "total_steps": 50, "loss": 1.5, "restarts": 0, "tokens_per_second": 50}
+    assert {key: status[key] for key in expected} == expected
+    assert [node["rank"] for node in status["nodes"]] == [0, 1]
+
+
+def test_json_of_a_run_of_the_first_release(tmp_path):
+    folder = next((ROOT / "tests/formats/version-1").rglob("run.json")).parent
+    status = json.loads(run_module("harness", "status", folder, "--json", cwd=tmp_path).stdout)
+    stored = json.loads((folder / "run.json").read_text())
+    assert (status["name"], status["total_steps"]) == (stored["name"], stored["total_steps"]) and status["step"]

@@ -23,11 +23,14 @@ from harness.agent.reporter import NodeReporter
 from harness.agent.restart_policy import Decision, History
 from harness.agent.roster import JobEnd, Roster
 from harness.agent.run_record import RunRecord, merge_histories
+from harness.agent.stop_watch import StopWatch
 from harness.agent.workers.launch import Launcher
 from harness.agent.workloads import choose_workload
 from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import lost_node, suspect_the_path
+from harness.models.downloading import HubUnavailable
+from harness.monitor.watchers import Watchers
 from harness.protocol.job import Job, resolve_shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
@@ -111,6 +114,7 @@ class Agent:
         self.console = Console(self._redactor, quiet=bool(options.local_nodes and place.rank))
         self._writer = Writer(RunFolder(recipe.run_dir), place.rank, self.console.warn, self._redactor)
         self.reporter = NodeReporter(self._writer, self.console)
+        self._watchers = Watchers(recipe, place, inherited, self._writer, self._redactor, self.console.warn)
         self._scratch = tempfile.TemporaryDirectory(prefix="fleet-harness-", ignore_cleanup_errors=True)
         self._record = RunRecord(self._writer, self._redactor)
         launcher = Launcher(recipe, inherited, Path(self._scratch.name), self._writer, self.console)
@@ -140,9 +144,12 @@ class Agent:
 
     async def run(self) -> int:
         """Go through the states, and return the exit code."""
+        stop_watch = StopWatch(self._writer.folder, self._place.rank, lambda: self.stop(Exit.TERMINATED))
         try:
             while self.state is not AgentState.DONE:
                 self.state = await self._step()
+        except HubUnavailable as error:
+            self._give_up_on_hub(error)
         except InputError as error:
             self._refuse(error)
         except Exception as bug:  # the other nodes must not wait for this one
@@ -153,6 +160,7 @@ class Agent:
             self._reservations.close()
             await cancel(*filter(None, [self._preparing]))
         await self._shut_down()
+        await stop_watch.close(int(self._exit_code))
         return self._exit_code
 
     async def _step(self) -> AgentState:
@@ -174,9 +182,11 @@ class Agent:
             return AgentState.DISCONNECTED
 
     async def _check(self) -> AgentState:
+        self._watchers.start()
         self._record.identity = await read_inputs(self._recipe, self._workload.identity)
         if await self._is_finished():
             return AgentState.DONE
+        await read_inputs(self._recipe, self._watchers.read_past)
         self._settings = preflight_settings(
             self._recipe, self._place, self._options, self._redactor, self._record.identity
         )
@@ -218,6 +228,7 @@ class Agent:
     async def _finish_preparing(self) -> AgentState:
         preparing = self._preparing or await self._start_preparing()
         self._job = await self._session.unless_ended(preparing)
+        await self._session.unless_ended(self._watchers.ready())
         return AgentState.WORKING
 
     async def _work(self) -> AgentState:
@@ -347,7 +358,7 @@ class Agent:
 
     async def _handle_lost_node(self, failure: Failure, attempt: Attempt | None) -> AgentState:
         progressed = bool(attempt and self._was_working and attempt.progressed)
-        self.reporter.failure(failure)
+        self.reporter.failure(failure, lost=True)
         decision = restart_policy.decide(
             failure, self._record.history, self._recipe.max_restarts, node_lost=True, progressed=progressed
         )
@@ -444,6 +455,12 @@ class Agent:
         if not isinstance(error, SharedInputError):
             self._session.leave(shutdown.bad_input(self._place.rank, text))
 
+    def _give_up_on_hub(self, error: HubUnavailable) -> None:
+        ending = shutdown.hub_unavailable(self._place.rank, self._redactor.text(str(error)))
+        self.state = self._done(ending.exit_code)
+        self._record_preflight(unjoined_report(self._place.rank, host_name(), ending.findings))
+        self._session.leave(ending)
+
     async def _shut_down(self) -> None:
         code = int(self._exit_code)
         await self.reporter.record_end(code, self._options.mode, self._record)
@@ -451,6 +468,9 @@ class Agent:
             self._session.hub.give_last_word(JobEnd(code, self.reporter.failure_text if code else ""))
         await self._session.close()
         await self.reporter.say_end(code, self._workload.describe_success(), self._workload.resumes, self._inherited)
+        mode, had_work = self._options.mode, self.reporter.has_folder
+        telling = asyncio.create_task(self._watchers.close(code, mode, self.reporter.failure_text, had_work=had_work))
         if code or self._workload.has_report:
             await self.reporter.write_report()
+        await telling
         self._scratch.cleanup()

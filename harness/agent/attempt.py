@@ -21,7 +21,7 @@ from harness.agent.workers.children import Child, Children, Listener
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import RankState, Vitals
 from harness.diagnosis.signatures import WARNINGS, render_warning, warnings_in
-from harness.protocol.events import Checkpoint, Event, Pace
+from harness.protocol.events import Checkpoint, Event, Pace, Signalled, StopsItself
 from harness.runfolder.status import WorkerStatus
 from harness.runfolder.writer import Writer
 from netprobe.control.session import EXCHANGE_TIMEOUT_S, Session
@@ -98,6 +98,7 @@ class _Notice:
     warning: str | None = None
     """The code of a warning in a worker's output."""
     stop_code: int | None = None
+    stops_itself: bool = False
 
 
 class Attempt:
@@ -117,6 +118,8 @@ class Attempt:
         self._cause_known = False
         self._stop_notice: tuple[int, int] | None = None
         """The first node that was told to stop, and its exit code."""
+        self._stops_itself = False
+        """Some rank of the script calls `harness.api.should_stop`. It may need all the others for its save."""
         self.state = AttemptState.STARTING
         self.stop_code: int | None = None
         self.progressed = False
@@ -163,6 +166,11 @@ class Attempt:
                 self._note_progress()
             if isinstance(event, Pace) and (news := self._slowness.note(child.rank, event.factor)):
                 self._announce(_Notice(slowness=news))
+            if isinstance(event, StopsItself):
+                self._stops_itself = True
+                self._announce(_Notice(stops_itself=True))
+            if isinstance(event, Signalled):
+                self.request_stop(Exit.TERMINATED)
 
         self._children = Children(workers, Listener(self._on_output, take_event, self._on_exit), self._console.redactor)
         watching = asyncio.create_task(self._watch())
@@ -222,7 +230,7 @@ class Attempt:
 
     async def _wait_for_group(self, child: Child) -> None:
         """A wrapper may end at once on SIGTERM, while the script that it started still has to save."""
-        if not self._signals_groups:
+        if not (self._signals_groups or self._stops_itself):
             child.signal_group(signal.SIGTERM)
         while child.signal_group(0):
             await asyncio.sleep(0.05)
@@ -244,6 +252,7 @@ class Attempt:
 
     def _on_notice(self, node: int, value: Any) -> None:
         notice = decode(_Notice, value)
+        self._stops_itself |= notice.stops_itself
         is_stop = notice.stop_code in (Exit.TERMINATED, Exit.INTERRUPTED)
         if notice.stop_code and is_stop and not self._stop_notice and not self._time_to_collect.done():
             self._stop_notice, self.stop_code = (node, notice.stop_code), notice.stop_code
@@ -301,7 +310,14 @@ class Attempt:
             return
         self.state, grace_s = AttemptState.STOPPING, self._rules.stop_timeout_s
         self._console.say(f"node {self._stop_notice[0]} was told to stop; the workers get up to {grace_s:g} s to save")
-        self._children.terminate(whole_group=self._signals_groups)
+        for stop_file in {worker.child.stop_file for worker in self._workers.values()}:
+            try:
+                if stop_file:
+                    stop_file.touch()
+            except OSError:  # the signal reaches `should_stop` too
+                self._stops_itself = False
+        if not self._stops_itself:
+            self._children.terminate(whole_group=self._signals_groups)
         self._collect_in(grace_s)
 
     def _collect_in(self, delay_s: float) -> None:
@@ -317,7 +333,8 @@ class Attempt:
         looked_at = started
 
         def look() -> Vitals:
-            return Vitals(*self._memory.use_and_limit(), *activity.look(), self._generation, activity.limit_s)
+            memory = self._memory.use_and_limit()
+            return Vitals(*memory, *activity.look(), self._generation, activity.limit_s, activity.reports_steps)
 
         while True:
             await asyncio.sleep(LOOK_S)

@@ -67,7 +67,7 @@ class Console:
         now, terminal = time.monotonic(), sys.stdout.isatty()
         if not self._bar or self._bar[0] != label or done < self._bar[2]:
             self._bar, self._drawn_at, self._drawn_part = (label, now, done), -_PIPE_LINE_S, -1
-        part, finished = done * _PIPE_LINES // max(total, 1), 0 < total <= done
+        part, finished = done * _PIPE_LINES // total if total else 0, 0 < total <= done
         due = now - self._drawn_at >= (_REDRAW_S if terminal else _PIPE_LINE_S)
         if not (due or (part != self._drawn_part and (finished or unit == "step"))):
             return

@@ -17,7 +17,7 @@ _MAY_DIFFER_BETWEEN_NODES: dict[str, Any] = {
     "network": {"socket_ifname", "rdma_nics", "ignore"},
     "model": {"path"},
     "data": {"train", "eval"},
-    **dict.fromkeys(("name", "output_dir", "env", "command"), True),
+    **dict.fromkeys(("name", "output_dir", "env", "command", "monitor"), True),
 }
 
 

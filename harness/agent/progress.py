@@ -16,6 +16,7 @@ from harness.protocol.events import (
     Note,
     Phase,
     Progress,
+    Reported,
     StepDone,
 )
 from harness.runfolder.goodput import PAUSES
@@ -41,6 +42,7 @@ class ProgressReporter:
         self._on_checkpoint = on_checkpoint
         self._console, self._writer, self._first_rank = console, writer, first_rank
         self._total_steps = 0
+        self._has_reported = False
         self._rewind_to: int | None = None
         self._held: list[dict[str, Any]] = []
         self._phase, self._phase_at = "", 0.0
@@ -61,6 +63,8 @@ class ProgressReporter:
                 others = "".join(f"{name} {value:.3f}, " for name, value in event.figures.items())
                 postfix = f"loss {event.loss:.4f}, {others}{event.tokens / max(event.seconds, 1e-9):,.0f} tokens/s"
                 self._console.progress("training", event.step, self._total_steps, "step", postfix)
+            case Reported():
+                self._note_report(event)
             case Evaluation():
                 self._record({"step": event.step, **event.figures})
                 scores = ", ".join(f"{name} {value:.4f}" for name, value in event.figures.items())
@@ -75,6 +79,18 @@ class ProgressReporter:
                 if self._held:  # a resumed run has ended early, without another step
                     self._write_held()
                 self._writer.timeline("model", step=event.step, message=event.reason)
+
+    def _note_report(self, report: Reported) -> None:
+        """A script does not say where it resumed. Its first report shows which of the stored steps it repeats."""
+        if not self._has_reported:
+            self._has_reported = True
+            is_evaluation = "eval_loss" in report.figures and "loss" not in report.figures
+            last_kept = report.step if is_evaluation else report.step - 1
+            self._writer.timeline("begin", step=last_kept)
+            self._writer.rewind_metrics(last_kept, keep_evaluation=not is_evaluation)
+        self._writer.metric({"step": report.step, **report.figures})
+        loss = report.figures.get("loss")
+        self._console.progress("training", report.step, 0, "step", "" if loss is None else f"loss {loss:.4f}")
 
     def _note_phase(self, name: str) -> None:
         now = time.monotonic()

@@ -28,6 +28,10 @@ class NodeReporter:
         self.failure_text = ""
         """Why the job failed, without colours."""
 
+    @property
+    def has_folder(self) -> bool:
+        return self._lock is not None
+
     def take_folder(self, job: str, wait_for_own: bool) -> None:
         """Lock this node's part of the folder. Raise InputError if another job has it."""
         self._lock = self._lock or lock_node_folder(self._writer.folder, self._writer.node_rank, job, wait_for_own)
@@ -48,9 +52,10 @@ class NodeReporter:
         self._console.say(text)
         self._writer.status("waiting for the network")
 
-    def failure(self, failure: Failure) -> None:
+    def failure(self, failure: Failure, *, lost: bool = False) -> None:
         self._writer.json(self._writer.folder.failure(self._writer.node_rank), asdict(failure))
-        self._writer.timeline("failure", code=failure.code, where=failure.where, message=failure.message)
+        about = {name: getattr(failure, name) for name in ("code", "node", "where", "message", "fix")}
+        self._writer.timeline("failure", **about, lost=lost)
         if failure.code == "checkpoint-damaged":  # an error only if no earlier checkpoint serves
             self._console.say(f"warning [{failure.code}] {failure.where}: {printable(failure.message)}")
         else:

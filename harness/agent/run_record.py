@@ -49,7 +49,7 @@ class RunRecord:
             **job.shape.model_dump(),
         )
         self._save(state)
-        writer.timeline("attempt", resume_step=job.resume_step)
+        writer.timeline("attempt", resume_step=job.resume_step, planned_steps=state.total_steps, nodes=state.nnodes)
         writer.status("running")
 
     def record_restart(self, history: History) -> None:

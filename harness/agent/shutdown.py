@@ -23,6 +23,14 @@ def bad_input(node_rank: int, text: str) -> Ending:
     )
 
 
+def hub_unavailable(node_rank: int, text: str) -> Ending:
+    fix = (
+        "Run the same command again later; the download goes on where it stopped. Or try another model.hub or a mirror "
+        "in HF_ENDPOINT. If this node is offline, download the model elsewhere and set model.path to its folder."
+    )
+    return session_errors.error("hub-unavailable", [node_rank], text, fix)
+
+
 def write_termination_message(env: Mapping[str, str], text: str) -> None:
     """Write the text that Kubernetes shows in `kubectl describe pod`, shortened to its size limit."""
     named = env.get("HARNESS_TERMINATION_LOG")

@@ -1,6 +1,7 @@
 """`python -m harness`: the commands around a run. Each imports only what it needs."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from netprobe.support.errors import Exit, InputError, nearest_hint
 from netprobe.support.redact import Redactor
-from netprobe.support.terminal import show
+from netprobe.support.terminal import printable, show
 from netprobe.support.usage import CommandParser, Parser
 
 
@@ -21,9 +22,25 @@ def _init(flags: argparse.Namespace) -> None:
 
 
 def _status(flags: argparse.Namespace) -> None:
-    from harness.cli.status import describe_run
+    from harness.cli import status
 
-    print(Redactor(os.environ).text(describe_run(flags.run_dir)))
+    run, redactor = status.summarise(flags.run_dir), Redactor(os.environ)
+    print(json.dumps(redactor.values(status.as_json(run))) if flags.json else redactor.text(status.as_text(run)))
+
+
+def _stop(flags: argparse.Namespace) -> int:
+    from harness.cli.stop import stop_run
+
+    return stop_run(flags.run_dir, wait=not flags.no_wait)
+
+
+def _convert(flags: argparse.Namespace) -> None:
+    from harness.convert import convert
+
+    converted, redactor = convert(flags.config, flags.overrides), Redactor(os.environ, inputs=sys.argv)
+    sys.stdout.buffer.write(converted.text.encode(errors="backslashreplace"))  # a recipe is UTF-8 in any terminal
+    for note in converted.notes:
+        show(f"note: {printable(redactor.text(note))}", sys.stderr)
 
 
 def _report(flags: argparse.Namespace) -> None:
@@ -96,7 +113,13 @@ def build_parser() -> Parser:
 
     add = command("init", _init, "write a shipped recipe and its data here")
     add("name", nargs="?", default="demo", metavar="NAME", help="the recipe (demo); a wrong name lists them all")
-    takes_run_dir(command("status", _status, "show a run's step, loss, speed, restarts and nodes"))
+    add = command("convert", _convert, "print a recipe for a config of ERNIEKit or PaddleFormers")
+    add("config", type=Path, metavar="CONFIG")
+    add("overrides", nargs="*", default=[], metavar="key.path=value", help="such as cluster.nnodes=2")
+    add = takes_run_dir(command("status", _status, "show a run's step, loss, speed, restarts and nodes"))
+    add("--json", action="store_true", help="print one JSON object")
+    add = takes_run_dir(command("stop", _stop, "make a running job save and stop, as SIGTERM does"))
+    add("--no-wait", action="store_true", help="do not wait until the job has ended")
     takes_run_dir(command("report", _report, "write RUN_DIR/report.html"))
     add = command("explain", _explain, "say what failed first, from a run's folder or from plain logs")
     sources = "a run's folder, logs, or folders of logs; with `-` or none, standard input"

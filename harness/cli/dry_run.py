@@ -8,8 +8,10 @@ from pathlib import Path
 
 from harness import planning
 from harness.agent.health.stalls import read_inputs
+from harness.agent.workloads.launchers import launcher_warnings
 from harness.agent.workloads.preparation import describe_plan
 from harness.checkpoints.origin import known_state
+from harness.monitor.watchers import check_libraries
 from harness.protocol.job import Job, resolve_shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
@@ -23,11 +25,14 @@ from netprobe.support.terminal import show
 
 
 def dry_run(recipe: Recipe, nnodes: int, sysroot: Path | None) -> int:
+    check_libraries(recipe, os.environ)
     env = with_changes(os.environ, recipe.env)
     inventory = Inventory(Place(), Settings(device=recipe.cluster.device, sysroot=sysroot), env)
     shape = resolve_shape(recipe, nnodes, asyncio.run(inventory.read_cards()))
     if recipe.command:
         planning.check(recipe, shape)
+        for warning in launcher_warnings(recipe.command):
+            show(f"warning: {Redactor(env, inputs=recipe.command).text(warning)}")
         show(f"{recipe.name}: {shape.nnodes} x {shape.nproc_per_node} workers on {shape.device.upper()}, each running")
         show(f"  {Redactor(env, inputs=recipe.command).text(shlex.join(recipe.command))}\noutput: {recipe.run_dir}")
     else:

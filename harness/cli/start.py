@@ -12,7 +12,8 @@ from harness.agent.options import Options
 from harness.recipe.data import DataFile
 from harness.recipe.document import MAX_BYTES, Document
 from harness.recipe.encoding import decode
-from harness.recipe.load import assemble, node_count_of, place_of, validate
+from harness.recipe.load import assemble, validate
+from harness.recipe.place import node_count_of, place_of
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Train
 from netprobe.support.errors import Exit, InputError
@@ -35,9 +36,12 @@ def start(path: str | None, overrides: list[str], command: list[str], options: O
             return dry_run(recipe, options.local_nodes or node_count_of(document, os.environ), options.sysroot)
         if options.local_nodes:
             return asyncio.run(main.run_local_nodes(recipe, options))
-        place = place_of(document, os.environ)
     except InputError as error:
         return _refuse(error, document, path, alone=dry or bool(options.local_nodes))
+    try:
+        place = place_of(document, os.environ)
+    except InputError as error:
+        return _refuse(error, document, path, alone=True)
     return asyncio.run(main.run_node(recipe, place, options))
 
 
@@ -61,8 +65,7 @@ def _refuse(error: InputError, document: Document | None, path: str | None, alon
     show(f"error: {problem}", sys.stderr)
     shutdown.write_termination_message(os.environ, f"error: {problem}")
     with contextlib.suppress(InputError):
-        place = place_of(document or Document(""), os.environ)
-        if place.nnodes > 1 and not alone:
+        if not alone and (place := place_of(document or Document(""), os.environ)).nnodes > 1:
             asyncio.run(main.tell_peers(place, str(document.values["name"]) if document else _name_in(path), problem))
     return Exit.BAD_INPUT
 

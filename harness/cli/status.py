@@ -1,63 +1,131 @@
 """`python -m harness status`: show a run's current state, using only the files in its folder."""
 
-import contextlib
+from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from harness.checkpoints.origin import known_state
 from harness.diagnosis.failure import FAILURE_VERSION, Failure
-from harness.runfolder.goodput import KEPT, goodput_of
+from harness.runfolder.goodput import KEPT, Goodput, goodput_of
 from harness.runfolder.metrics import Figures, read_metrics
 from harness.runfolder.paths import RunFolder, read_as
 from harness.runfolder.state import RunState
 from harness.runfolder.status import STATUS_VERSION, Status
-from harness.runfolder.timeline import model_entry, read_timeline
+from harness.runfolder.timeline import TimelineEntry, model_entry, read_timeline
 from netprobe.support.terminal import table
 
+SUMMARY_VERSION = 1
 _SPEED_STEPS = 20
+_STATES = {"not-started": "no worker was started", "dead": "no agent is alive; run the same command again to resume"}
 
 
-def describe_run(run_dir: Path) -> str:
-    """Format a run's progress, last failure and nodes as two tables."""
+@dataclass
+class RunSummary:
+    name: str
+    stage: str
+    state: RunState | None
+    statuses: dict[int, Status | None]
+    failure: Failure | None
+    metrics: list[Figures] = field(default_factory=list)
+    events: list[TimelineEntry] = field(default_factory=list)
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """What is not known, and why."""
+
+    @property
+    def last_steps(self) -> list[Figures]:
+        """The built-in trainer's rows are all timed. A script reports what it likes."""
+        is_script = bool(self.state and self.state.recipe.get("command"))
+        needed = set() if is_script else {"loss", "tokens", "seconds"}
+        rows = [row for row in self.metrics if row.keys() >= needed and ("loss" in row or "eval_loss" not in row)]
+        return rows[-_SPEED_STEPS:]
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        """A script may report only some of its steps."""
+        rows = self.last_steps
+        steps = rows[-1]["step"] - rows[0]["step"] if rows else 0
+        seconds = sum(row.get("seconds", 0) for row in rows[1:]) / steps if steps > 0 else 0
+        return seconds or (rows[-1].get("seconds") if rows else None)
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        rows = [row for row in self.last_steps if row.keys() >= {"tokens", "seconds"}]
+        return sum(row["tokens"] for row in rows) / max(sum(row["seconds"] for row in rows), 1e-9) if rows else None
+
+    @property
+    def evaluation(self) -> Figures:
+        return next((row for row in reversed(self.metrics) if "eval_loss" in row), {})
+
+    @property
+    def goodput(self) -> Goodput | None:
+        alive_at = max((each.time for each in self.statuses.values() if each), default=0.0)
+        return goodput_of(self.events, self.metrics, alive_at)
+
+
+def summarise(run_dir: Path) -> RunSummary:
     folder = RunFolder.existing(run_dir)
     state = known_state(folder)
     ranks = sorted({*folder.node_ranks(), *range(state.nnodes if state else 0)})
     statuses = {rank: read_as(Status, folder.status(rank), STATUS_VERSION) for rank in ranks}
-    stage: str = state.state if state else "no worker was started"
-    if stage == "running" and not any(
-        each and each.exit_code is None and not each.silent for each in statuses.values()
-    ):
-        stage = "no agent is alive; run the same command again to resume"
-    rows = [["run", f"{state.name if state else folder.root.name}: {stage}"]]
-    if state:
-        alive_at = max((each.time for each in statuses.values() if each), default=0.0)
-        try:
-            metrics = read_metrics(folder.metrics)
-        except OSError as error:
-            rows.append(["step", f"not known: {folder.metrics}: {error.strerror}"])
-        else:
-            rows += _progress(metrics, state) + _goodput(folder, metrics, alive_at)
-        rows += _model(folder)
-        rows.append(["restarts", str(state.restarts)])
-    failures = (read_as(Failure, folder.failure(rank), FAILURE_VERSION) for rank in ranks)
-    if failure := next(filter(None, failures), None):
+    stage: str = state.state if state else "not-started"
+    if stage == "running" and not any(each and each.is_live for each in statuses.values()):
+        stage = "dead"
+    failure = next(filter(None, (read_as(Failure, folder.failure(rank), FAILURE_VERSION) for rank in ranks)), None)
+    run = RunSummary(state.name if state else folder.root.name, stage, state, statuses, failure)
+    try:
+        run.metrics = read_metrics(folder.metrics)
+    except OSError as error:
+        run.unreadable["step"] = f"{folder.metrics}: {error.strerror}"
+    try:
+        run.events = read_timeline(folder.timeline)
+    except OSError as error:
+        run.unreadable["goodput"] = f"{folder.timeline}: {error.strerror}"
+    return run
+
+
+def as_json(run: RunSummary) -> dict[str, Any]:
+    """docs/run-folder.md describes the fields."""
+    last, goodput = run.last_steps[-1] if run.last_steps else {}, run.goodput
+    nodes = [
+        {"rank": rank, **({**asdict(status), "silent": status.silent} if status else {"state": None})}
+        for rank, status in run.statuses.items()
+    ]
+    return {
+        "version": SUMMARY_VERSION,
+        "name": run.name,
+        "state": run.stage,
+        "step": last.get("step"),
+        "total_steps": run.state.total_steps if run.state else None,
+        "loss": last.get("loss"),
+        "eval_loss": run.evaluation.get("eval_loss"),
+        "seconds_per_step": run.seconds_per_step,
+        "tokens_per_second": run.tokens_per_second,
+        "goodput": goodput.ratio if goodput else None,
+        "last_checkpoint": next((each.step for each in reversed(run.events) if each.event == "checkpoint"), None),
+        "restarts": run.state.restarts if run.state else 0,
+        "last_failure": asdict(run.failure) if run.failure else None,
+        "nodes": nodes,
+        "unreadable": list(run.unreadable.values()),
+    }
+
+
+def as_text(run: RunSummary) -> str:
+    """Format a run's progress, last failure and nodes as two tables."""
+    rows = [["run", f"{run.name}: {_STATES.get(run.stage, run.stage)}"]]
+    if run.state:
+        rows += _progress(run, run.state) + _goodput(run.goodput)
+        rows += [[what, f"not known: {why}"] for what, why in run.unreadable.items()]
+        if entry := model_entry(run.events):
+            rows.append(["model/", f"step {entry.step}, {entry.message}"])
+        rows.append(["restarts", str(run.state.restarts)])
+    if failure := run.failure:
         rows.append(["last failure", f"[{failure.code}] {failure.where or 'no single node'}: {failure.message}"])
-    nodes = [["node", "host", "state", "memory", "workers"], *(_node(rank, statuses[rank]) for rank in ranks)]
+    nodes = [["node", "host", "state", "memory", "workers"], *(_node(*each) for each in run.statuses.items())]
     return f"{table(rows)}\n\n{table(nodes)}"
 
 
-def _model(folder: RunFolder) -> list[list[str]]:
-    with contextlib.suppress(OSError):  # the goodput's row names this fault
-        if entry := model_entry(read_timeline(folder.timeline)):
-            return [["model/", f"step {entry.step}, {entry.message}"]]
-    return []
-
-
-def _goodput(folder: RunFolder, metrics: list[Figures], alive_at: float) -> list[list[str]]:
-    try:
-        goodput = goodput_of(read_timeline(folder.timeline), metrics, alive_at)
-    except OSError as error:
-        return [["goodput", f"not known: {folder.timeline}: {error.strerror}"]]
+def _goodput(goodput: Goodput | None) -> list[list[str]]:
     if not goodput:
         return []
     shares = {term: seconds / goodput.wall_s for term, seconds in goodput.seconds.items() if term != KEPT}
@@ -65,17 +133,21 @@ def _goodput(folder: RunFolder, metrics: list[Figures], alive_at: float) -> list
     return [["goodput", f"{goodput.ratio:.1%} of {timedelta(seconds=round(goodput.wall_s))}; {rest}"]]
 
 
-def _progress(metrics: list[Figures], state: RunState) -> list[list[str]]:
-    steps = [row for row in metrics if row.keys() >= {"loss", "tokens", "seconds"}][-_SPEED_STEPS:]
-    if not steps:
+def _progress(run: RunSummary, state: RunState) -> list[list[str]]:
+    if not run.last_steps:
         return []
-    last, seconds = steps[-1], max(sum(row["seconds"] for row in steps), 1e-9)
-    speed = f"{sum(row['tokens'] for row in steps) / seconds:,.0f} tokens/s, {seconds / len(steps):.2f} s a step"
-    if state.state == "running" and state.total_steps:
-        speed += f", {timedelta(seconds=round((state.total_steps - last['step']) * seconds / len(steps)))} to go"
-    rows = [["step", f"{last['step']} of {state.total_steps}"], ["loss", f"{last['loss']:.4f}"], ["speed", speed]]
-    evaluations = [row for row in metrics if "eval_loss" in row][-1:]
-    return rows + [["eval_loss", f"{row['eval_loss']:.4f} at step {row['step']}"] for row in evaluations]
+    last, step_s, tokens = run.last_steps[-1], run.seconds_per_step, run.tokens_per_second
+    speed = [f"{tokens:,.0f} tokens/s"] if tokens is not None else []
+    speed += [f"{step_s:.2f} s a step"] if step_s is not None else []
+    if state.state == "running" and state.total_steps and step_s is not None:
+        speed.append(f"{timedelta(seconds=round((state.total_steps - last['step']) * step_s))} to go")
+    rows = [
+        ["step", f"{last['step']}" + f" of {state.total_steps}" * bool(state.total_steps)],
+        ["loss", f"{last['loss']:.4f}" if "loss" in last else ""],
+        ["speed", ", ".join(speed)],
+        ["eval_loss", "{eval_loss:.4f} at step {step}".format(**run.evaluation) if run.evaluation else ""],
+    ]
+    return [row for row in rows if row[1]]
 
 
 def _node(rank: int, status: Status | None) -> list[str]:

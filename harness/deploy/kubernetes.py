@@ -12,6 +12,7 @@ from harness.deploy.storage import RECIPE_FILE, plan_storage
 from harness.deploy.target import checked_shape, digest, object_name, warn
 from harness.deploy.yaml_text import to_yaml
 from harness.recipe.load import load_recipe
+from harness.recipe.monitor import NOTIFY_VARIABLE
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.redact import Redactor
 
@@ -28,6 +29,8 @@ def kubernetes_manifests(
         raise InputError("give the image with --image or kubernetes.image; docker/Dockerfile builds one")
     if site.host_network and site.multus_networks:
         raise InputError("kubernetes.multus_networks: a pod on the host network gets no further NICs; use one of them")
+    if site.kueue_queue and site.volcano_queue:
+        raise InputError("kubernetes.kueue_queue: kubernetes.volcano_queue is set too; a job waits in one queue")
     shape = checked_shape(recipe, site.cards)
     if shape.device == "xpu" and site.cards and site.cards < shape.nproc_per_node:
         raise InputError(
@@ -35,9 +38,9 @@ def kubernetes_manifests(
         )
     name = object_name(recipe.name, preflight_only)
     job = Deployment(name, site.image, recipe, shape, plan_storage(recipe, preflight_only), preflight_only)
-    text = to_yaml(*_objects(job))
-    warn([*job.storage.warnings, *_network_warnings(job)])
-    return text
+    objects = list(_objects(job))
+    warn([*job.storage.warnings, *_network_warnings(job), *_request_warnings(objects[-1])])
+    return to_yaml(*objects)
 
 
 def _objects(job: Deployment) -> Iterator[Manifest]:
@@ -55,12 +58,29 @@ def _objects(job: Deployment) -> Iterator[Manifest]:
     # Pod 0's name must resolve before any pod is ready.
     service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": job.labels}
     yield _object(job, "v1", "Service", spec=service | {"ports": [{"name": "master", "port": site.master_port}]})
+    if job.recipe.monitor.port:
+        yield _metrics_service(job)
     if site.network_policy:
         yield _object(job, "networking.k8s.io/v1", "NetworkPolicy", spec=_network_policy(job))
     if site.volcano_queue:
         group = {"minMember": job.nnodes, "queue": site.volcano_queue}
         yield _object(job, "scheduling.volcano.sh/v1beta1", "PodGroup", spec=group)
-    yield _object(job, "batch/v1", "Job", spec=_job_spec(job) | {"template": pod_template(job, config_map, env_secret)})
+    spec = _job_spec(job) | {"template": pod_template(job, config_map, env_secret)}
+    batch = _object(job, "batch/v1", "Job", spec=spec)
+    if site.kueue_queue:
+        batch["metadata"]["labels"] = job.labels | {"kueue.x-k8s.io/queue-name": site.kueue_queue}
+        spec["suspend"] = True
+    yield batch
+
+
+def _metrics_service(job: Deployment) -> Manifest:
+    """Only node 0 serves the page, so this Service selects only its pod."""
+    port = job.recipe.monitor.port
+    selector = job.labels | {"batch.kubernetes.io/job-completion-index": "0"}
+    spec = {"clusterIP": "None", "selector": selector, "ports": [{"name": "metrics", "port": port}]}
+    service = _object(job, "v1", "Service", f"{job.name}-metrics", spec=spec)
+    service["metadata"]["annotations"] = {"prometheus.io/scrape": "true", "prometheus.io/port": str(port)}
+    return service
 
 
 def _object(job: Deployment, api_version: str, kind: str, name: str | None = None, **body: Any) -> Manifest:
@@ -71,7 +91,7 @@ def _object(job: Deployment, api_version: str, kind: str, name: str | None = Non
 def _pod_recipe(job: Deployment) -> tuple[dict[str, Any], dict[str, str]]:
     """Return the recipe's values for the ConfigMap, and the secret variables that must go into a Secret instead."""
     values = dict(job.storage.values)
-    cluster = {key: value for key, value in values.get("cluster", {}).items() if key != "master"}
+    cluster = {key: value for key, value in values.get("cluster", {}).items() if key not in ("master", "hosts")}
     # With `auto`, a pod that got no cards would train on its CPU.
     values["cluster"] = cluster | {"nnodes": job.nnodes, "device": job.shape.device}
     redactor = Redactor()
@@ -80,6 +100,9 @@ def _pod_recipe(job: Deployment) -> tuple[dict[str, Any], dict[str, str]]:
     }
     if secrets:
         values["env"] = {name: value for name, value in job.recipe.env.items() if name not in secrets}
+    if job.recipe.monitor.notify:
+        secrets[NOTIFY_VARIABLE] = " ".join(job.recipe.monitor.notify)
+        values["monitor"] = values["monitor"] | {"notify": []}
     return values, secrets
 
 
@@ -115,12 +138,14 @@ def _network_policy(job: Deployment) -> Manifest:
     """Build a policy that opens all ports between the job's pods, because the collectives use random ports."""
     own = [{"podSelector": {"matchLabels": job.labels}}]
     ports = [{"protocol": "UDP", "port": 53}, {"protocol": "TCP", "port": 53}]
-    if job.recipe.model and not os.path.isabs(job.recipe.model.path):
+    recipe = job.recipe
+    scrapes = [{"ports": [{"protocol": "TCP", "port": recipe.monitor.port}]}] if recipe.monitor.port else []
+    if (recipe.model and not os.path.isabs(recipe.model.path)) or recipe.monitor.notify or recipe.train.trackers:
         ports.append({"protocol": "TCP", "port": 443})
     return {
         **own[0],
         "policyTypes": ["Ingress", "Egress"],
-        "ingress": [{"from": own}],
+        "ingress": [{"from": own}, *scrapes],
         "egress": [{"to": own}, {"ports": ports}],
     }
 
@@ -135,6 +160,18 @@ def _network_warnings(job: Deployment) -> Iterator[str]:
             "RoCE needs an address on each rail, and a pod on the cluster's network usually has none. Unless your "
             "cluster adds them, set kubernetes.host_network=true or kubernetes.multus_networks."
         )
+
+
+def _request_warnings(batch: Manifest) -> Iterator[str]:
+    containers = batch["spec"]["template"]["spec"]["containers"]
+    resources = next((each.get("resources") for each in containers if each.get("name") == CONTAINER), None)
+    kinds = resources.values() if isinstance(resources, dict) else ()
+    # A limit without a request is a request too.
+    asked = {name for kind in kinds if isinstance(kind, dict) for name in kind}
+    if missing := [name for name in ("cpu", "memory") if name not in asked]:
+        harm = "are the first to be evicted when a node runs short" if "memory" in missing else "get the least CPU time"
+        keys = " and ".join(f"kubernetes.{name}" for name in missing)
+        yield f"the pods request no {' and no '.join(missing)}, so they {harm}. Set {keys}."
 
 
 def _base64(content: bytes) -> str:

@@ -88,6 +88,7 @@ def _metadata(job: Deployment) -> Manifest:
 
 def _container(job: Deployment, env_secret: str | None) -> Manifest:
     site = job.recipe.kubernetes
+    ports = {"master": site.master_port, "metrics": job.recipe.monitor.port}
     return without_empty(
         name=CONTAINER,
         image=job.image,
@@ -97,7 +98,7 @@ def _container(job: Deployment, env_secret: str | None) -> Manifest:
         env=_environment(job),
         envFrom=env_secret and [{"secretRef": {"name": env_secret}}],
         # On the host network the scheduler keeps pods with the same port apart.
-        ports=[{"name": "master", "containerPort": site.master_port}],
+        ports=[{"name": name, "containerPort": port} for name, port in ports.items() if port],
         resources=_resources(job),
         securityContext={"capabilities": {"add": ["IPC_LOCK"]}, **without_empty(privileged=site.privileged)},
         terminationMessagePolicy="FallbackToLogsOnError",

@@ -35,6 +35,7 @@ def slurm_script(
     image = image or site.image
     # The node count is left to Slurm, so that `sbatch --nodes` can change it.
     arguments = [path, *(each for each in overrides if not each.startswith("cluster.nnodes="))]
+    arguments += ["cluster.hosts=null"] * bool(recipe.cluster.hosts)
     python = site.python or ("python" if image else sys.executable)
     agent = [python, "-m", "harness.run", *arguments, *["--preflight-only"] * preflight_only]
     inputs = [recipe.model.path] if recipe.model and os.path.isabs(recipe.model.path) else []

@@ -20,7 +20,7 @@ MAX_CARRIED_BYTES = 128 * 2**10
 _HUB_CACHES = {
     "HF_HOME": "huggingface",
     "MODELSCOPE_CACHE": "modelscope",
-    "AISTUDIO_CACHE": "aistudio",
+    "AISTUDIO_CACHE_HOME": "aistudio",
     "PPNLP_HOME": "paddlenlp",
 }
 

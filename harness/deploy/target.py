@@ -27,7 +27,7 @@ def checked_shape(recipe: Recipe, cards: int | None = None) -> Shape:
     if recipe.cluster.node_rank is not None:
         raise InputError("cluster.node_rank: the scheduler gives each node its rank; remove it")
     on_node = Cards([Card(index, "") for index in range(cards or 0)], on_bus=1)
-    shape = resolve_shape(recipe, recipe.cluster.nnodes or 1, on_node)
+    shape = resolve_shape(recipe, recipe.cluster.node_count, on_node)
     try:
         warn(planning.check(recipe, shape, installed=False, files=False))
     except InputError as error:

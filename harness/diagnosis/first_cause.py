@@ -51,6 +51,8 @@ class Vitals:
     """Which attempt this describes. Just after a restart, a node's latest heartbeat is still from the one before."""
     hang_limit_s: float = 0.0
     """How long this node's workers may go without progress in what they do now."""
+    reports_steps: bool = False
+    """Whether a script on this node calls `harness.api.report`."""
 
 
 def first_cause(ranks: list[RankState], heard: list[int], hang: str | None, store_cut: Failure | None) -> Failure:
@@ -112,7 +114,7 @@ def _stalled(running: list[RankState], symptom: str, peers_gave_up: bool) -> Fai
     phase = f" in the phase `{culprit.phase}`" if culprit.phase else ""
     fix = (
         f"Every rank's stack is in node-*/stack-<rank>.txt; start with stack-{culprit.rank}.txt. If it was only slow,"
-        " raise recovery.hang_timeout; a script can also touch $HARNESS_HEARTBEAT_FILE."
+        " raise recovery.hang_timeout; a script can also call harness.api.heartbeat()."
     )
     log = culprit.failure.log if culprit.failure else culprit.stack[:8]
     return _place(Failure("worker-hang", None, None, f"stalled{phase}{others}; {symptom}", fix, log=log), culprit)

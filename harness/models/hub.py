@@ -5,13 +5,10 @@ import json
 import os
 import subprocess
 import sys
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from harness.models.config import read_shape
+from harness.models.downloading import PATIENCE_S, HubUnavailable, download_patiently, http_status, is_passing
 from harness.models.folder import check_weights
 from harness.protocol.events import Note, emit
 from harness.recipe.training import Model
@@ -20,7 +17,6 @@ from netprobe.support.errors import InputError
 from netprobe.support.files import write_json
 
 DOWNLOAD_TIMEOUT_S = 24 * 3600
-REPORT_EVERY_S = 30
 _HUBS = {"huggingface": "Hugging Face", "modelscope": "ModelScope", "aistudio": "AI Studio", "paddlenlp": "PaddleNLP"}
 _SMALL_FILES = ["*.json", "*.model", "*.jinja", "*.txt"]
 _WEIGHT_FILES = {"paddleformers": ["*.safetensors"], "paddlenlp": ["*.pdparams", "*.safetensors", "pytorch_model.bin"]}
@@ -46,7 +42,7 @@ def _cache_root(hub: str) -> Path:
     roots = {
         "huggingface": get("HF_HUB_CACHE") or f"{home}/hub",
         "modelscope": get("MODELSCOPE_CACHE") or "~/.cache/modelscope",
-        "aistudio": get("AISTUDIO_CACHE") or "~/.cache/aistudio",
+        "aistudio": get("AISTUDIO_CACHE_HOME") or get("AISTUDIO_CACHE") or "~/.cache/aistudio",
         "paddlenlp": get("PPNLP_HOME") or "~/.paddlenlp",
     }
     return Path(roots[hub]).expanduser().absolute()
@@ -78,16 +74,16 @@ def _is_whole(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.txt"))
 
 
-def fetch_description(model: Model) -> Path:
+def fetch_description(model: Model, patience_s: float = PATIENCE_S) -> Path:
     """Fetch only the config and the tokenizer, so that mistakes show before the large download."""
-    return local_folder(model) or _fetch(model, _SMALL_FILES)
+    return local_folder(model) or _fetch(model, _SMALL_FILES, patience_s)
 
 
-def fetch_weights(model: Model, engine: str) -> Path:
-    return local_folder(model) or _fetch(model, _SMALL_FILES + _WEIGHT_FILES[engine])
+def fetch_weights(model: Model, engine: str, patience_s: float = PATIENCE_S) -> Path:
+    return local_folder(model) or _fetch(model, _SMALL_FILES + _WEIGHT_FILES[engine], patience_s)
 
 
-def _fetch(model: Model, patterns: list[str]) -> Path:
+def _fetch(model: Model, patterns: list[str], patience_s: float) -> Path:
     hub = hub_of(model)
     # The lock lies in the cache, so nodes take turns only if they share that disk.
     with take_turns(_own_path(model, ".lock"), f"downloading {model.path}", DOWNLOAD_TIMEOUT_S):
@@ -96,10 +92,11 @@ def _fetch(model: Model, patterns: list[str]) -> Path:
         if patterns != _SMALL_FILES or hub == "paddlenlp":
             emit(Note(f"downloading {model.path} from {_HUBS[hub]} into {_cache_root(hub)}"))
         try:
-            with _reporting(model.path):
-                folder = Path(_download(hub, model, patterns)).absolute()
+            folder = Path(
+                download_patiently(model.path, lambda: _download(hub, model, patterns), patience_s)
+            ).absolute()
         except Exception as error:  # Each client, and the HTTP library under it, has exceptions of its own.
-            raise InputError(_explain(hub, model, error)) from None
+            raise (HubUnavailable if is_passing(error) else InputError)(_explain(hub, model, error)) from None
         with contextlib.suppress(OSError):
             write_json(_own_path(model, ".json"), {"version": 1, "folder": os.path.relpath(folder, _cache_root(hub))})
         return folder
@@ -109,6 +106,8 @@ def _download(hub: str, model: Model, patterns: list[str]) -> str:
     if hub == "huggingface":
         import huggingface_hub
 
+        # If the hub fails, `snapshot_download` hides that, and returns whatever part of the model its cache has.
+        huggingface_hub.model_info(model.path, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
         return huggingface_hub.snapshot_download(model.path, allow_patterns=patterns)
     if hub == "modelscope":
         from modelscope.hub.snapshot_download import snapshot_download as from_modelscope
@@ -132,8 +131,10 @@ def _explain(hub: str, model: Model, error: Exception) -> str:
     by_hand = "download the model elsewhere, copy its folder to each node or a shared disk, and set model.path to it"
     if isinstance(error, ImportError):
         return f"{start}: its client is not installed ({error}). Choose another model.hub, or {by_hand}."
-    response = getattr(error, "response", getattr(error.__cause__, "response", None))
-    status = getattr(response, "status_code", None)
+    status = http_status(error)
+    if is_passing(error):
+        fault = f"it kept answering {status}" if status else "it did not answer in time"
+        return f"{model.path} could not be downloaded from {_HUBS[hub]}: {fault}"
     if status in (401, 403, 404):
         return (
             f"{start}: the hub answered {status}. Check the name (the owner is baidu on Hugging Face, and PaddlePaddle "
@@ -142,22 +143,3 @@ def _explain(hub: str, model: Model, error: Exception) -> str:
     cause = " ".join(str(error).split())[:300]
     otherwise = "check the name" if hub == "paddlenlp" else "try another model.hub, or a mirror in HF_ENDPOINT"
     return f"{start} ({cause or type(error).__name__}). If this node is offline, {by_hand}. Otherwise {otherwise}."
-
-
-@contextlib.contextmanager
-def _reporting(name: str) -> Iterator[None]:
-    """Report a download's progress from the bytes written, since the hubs' clients have no common way."""
-
-    def report() -> None:
-        while not finished.wait(REPORT_EVERY_S):
-            with contextlib.suppress(psutil.Error, OSError):
-                processes = [psutil.Process(), *psutil.Process().children()]
-                written = sum(process.io_counters().write_chars for process in processes)
-                emit(Note(f"downloading {name}: about {written / 2**30:.1f} GiB written so far"))
-
-    finished = threading.Event()
-    threading.Thread(target=report, daemon=True).start()
-    try:
-        yield
-    finally:
-        finished.set()

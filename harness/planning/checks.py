@@ -14,7 +14,7 @@ from harness.planning.engines.known_arguments import known_arguments, refuse_unk
 from harness.planning.engines.paddleformers_limits import check as check_chat_model
 from harness.planning.engines.paddlenlp_settings import check as check_classifier
 from harness.planning.host import memory_limit_bytes
-from harness.planning.installation import check_installation, check_logger
+from harness.planning.installation import check_installation, check_loggers
 from harness.planning.layout import check_layout, check_worker_count
 from harness.planning.memory import host_memory_warnings, memory_warnings
 from harness.planning.resizing import node_counts
@@ -54,7 +54,7 @@ def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool =
     if installed:
         engine = model.engine if model else "paddlenlp" if hub.hub_of(recipe.model) == "paddlenlp" else None
         warnings += check_installation(engine if recipe.model.engine == "auto" else recipe.model.engine, shape.device)
-        check_logger(recipe.train.log_to)
+        check_loggers(recipe.train.trainer_logs + recipe.train.trackers)
         warnings += host_memory_warnings(recipe, shape, model, memory_limit_bytes()) if model else []
     return warnings
 

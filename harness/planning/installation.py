@@ -107,10 +107,11 @@ def check_protobuf() -> None:
             )
 
 
-def check_logger(log_to: str) -> None:
-    if log_to == "tensorboard" and not _version("tensorboardX"):
-        command = _pip_install("tensorboardX")
-        raise InputError(f"train.log_to: tensorboard needs tensorboardX, which is not installed. Run:\n  {command}")
+def check_loggers(loggers: list[str]) -> None:
+    packages = {"tensorboard": "tensorboardX", "swanlab": "swanlab", "wandb": "wandb"}
+    if missing := [packages[name] for name in loggers if name in packages and not _version(packages[name])]:
+        command = _pip_install(*missing, "protobuf<7")
+        raise InputError(f"train.log_to needs {' and '.join(missing)}, which this Python lacks. Run:\n  {command}")
 
 
 def _check_engine(engine: str, version: str) -> list[str]:

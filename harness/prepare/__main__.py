@@ -2,6 +2,7 @@
 
 import sys
 
+from harness.models.downloading import HubUnavailable
 from harness.protocol.events import Fatal, Prepared, emit
 from harness.protocol.job import Job
 from netprobe.support.errors import Exit, InputError
@@ -24,6 +25,9 @@ def main(arguments: list[str]) -> int:
             from harness.prepare.node import prepare
 
             emit(Prepared(prepare(job)))
+    except HubUnavailable as error:
+        emit(Fatal(code="hub-unavailable", message=str(error), retry=True))
+        return Exit.PEER_ABSENT
     except InputError as error:
         return _refuse(str(error))
     except OSError as error:

@@ -7,6 +7,7 @@ from harness.checkpoints.origin import expects_eos
 from harness.models import hub
 from harness.models.base_weights import SourceModel
 from harness.models.config import ModelShape, read_shape
+from harness.models.downloading import PATIENCE_S
 from harness.models.folder import check_weights
 from harness.planning.checks import check_settings
 from harness.planning.installation import check_installation
@@ -24,15 +25,16 @@ def prepare(job: Job) -> dict[str, Any]:
     """Fetch the model and tokenise the data. `job.prepared` holds `adds_eos` if the nodes have agreed on it."""
     recipe = job.recipe
     assert recipe.model
+    patience_s = min(PATIENCE_S, recipe.cluster.join_timeout)
     was_here = hub.local_folder(recipe.model) is not None
-    folder = hub.fetch_description(recipe.model)
+    folder = hub.fetch_description(recipe.model, patience_s)
     model = read_shape(folder, recipe.model.config)
     if not was_here:  # The agent could not see this model's config.
         check_settings(recipe, job.shape, model, folder)
         check_installation(model.engine, job.shape.device)
 
     prepared = prepare_task(job, model, folder) if job.task else _prepare_training(job, model, folder)
-    folder = hub.fetch_weights(recipe.model, model.engine)
+    folder = hub.fetch_weights(recipe.model, model.engine, patience_s)
     check_weights(folder, model.engine)
     if model.engine == "paddleformers":
         SourceModel(folder)  # refuses weights that are not ERNIE 4.5's

@@ -11,6 +11,8 @@ from typing import Any
 from netprobe.support.decoding import ProtocolError, decode
 
 PIPE_VARIABLE = "HARNESS_EVENTS_FD"
+PIPE_PLACE_VARIABLE = "HARNESS_EVENTS_PIPE"
+"""The pipe's inode, and the path of the agent's end. `harness.api` finds the pipe by it from behind any wrapper."""
 ALIVE_GAP_S = 0.5
 """`Alive` is not sent this soon after another event. Each event wakes the agent, which takes CPU time."""
 
@@ -53,6 +55,24 @@ class StepDone(Event):
     seconds: float
     figures: dict[str, float] = field(default_factory=dict)
     """The objective's other figures, such as DPO's `margin` and `accuracy`."""
+
+
+@dataclass(frozen=True)
+class Reported(Event):
+    """A script has called `harness.api.report`."""
+
+    step: int
+    figures: dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class StopsItself(Event):
+    """A script asks `harness.api.should_stop`, and so needs no SIGTERM."""
+
+
+@dataclass(frozen=True)
+class Signalled(Event):
+    """Such a script got SIGTERM from elsewhere. It will exit with 0, although its work is not done."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +179,9 @@ _KINDS: dict[str, type[Event]] = {
     "phase": Phase,
     "begin": Begin,
     "step": StepDone,
+    "report": Reported,
+    "stops itself": StopsItself,
+    "signalled": Signalled,
     "pace": Pace,
     "evaluation": Evaluation,
     "saving": Saving,

@@ -75,8 +75,8 @@ class Job(BaseModel):
         return self.resume_step or self.first_step
 
     def as_json(self) -> str:
-        """Without `env`: the child has it in its environment, and it may hold secrets."""
-        return self.model_dump_json(indent=1, exclude={"recipe": {"env"}})
+        """Without the secrets of `monitor`, or those of `env`, which the child has in its environment."""
+        return self.model_dump_json(indent=1, exclude={"recipe": {"env", "monitor"}})
 
     @classmethod
     def read(cls, path: str | Path) -> "Job":

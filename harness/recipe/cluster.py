@@ -45,6 +45,8 @@ class Cluster(Section):
     """Workers on each node. `auto` is one for each visible card; on CPU, as few as the layout needs."""
     master: Annotated[str, AfterValidator(_check_endpoint)] | None = None
     """Node 0 as `host` or `host:port`. The port is 8090 unless given."""
+    hosts: list[str] | None = None
+    """The nodes' names or addresses in rank order, or a [host file](starting.md#a-list-of-hosts). Each finds itself."""
     device: Literal["auto", "xpu", "cpu"] = "auto"
     """`auto` is `xpu` where there is any sign of cards: devices, the driver, xpu-smi or an XPU build of Paddle."""
     card_test: bool = True
@@ -55,6 +57,11 @@ class Cluster(Section):
     """This many of the job's nodes stand by, to take the place of one that fails. At first, the highest ranks."""
     min_nodes: int | None = Field(default=None, ge=1, le=MAX_NODES)
     """The job may go on with as few training nodes as this, with fewer data-parallel replicas and the same batch."""
+
+    @property
+    def node_count(self) -> int:
+        """What the recipe alone says."""
+        return self.nnodes or len(self.hosts or []) or 1
 
     @property
     def is_elastic(self) -> bool:
@@ -89,8 +96,8 @@ class Recovery(Section):
     max_restarts: int | None = Field(default=None, ge=0)
     """Restarts before giving up. By default 3, but 0 for `command`, as a script may be unable to resume."""
     hang_timeout: Seconds | Literal["auto"] = "auto"
-    """Seconds without progress that count as a hang. `auto` is 1800 for `command`; the built-in trainer learns it from
-    its step times, and it is at least 60."""
+    """Seconds without progress that count as a hang. With `auto`, it is learnt from the step times of the built-in
+    trainer or of a script that uses `harness.api`, and is at least 60. For other scripts it is 1800."""
     forgive_after: Seconds = 3600
     """A job that runs this many seconds without a failure, or saves a checkpoint, gets `max_restarts` again."""
     shrink_after: float = Field(default=60, ge=0, le=10**7)

@@ -107,9 +107,11 @@ class Kubernetes(Section):
     multus_networks: list[Attachment] = Field(default_factory=list)
     """A NetworkAttachmentDefinition for each rail."""
     network_policy: bool = False
-    """Add a NetworkPolicy that admits the job's own traffic, DNS and, for a hub model, HTTPS."""
+    """Add a NetworkPolicy that admits the job's own traffic, DNS, scrapes, and HTTPS if the recipe needs it."""
     volcano_queue: ObjectName | None = None
     """Have Volcano place all pods or none, in this queue."""
+    kueue_queue: Label | None = None
+    """Have Kueue hold the Job back until this LocalQueue has quota for all its pods."""
     master_port: int = Field(default=DEFAULT_MASTER_PORT, ge=1, le=65535)
     """The port on which pod 0 waits for the others."""
     token_secret: ObjectName | None = None

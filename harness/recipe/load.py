@@ -1,7 +1,7 @@
 """Build a valid recipe from a file and the command line, or report all its mistakes at once."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,9 @@ from pydantic import ValidationError
 
 from harness.recipe.document import Document, read_document
 from harness.recipe.fields import Section
+from harness.recipe.hosts import read_hosts
 from harness.recipe.mistakes import describe, sections_in
 from harness.recipe.schema import Recipe
-from netprobe.control.place import Given, Hints, Place, find_place
 from netprobe.support.errors import InputError
 
 _ERNIEKIT_KEYS = (
@@ -43,6 +43,8 @@ def assemble(path: Path | str | None, overrides: Iterable[str] = (), command: Se
         values["command"] = list(command)
         document.places[("command",)] = "command line"
     _drop_empty_sections(values, Recipe)
+    if isinstance(cluster := values.get("cluster"), dict) and cluster.get("hosts") is not None:
+        cluster["hosts"] = read_hosts(cluster["hosts"], document.place(("cluster", "hosts")))
     name = values.setdefault("name", Path(path).stem if path else "job")
     values.setdefault("output_dir", "runs/" + (re.sub(r"[/\0]", "-", str(name)).strip(".")[:80] or "job"))
     return document
@@ -54,7 +56,7 @@ def _refuse_other_tools_config(document: Document) -> None:
     if len(found) > 1 and not any(isinstance(document.values.get(key), dict) for key in ("model", "data")):
         raise InputError(
             f"{document.source}: this is a config of ERNIEKit or PaddleFormers ({', '.join(found[:3])}), not a recipe. "
-            "docs/from-erniekit.md translates its keys, and `python -m harness init` writes a recipe to start from"
+            f"`python -m harness convert {document.source} > recipe.yaml` turns it into one; see docs/from-erniekit.md"
         )
 
 
@@ -67,30 +69,6 @@ def validate(document: Document) -> Recipe:
     if problems:
         raise InputError("\n".join(sorted(problems, key=_line_number)))
     return recipe
-
-
-def place_of(document: Document, env: Mapping[str, str]) -> Place:
-    """Find this node's place in the job. It works on a recipe with mistakes too, so that the peers can be told."""
-    return find_place(env, *_hints(document))
-
-
-def node_count_of(document: Document, env: Mapping[str, str]) -> int:
-    """Find the number of nodes for a dry run, which needs no rank and no master."""
-    command_line, in_file = _hints(document)
-    anywhere = {"rank": Given("0", ""), "master": Given("localhost", "")}
-    return find_place(env, command_line | anywhere, in_file).nnodes
-
-
-def _hints(document: Document) -> tuple[Hints, Hints]:
-    command_line: Hints = {}
-    in_file: Hints = {}
-    cluster = document.values.get("cluster")
-    for hint, key in (("nnodes", "nnodes"), ("rank", "node_rank"), ("master", "master")):
-        if isinstance(cluster, dict) and isinstance(cluster.get(key), str):
-            where = document.place(("cluster", key))
-            hints = command_line if where.startswith("command line") else in_file
-            hints[hint] = Given(cluster[key], f"cluster.{key} ({where})")
-    return command_line, in_file
 
 
 def _find_script(words: list[Any], folder: Path) -> list[Any]:

@@ -28,6 +28,8 @@ For completion in an editor, start the file with `# yaml-language-server: $schem
 _SHORT_FORMS: dict[tuple[str, str], dict[str, Any]] = {
     ("Recipe", "command"): {"type": "string"},
     ("Recipe", "env"): {"type": "object", "additionalProperties": {"type": ["string", "number", "boolean", "null"]}},
+    ("Cluster", "hosts"): {"type": "string"},
+    ("Monitor", "notify"): {"type": "string"},
     ("Network", "rdma_nics"): {"type": "string"},
     ("Network", "ignore"): {"type": "string"},
     **{("Data", key): {"type": ["string", "array", "object"]} for key in ("train", "eval")},

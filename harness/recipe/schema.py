@@ -11,6 +11,7 @@ from harness.recipe.cluster import Cluster, Network, Recovery
 from harness.recipe.data import Data
 from harness.recipe.fields import Section
 from harness.recipe.kubernetes import Kubernetes
+from harness.recipe.monitor import Monitor
 from harness.recipe.slurm import Slurm
 from harness.recipe.training import Model, Parallel, Train
 
@@ -62,6 +63,7 @@ class Recipe(Section):
     command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_split_words)] | None = None
     """Your own script, run once for each worker, in place of `model`, `data` and `train`. No shell reads it."""
     recovery: Recovery = Field(default_factory=Recovery)
+    monitor: Monitor = Field(default_factory=Monitor)
     kubernetes: Kubernetes = Field(default_factory=Kubernetes)
     slurm: Slurm = Field(default_factory=Slurm)
 

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from harness.recipe.fields import Count, FolderOrHubName, FreeForm, InputPath, Section
 from harness.recipe.lora_targets import PARTS, as_names, fused_targets
 
+Logger = Literal["none", "visualdl", "tensorboard", "swanlab", "wandb"]
+
 
 class Parallel(Section):
     """How the workers share the work. Data parallelism takes the workers that remain."""
@@ -135,8 +137,8 @@ class Train(Section):
     """End the run after this many evaluations in a row without a new best."""
     continue_from: InputPath | None = None
     """Another run's folder, or one checkpoint. This run [goes on](after-training.md#continue) from its state."""
-    log_to: Literal["none", "visualdl", "tensorboard"] = "none"
-    """Also write the Trainer's own logs, under `output_dir`."""
+    log_to: Logger | list[Logger] = "none"
+    """Also write the [curves](monitoring.md#curves) to `visualdl`, `tensorboard`, `swanlab`, `wandb`, or several."""
     sample_prompts: list[str] = Field(default_factory=list)
     """Prompts that the model answers on the console, before and after training."""
     sample_tokens: Count = 48
@@ -145,6 +147,20 @@ class Train(Section):
     """Seeds shuffling, dropout and new weights."""
     extra: FreeForm = Field(default_factory=dict)
     """Arguments passed to the library's Trainer."""
+
+    @property
+    def trainer_logs(self) -> list[str]:
+        """The loggers that the library's Trainer writes to."""
+        return self._loggers_among("visualdl", "tensorboard")
+
+    @property
+    def trackers(self) -> list[str]:
+        """The loggers that the agent feeds."""
+        return self._loggers_among("swanlab", "wandb")
+
+    def _loggers_among(self, *names: str) -> list[str]:
+        chosen = [self.log_to] if isinstance(self.log_to, str) else self.log_to
+        return [name for name in dict.fromkeys(chosen) if name in names]
 
     def warmup_of(self, steps: int) -> int:
         """Return the steps of warm-up in a schedule of this length."""

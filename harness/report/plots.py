@@ -12,6 +12,8 @@ from harness.runfolder.metrics import Figures
 
 WIDTH, HEIGHT = 520, 250
 MAX_POINTS = 1000
+MAX_OTHER_PLOTS = 12
+_DRAWN = ("step", "loss", "learning_rate", "tokens", "seconds", "grad_norm")
 
 Points = list[tuple[float, float]]
 
@@ -46,6 +48,12 @@ def draw_plots(run: Run) -> list[Plot]:
         "Tokens a second": (run.speeds, []),
         "Gradient norm": (_column(run.steps, "grad_norm"), []),
     }
+    # Whatever else the objective or a script reports. An evaluation's figure joins the curve of the same name.
+    rows = run.steps + run.evaluations
+    others = dict.fromkeys(name.removeprefix("eval_") for row in rows for name in row)
+    for name in [name for name in others if name not in _DRAWN][:MAX_OTHER_PLOTS]:
+        dots = sorted({*_column(rows, f"eval_{name}")})
+        series[name + ", with evaluations as dots" * bool(dots)] = (sorted({*_column(rows, name)}), dots)
     return [Plot(title, _draw(thin(line), thin(dots))) for title, (line, dots) in series.items() if line or dots]
 
 

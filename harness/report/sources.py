@@ -85,7 +85,7 @@ def read_run(folder: RunFolder) -> Run:
         preflight=next(filter(None, (read(Report, folder.preflight(rank), REPORT_VERSION) for rank in ranks)), None),
         failure=next(filter(None, (read(Failure, folder.failure(rank), FAILURE_VERSION) for rank in ranks)), None),
         events=lines(read_timeline, folder.timeline),
-        steps=[row for row in rows if "loss" in row],
+        steps=[row for row in rows if "loss" in row or "eval_loss" not in row],
         evaluations=[row for row in rows if "eval_loss" in row],
         unreadable=unreadable,
     )

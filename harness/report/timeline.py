@@ -56,7 +56,7 @@ class RunHistory:
 
 def history_of(run: Run) -> RunHistory:
     """Turn the run's events into the spans of the time bar and the rows of the event table."""
-    events = [event for event in run.events if event.event not in ("pause", "rewind")]
+    events = [event for event in run.events if event.event not in ("pause", "rewind", "cleared")]
     if events and run.status and run.status.state == "running" and run.status.time > events[-1].time:
         events = [*events, TimelineEntry(run.status.time, "latest")]
     spans: list[Span] = []

@@ -59,6 +59,8 @@ def verdict_of(run: Run) -> Headline:
             Exit.PEER_ABSENT: "A node is absent",
         }
         title = titles.get(code, "Preflight failed" if causes else "Failed")
+        if any(cause.code == "hub-unavailable" for cause in causes):
+            title = "The model's hub did not answer"
         detail = f"Exit code {code}." if code else ""
         if not causes:
             detail += " " + ((latest[-1].message if latest else "") or "The cause is on the nodes' consoles.")
@@ -73,10 +75,11 @@ def headline_figures(run: Run, history: RunHistory) -> list[tuple[str, str]]:
     figures = []
     if state := run.state:
         figures.append((f"nodes × workers, on {state.device.upper()}", f"{state.nnodes} × {state.nproc_per_node}"))
-    if run.steps:
-        figures.append(("last loss", f"{run.steps[-1]['loss']:.4g}"))
+    if losses := [row["loss"] for row in run.steps if "loss" in row]:
+        figures.append(("last loss", f"{losses[-1]:.4g}"))
     if run.evaluations:
-        figures += [(name.replace("_", " "), f"{v:.4g}") for name, v in run.evaluations[-1].items() if name != "step"]
+        scores = [(name, value) for name, value in run.evaluations[-1].items() if name.startswith("eval_")]
+        figures += [(name.replace("_", " "), f"{value:.4g}") for name, value in scores[:6]]
     if speeds := [speed for _, speed in run.speeds]:
         figures.append(("tokens/s, median", f"{statistics.median(speeds):,.0f}"))
     if state and history.seconds:

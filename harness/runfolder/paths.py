@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -56,6 +57,13 @@ class RunFolder:
     @property
     def scores(self) -> Path:
         return self.root / "scores.json"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.root / "stop.json"
+
+    def stop_answer(self, node_rank: int) -> Path:
+        return self.node(node_rank) / "stop.json"
 
     def node(self, node_rank: int) -> Path:
         return self.root / f"node-{node_rank}"
@@ -116,14 +124,15 @@ def read_as(kind: type[T], path: Path, newest_version: int) -> T | None:
         raise DamagedRecord(f"{path} is damaged ({error}); restore it, or use another output_dir") from None
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """Read a JSON-lines file. Skip damaged lines, such as one that a crash cut short."""
-    rows = []
-    for line in path.read_bytes().splitlines() if path.is_file() else []:
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(row, dict):
-            rows.append(row)
-    return rows
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict):
+                yield row

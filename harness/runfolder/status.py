@@ -32,6 +32,10 @@ class Status:
         return time.time() - self.time
 
     @property
+    def is_live(self) -> bool:
+        return self.exit_code is None and not self.silent
+
+    @property
     def silent(self) -> bool:
         """Whether the agent should be updating this status, but has stopped. Only a running agent updates it."""
         return self.state == "running" and self.age_s >= SILENT_AFTER_S

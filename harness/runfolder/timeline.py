@@ -21,6 +21,7 @@ class TimelineEntry:
     ok: bool = True
     codes: list[str] = field(default_factory=list)
     code: str = ""
+    node: int | None = None
     where: str = ""
     message: str = ""
     restarts: int = 0

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from harness.runfolder.logs import append_to_log
 from harness.runfolder.metrics import numbers_of
 from harness.runfolder.paths import RunFolder, read_lines
 from harness.runfolder.status import STATUS_EVERY_S, STATUS_VERSION
-from netprobe.support.files import write_atomically, write_json
+from netprobe.support.files import staged, write_atomically, write_json
 from netprobe.support.host_name import host_name
 from netprobe.support.redact import Redactor
 from netprobe.support.waiting import first_of
@@ -48,6 +49,10 @@ class Writer:
         """The file system that held the folder is no longer mounted there. Nothing more is written."""
         self.keeps_run_files = node_rank == 0
         """Whether this node writes the files outside node-*/. Node 0 does; without shared storage, all do."""
+        self.on_event: Callable[[dict[str, Any]], None] = lambda row: None
+        self.on_metric: Callable[[dict[str, Any]], None] = lambda row: None
+        self.on_rewind: Callable[[int], None] = lambda step: None
+        """These three are for monitoring, which must not depend on the disk."""
 
     def json(self, path: Path, value: Any) -> None:
         self._submit(write_json, path, self._masked(value))
@@ -64,18 +69,21 @@ class Writer:
         self._submit(_append, self.folder.relay_log(self.node_rank), line)
 
     def metric(self, row: dict[str, Any]) -> None:
+        self.on_metric(row)
         if self.keeps_run_files:
             self._submit(_append, self.folder.metrics, json.dumps(row) + "\n")
 
-    def rewind_metrics(self, step: int) -> None:
+    def rewind_metrics(self, step: int, *, keep_evaluation: bool = False) -> None:
         """Remove the metrics after `step`, and any evaluation at `step`. The resumed run writes them again."""
         if self.keeps_run_files:
-            self._submit(self._rewind, self.folder.metrics, step)
+            self.on_rewind(step)
+            self._submit(partial(self._rewind, keep_evaluation=keep_evaluation), self.folder.metrics, step)
 
     def timeline(self, event: str, **fields: Any) -> None:
+        row = self._masked({"time": round(time.time(), 3), "event": event, **fields})
+        self.on_event(row)
         if self.keeps_run_files:
-            row = {"time": round(time.time(), 3), "event": event, **fields}
-            self._submit(_append, self.folder.timeline, json.dumps(self._masked(row)) + "\n")
+            self._submit(_append, self.folder.timeline, json.dumps(row) + "\n")
 
     def status(self, state: str, **fields: Any) -> None:
         self._status_at = time.monotonic()
@@ -98,11 +106,16 @@ class Writer:
         if not await first_of(flushed, timeout_s=max(FLUSH_TIMEOUT_S - self.stalled_s, 0)):
             self._warn(f"{self.folder.root} has not answered for {FLUSH_TIMEOUT_S:g} s; check its mount")
 
-    def _rewind(self, path: Path, step: int) -> None:
-        rows = [row for row in read_lines(path) if type(row.get("step")) in (int, float)]
-        kept = [row for row in rows if row["step"] < step + ("eval_loss" not in row)]
-        dropped_s = sum(row.get("seconds", 0) for row in map(numbers_of, rows) if row.get("step", 0) > step)
-        write_atomically(path, "".join(json.dumps(row) + "\n" for row in kept))
+    def _rewind(self, path: Path, step: int, keep_evaluation: bool) -> None:
+        dropped_s = 0.0
+        with staged(path) as draft, draft.open("w", encoding="utf-8") as file:
+            for row in (row for row in read_lines(path) if type(row.get("step")) in (int, float)):
+                if row["step"] < step + (keep_evaluation or "eval_loss" not in row):
+                    file.write(json.dumps(row) + "\n")
+                elif row["step"] > step:
+                    dropped_s += numbers_of(row).get("seconds", 0)
+            file.flush()
+            os.fsync(file.fileno())
         row = {"time": round(time.time(), 3), "event": "rewind", "step": step, "seconds": round(dropped_s, 3)}
         _append(self.folder.timeline, json.dumps(row) + "\n")
 

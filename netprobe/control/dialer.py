@@ -1,9 +1,11 @@
 """Make one attempt to connect to the hub on node 0, and give the reason if it fails."""
 
 import asyncio
+import errno
 import ipaddress
 import os
 import socket
+import struct
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,7 +61,13 @@ async def _connect(family: int, address: Any) -> socket.socket:
     sock = None
     try:
         sock = small_segment_socket(family)
+        # The kernel may give this socket the master port itself, if node 0 shares the machine and does not listen yet.
+        # It then connects to itself, and must neither be taken for node 0 nor keep node 0 from the port.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         await asyncio.wait_for(asyncio.get_running_loop().sock_connect(sock, address), CONNECT_TIMEOUT_S)
+        if sock.getsockname() == sock.getpeername():
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            raise ConnectionRefusedError(errno.ECONNREFUSED, "")
         connected, sock = sock, None
         return connected
     except NETWORK_ERRORS as error:

@@ -23,7 +23,6 @@ from netprobe.control.session_errors import SessionEnded
 from netprobe.control.wire import Message
 from netprobe.records.findings import name_nodes
 from netprobe.support.decoding import ProtocolError, decode
-from netprobe.support.errors import Exit
 from netprobe.support.host_name import host_name
 from netprobe.support.waiting import cancel, first_of, in_thread
 
@@ -199,7 +198,8 @@ class Session:
         A node that failed its own checks first waits briefly to tell its peers, so that they do not wait for it.
         """
         try:
-            faulty = self._leaving is not None and self._leaving.exit_code == Exit.PREFLIGHT_FAILED
+            codes = {finding.code for finding in self._leaving.findings} if self._leaving else set()
+            faulty = bool(codes - {"node-lost"})
             self.leave(session_errors.node_lost([self.place.rank], "left the job"))
             faulty = faulty and self.place.nnodes > 1
             if faulty:

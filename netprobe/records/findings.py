@@ -8,7 +8,8 @@ from netprobe.support.errors import Exit
 
 Severity = Literal["info", "warning", "error"]
 
-ABSENCE_CODES = ("master-unreachable", "node-missing", "node-lost")
+ABSENCE_CODES = ("master-unreachable", "node-missing", "node-lost", "hub-unavailable")
+"""Something was not there, and may be later."""
 JOIN_CODES = (*ABSENCE_CODES, "rank-conflict", "job-mismatch", "bad-input", "internal-error")
 """These errors cannot be ignored, because the job cannot run unless all its nodes have joined."""
 CODES = (

@@ -17,13 +17,16 @@ _MOST_SECRETS = 200  # each one costs a pass over the text
 _SURE_WORDS = (
     r"secret|pass(?:word|wd|phrase)|credentials?|authorization|cookie|(?:api|access|private)[_-]?key(?:[_-]?id)?"
 )
-_SURE_NAME = re.compile(rf"({_SURE_WORDS})$|(^|[_-])(secret|password)[_-]|[_-](pass|pwd|ak|sk)$|^--token$", re.I)
+_SURE_NAME = re.compile(
+    rf"({_SURE_WORDS})$|(^|[_-])(secret|password)[_-]|[_-](pass|pwd|ak|sk)$|^--token$|^(harness_|monitor\.)?notify$",
+    re.I,
+)
 _POSSIBLE_NAME = re.compile(r"token$|[_-](key|auth)$", re.I)
 _HARMLESS_NAME = re.compile(r"(?i:(pad|eos|bos|unk|sep|cls|mask)[_-]token)$|^(image_pull|token)_secret$")
 """A model's special tokens, and the recipe keys that hold the names of Kubernetes Secrets."""
 _NAME_END = re.compile(
     r"""(?:secret[\w-]{0,30}|pass(?:word[\w-]{0,30}|wd|phrase|)|credentials?|auth(?:orization|)|cookie|token"""
-    r"""|key(?:[_-]?id|)|pwd|ak|sk)(?=[\\"'=: \t])"""
+    r"""|key(?:[_-]?id|)|pwd|ak|sk|harness_notify)(?=[\\"'=: \t])"""
 )
 """Finds the end of every secret name in lower-case text. It is much faster than a search for whole names."""
 _NAME_START = re.compile(r"[\w-]*\Z", re.A)
@@ -113,10 +116,11 @@ def _secrets_in(value: Any, name: str = "") -> Iterator[str]:
             yield from _secrets_in(item, str(key))
     elif isinstance(value, list):
         for item, flag in _with_flags(value):
-            yield from _secrets_in(item, flag)
+            yield from _secrets_in(item, flag or name)
     elif isinstance(value, str):
         if _holds_secret(name, value):
             yield from (value, *value.splitlines(), re.sub(r"^(Bearer|Basic|[Tt]oken) ", "", value))
+            yield from re.findall(r"\w{1,20}://[^\s\"']*[^\s\"',\]]", value)  # a list of webhooks
         if (word := re.fullmatch(r"([\w.-]+)=(.*)", value, re.S)) and _holds_secret(word[1], word[2]):
             yield word[2]  # one word of a command, so spaces do not end it
         text = f"://{value}" if name.lower().endswith("_proxy") else value
@@ -211,5 +215,5 @@ class Redactor:
         if isinstance(value, dict):
             return {key: self.values(item, key) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.values(item, flag) for item, flag in _with_flags(value)]
+            return [self.values(item, flag or name) for item, flag in _with_flags(value)]
         return self.variable(name, value) if isinstance(value, str) else value

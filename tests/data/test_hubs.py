@@ -3,19 +3,23 @@
 import hashlib
 import importlib
 import json
+import socket
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import create_autospec
 
 import pytest
 
-from harness.models import hub
+from harness.models import downloading, hub
 from harness.protocol.job import Shape
 from harness.recipe.training import Model
 from netprobe.support.errors import InputError
-from tests.data.rig import chat, events, make_job, run_preparation, write_records
+from tests.data.rig import chat, events, make_job, run_preparation, write_recipe, write_records
 from tests.rigs.commands import free_port
+from tests.rigs.nodes import LoopbackNodes
 
 COMMIT = "a" * 40
 
@@ -32,7 +36,10 @@ def server(chat_model):
             else:
                 listing = {"id": "owner/tiny", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
             body = files.get(name) or json.dumps(listing).encode()
-            self.send_response(200 if "owner/tiny" in self.path else 404)
+            fault = self.server.fault(name)
+            if fault == "silence":
+                return time.sleep(3)
+            self.send_response(fault or (200 if "owner/tiny" in self.path else 404))
             self.send_header("Content-Length", len(body))
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
             self.send_header("X-Repo-Commit", COMMIT)
@@ -40,6 +47,7 @@ def server(chat_model):
             if self.command == "GET":
                 self.server.fetched.append(name)
                 self.wfile.write(body)
+            return None
 
         do_HEAD = do_GET
 
@@ -47,16 +55,20 @@ def server(chat_model):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched = []
+        server.fetched, server.fault = [], lambda name: None
         threading.Thread(target=server.serve_forever, args=(0.02,)).start()
         yield server
         server.shutdown()
 
 
+def hub_env(folder, port):
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HUB_CACHE": folder / "hub", "HF_HOME": folder / "home"}
+    return env | {"HF_HUB_DISABLE_TELEMETRY": 1, "HF_HUB_ETAG_TIMEOUT": 1}
+
+
 def fetch(job, folder, port):
     write_records(folder / f"{job.node_rank}.jsonl", [chat("a", "b")])
-    env = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HUB_CACHE": folder / "hub", "HF_HOME": folder / "home"}
-    return run_preparation(job, folder, env=env | {"HF_HUB_DISABLE_TELEMETRY": 1})
+    return run_preparation(job, folder, env=hub_env(folder, port))
 
 
 def test_nodes_that_share_a_cache_download_once_and_then_need_no_hub(tmp_path, server):
@@ -87,6 +99,49 @@ def test_a_failed_download_says_what_to_do(tmp_path, server, reachable, advice):
     assert result.returncode == 2
     assert advice in events(result, "error")[0]["message"]
     assert "Traceback" not in result.stdout
+
+
+@pytest.mark.waits
+@pytest.mark.parametrize("fault", [503, "silence"])
+def test_a_fault_that_passes_costs_only_a_new_try(tmp_path, server, fault):
+    """The second fault meets a cache with half of the model, which the client would return as if it were whole."""
+    listings = iter([fault, None, None, fault])
+    server.fault = lambda name: next(listings, None) if name in ("tiny", "main") else None
+    result = fetch(make_job(tmp_path, "owner/tiny", data={"train": "0.jsonl"}), tmp_path, server.server_port)
+    assert result.returncode == 0, result.stdout
+    assert sum("trying again" in note["message"] for note in events(result, "note")) == 2
+    assert "model.safetensors" in server.fetched
+
+
+@pytest.mark.waits
+def test_a_hub_that_stays_down_ends_all_nodes_with_the_code_that_a_scheduler_retries(tmp_path, server, chat_model):
+    server.fault = lambda name: 503
+    write_records(tmp_path / "train.jsonl", [chat("a", "b")])
+    recipe = write_recipe(tmp_path, "owner/tiny", cluster={"join_timeout": 4})
+    with LoopbackNodes(2, tmp_path) as nodes:
+        results = nodes.run_all([sys.executable, "-m", "harness.run", recipe], hub_env(tmp_path, server.server_port))
+    for result in results:
+        assert result.returncode == 75, result.output
+        assert "[hub-unavailable]" in result.output and "kept answering 503" in result.output
+
+
+def test_data_that_is_received_and_not_yet_written_is_progress():
+    received = downloading.ReceivedBytes()
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as client:
+        sender, _ = listener.accept()
+        with sender:
+            received.look()
+            before = received.total
+            sender.sendall(bytes(5000))
+            assert len(client.recv(5000, socket.MSG_WAITALL)) == 5000
+            assert received.look() and received.total - before >= 5000
+
+
+def test_ai_studio_s_cache_is_where_its_client_puts_it(tmp_path, monkeypatch):
+    from aistudio_sdk.file_download import get_aistudio_cache_dir
+
+    monkeypatch.setenv("AISTUDIO_CACHE_HOME", str(tmp_path))
+    assert str(hub._cache_root("aistudio")) == get_aistudio_cache_dir() == str(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -268,3 +268,43 @@ def test_the_docs_name_every_key_and_their_examples_work(tmp_path, page, section
     assert examples
     for settings_text in examples:
         assert Printed(tmp_path, recipe=RECIPE + settings_text).job["completions"] == 2
+
+
+def test_kueue_holds_the_job_back_in_its_queue(tmp_path):
+    printed = Printed(tmp_path, "kubernetes.kueue_queue=team-a")
+    assert printed.objects["Job"]["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "team-a"
+    assert printed.job["suspend"] is True
+    with pytest.raises(InputError, match="one queue"):
+        Printed(tmp_path, "kubernetes.kueue_queue=a", "kubernetes.volcano_queue=b")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warning"),
+    [
+        ([], "no cpu and no memory, so they are the first to be evicted"),
+        (["kubernetes.memory=1Gi"], "request no cpu, so"),
+        (["kubernetes.cpu=8", "kubernetes.memory=1Gi"], None),
+        (["kubernetes.pod_patch.spec.containers=[{name: harness, resources: {limits: {cpu: 1, memory: 1}}}]"], None),
+    ],
+)
+def test_pods_without_requests_get_a_warning(tmp_path, capsys, overrides, warning):
+    Printed(tmp_path, *overrides)
+    warnings = capsys.readouterr().err
+    assert warning in warnings if warning else "request no" not in warnings
+
+
+def test_the_metrics_port_is_exposed_and_the_webhooks_are_a_secret(tmp_path):
+    url = "dingtalk://0123456789abcdef"
+    printed = Printed(tmp_path, "monitor.port=9464", f"monitor.notify={url}", "kubernetes.network_policy=true")
+    assert {"name": "metrics", "containerPort": 9464} in printed.container["ports"]
+    service = printed.objects["Service"]
+    assert service["spec"]["ports"] == [{"name": "metrics", "port": 9464}]
+    assert service["spec"]["selector"]["batch.kubernetes.io/job-completion-index"] == "0"
+    assert {"ports": [{"protocol": "TCP", "port": 9464}]} in printed.objects["NetworkPolicy"]["spec"]["ingress"]
+    assert url not in printed.text and (printed.recipe.monitor.port, printed.recipe.monitor.notify) == (9464, [])
+    assert base64.b64decode(printed.objects["Secret"]["data"]["HARNESS_NOTIFY"]).decode() == url
+
+
+def test_a_list_of_hosts_gives_only_the_number_of_pods(tmp_path):
+    printed = Printed(tmp_path, "cluster.nnodes=null", "cluster.hosts=a,b,c,d")
+    assert (printed.job["completions"], printed.recipe.cluster.hosts) == (4, None)

@@ -54,7 +54,7 @@ def open_report(folder, width=1120):
 @pytest.mark.parametrize("width", [1120, 400])
 def test_a_healthy_run(tmp_path, width):
     seen = open_report(write_run(tmp_path), width)
-    assert seen["sections"] == ["network", "cards", "environment", "ranks", "training", "timeline", "recipe"]
+    assert seen["sections"] == ["training", "timeline", "network", "cards", "environment", "ranks", "recipe"]
     assert len(seen["curves"]) == 4 and all(0.6 < share < 1 for share in seen["curves"])
     assert seen["passedCells"] and not seen["failedCells"]
 

@@ -41,7 +41,7 @@ class Running:
 
 
 class Nodes:
-    """Starts commands on nodes. A subclass says what a node is: `place`, `pids` and `_enter`."""
+    """Starts commands on nodes. A subclass says what a node is: `place`, `pids` and `enter`."""
 
     def __init__(self, count, folder):
         self.count, self.folder = count, Path(folder)
@@ -65,7 +65,7 @@ class Nodes:
         log = self.folder / f".output-{pod}-{len(self._started)}"
         with log.open("w") as output:
             process = subprocess.Popen(
-                list(map(str, [*self._enter(pod), *command])),
+                list(map(str, [*self.enter(pod), *command])),
                 env=clean_env(**variables),
                 cwd=cwd or self.folder,
                 stdin=subprocess.DEVNULL,
@@ -102,5 +102,5 @@ class LoopbackNodes(Nodes):
         here = (each for each in psutil.process_iter(["cwd", "environ"]) if each.info["cwd"] == str(self.folder))
         return [each.pid for each in here if (each.info["environ"] or {}).get(_MARK, str(pod)) == str(pod)]
 
-    def _enter(self, pod):
+    def enter(self, pod):
         return []

@@ -125,7 +125,7 @@ class Pods(Nodes):
     def place(self, pod):
         return {"NNODES": self.count, "NODE_RANK": pod, "MASTER_ADDR": "pod-0", "MASTER_PORT": MASTER_PORT}
 
-    def _enter(self, pod):
+    def enter(self, pod):
         enter = ["ip", "netns", "exec", self.namespace(pod), "unshare", "--uts", "sh", "-c", _ENTER, "sh"]
         return [*enter, self.hostnames[pod], self.folder / f".hosts-{pod}", self.folder / ".resolv.conf"]
 

@@ -9,7 +9,18 @@ import psutil
 from harness.agent.health.hang_limit import HangLimit
 from harness.agent.workers.children import Child
 from harness.diagnosis.first_cause import Vitals
-from harness.protocol.events import Begin, Checkpoint, Event, Fatal, PartWritten, Phase, Saving, StepDone
+from harness.protocol.events import (
+    Alive,
+    Begin,
+    Checkpoint,
+    Event,
+    Fatal,
+    PartWritten,
+    Phase,
+    Reported,
+    Saving,
+    StepDone,
+)
 
 MOVED_BYTES = 2**18
 """This much file I/O or memory growth between two checks counts as progress."""
@@ -35,6 +46,8 @@ class Activity:
     error: Fatal | None = None
     stopped_at: float | None = None
     busy: bool = False
+    reports_steps: bool = False
+    """It is a script that calls `harness.api.report`."""
     heartbeat: int | None = None
     _footprint: int = 0
     _cpu_s: float = 0.0
@@ -56,6 +69,10 @@ class Activity:
                 self.step = self.saved_step = event.step
             case StepDone():
                 self.step = event.step
+            case Reported():
+                self.step, self.reports_steps, self.reports_events = event.step, True, True
+            case Alive():
+                self.reports_events = True
             case Saving():
                 self.saving_step = event.step
             case PartWritten():
@@ -102,9 +119,13 @@ class NodeActivity:
         self._all_busy_at = time.monotonic()
 
     @property
+    def reports_steps(self) -> bool:
+        return any(worker.reports_steps for worker in self._workers)
+
+    @property
     def limit_s(self) -> float:
-        """How long this node may now go without progress."""
-        return max(worker.limit.seconds for worker in self._workers)
+        """How long this node may now go without progress. In many scripts only one rank reports, and so learns it."""
+        return max(worker.limit.seconds for worker in self._workers if worker.reports_steps or not self.reports_steps)
 
     def look(self) -> tuple[float, float]:
         """Sample all workers, and return `quiet_s` and `resting_s` for the node's `Vitals`.
@@ -137,7 +158,7 @@ class NodeActivity:
 
 def job_hang(vitals: list[Vitals]) -> str | None:
     """Describe the hang, if no rank made progress within the longest of the nodes' limits, and not all compute."""
-    limit_s = max(each.hang_limit_s for each in vitals)
+    limit_s = max(each.hang_limit_s for each in [each for each in vitals if each.reports_steps] or vitals)
     if all(each.quiet_s > limit_s for each in vitals) and any(each.resting_s > limit_s for each in vitals):
         return f"no rank made progress for {limit_s:g} s"
     return None

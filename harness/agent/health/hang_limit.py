@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from harness.protocol.events import Checkpoint, Event, Phase, StepDone
+from harness.protocol.events import Checkpoint, Event, Phase, Reported, StepDone
 
 SHORTEST_S = 60.0
 BEFORE_BKCL_S = 540.0
@@ -43,6 +43,7 @@ class HangLimit:
         self._pauses = {"evaluate": _Durations(), "save": _Durations(), "finish save": _Durations()}
         """The longest time between two events, in each finished evaluation and save."""
         self._phase = ""
+        self._step: int | None = None
         self._steps_to_skip = FIRST_STEPS
         self._step_began_at: float | None = None
         self._event_at: float | None = None
@@ -68,8 +69,8 @@ class HangLimit:
     def note(self, event: Event, now: float) -> None:
         if self._learns:
             self._learn(event, now)
-        if isinstance(event, Phase):
-            self._phase = event.name
+        if isinstance(event, Phase | Reported):
+            self._phase = event.name if isinstance(event, Phase) else "train"
 
     def skip_current(self) -> None:
         """Learn nothing from the step or pause that is under way, because a fault has made it long."""
@@ -86,7 +87,8 @@ class HangLimit:
                 self._longest_pause_s, self._step_began_at = 0.0, now
             case Checkpoint():
                 self._pauses["finish save"].add(event.seconds)
-            case StepDone():
+            case StepDone() | Reported() if event.step != self._step or isinstance(event, StepDone):
+                self._step = event.step
                 if self._steps_to_skip:
                     self._steps_to_skip -= 1
                 elif self._step_began_at is not None:

@@ -48,10 +48,11 @@ def report_slowness(node: int, slowness: Slowness, console: Console, writer: Wri
     where = printable(f"node {node} ({slowness.hostname})")
     if slowness.rank is None:
         console.say(f"{where} keeps pace with the other nodes again")
+        writer.timeline("cleared", code=CODE, node=node)
         return
     message = (
         f"holds the other nodes back: rank {slowness.rank} needs about {slowness.factor:.1f} times as long as they do"
         " for the same work, not counting waits"
     )
     console.say(f"{paint(f'warning [{CODE}]', 'warning', console.colour)} {where}: {message}\n  fix: {FIX}")
-    writer.timeline("warning", code=CODE, node=node, hostname=slowness.hostname, where=where, message=message)
+    writer.timeline("warning", code=CODE, node=node, hostname=slowness.hostname, where=where, message=message, fix=FIX)

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from harness.diagnosis.excerpts import Excerpts
-from harness.protocol.events import PIPE_VARIABLE, Event, parse_event
+from harness.protocol.events import PIPE_PLACE_VARIABLE, PIPE_VARIABLE, Event, parse_event
 from netprobe.records.inventory import Card
 from netprobe.support.decoding import ProtocolError
 from netprobe.support.redact import Redactor
@@ -37,6 +37,8 @@ class Child:
     command: list[str]
     env: dict[str, str]
     heartbeat_file: Path | None = None
+    stop_file: Path | None = None
+    """`harness.api.should_stop` looks for it."""
     card: Card | None = None
     """The card that the process tests before it starts its work."""
     pid: int | None = None
@@ -92,7 +94,8 @@ class Children:
         specs, ends = [], []
         for child in self._children:
             (output, output_end), (events, events_end) = os.pipe(), os.pipe()
-            env = {**child.env, PIPE_VARIABLE: str(events_end)}
+            place = f"{os.fstat(events).st_ino} /proc/{os.getpid()}/fd/{events}"
+            env = {**child.env, PIPE_VARIABLE: str(events_end), PIPE_PLACE_VARIABLE: place}
             specs.append({"command": child.command, "env": env, "output": output_end, "events": events_end})
             ends += [output_end, events_end]
             pumps = self._pump(child, output, self._take_output), self._pump(child, events, self._take_events)

@@ -39,6 +39,7 @@ _STALE = (
     "FLAGS_selected_xpus",
     "TORCHELASTIC_USE_AGENT_STORE",
     "HARNESS_TOKEN",
+    "HARNESS_NOTIFY",
 )
 
 

@@ -107,7 +107,8 @@ class Launcher:
         base = self.node_environment(exports, job)
         cards = environment.visible_cards(base)
         cards_each = environment.cards_per_process(len(cards), shape.nproc_per_node) if share_cards else 1
-        workers = []
+        workers, stop_file = [], self.scratch / "stop"
+        stop_file.unlink(missing_ok=True)
         for local_rank in range(shape.nproc_per_node):
             rank = job.node_rank * shape.nproc_per_node + local_rank
             heartbeat = self.scratch / f"heartbeat-{rank}"
@@ -116,6 +117,7 @@ class Launcher:
                 "PADDLE_LOG_DIR": str(folder.node(self._writer.node_rank)),
                 "HARNESS_OUTPUT_DIR": str(folder.root),
                 "HARNESS_HEARTBEAT_FILE": str(heartbeat),
+                "HARNESS_STOP_FILE": str(stop_file),
                 "HARNESS_RESTART_COUNT": str(restarts),
             }
             # In the smoke test's first stage, each worker is a group of its own.
@@ -124,7 +126,7 @@ class Launcher:
                 # This divides the recipe's card list, so only the recipe's FLAGS_selected_xpus may override it.
                 chosen = {name: value for name, value in self._recipe.env.items() if name == "FLAGS_selected_xpus"}
                 env = with_changes(env | environment.card_variables(env, local_rank, cards_each), chosen)
-            workers.append(Child(rank, command, environment.with_stack_hook(env), heartbeat_file=heartbeat))
+            workers.append(Child(rank, command, environment.with_stack_hook(env), heartbeat, stop_file))
         return workers
 
 

@@ -8,6 +8,7 @@ from harness.agent.attempt import Rules
 from harness.agent.health import card_test
 from harness.agent.outcome import Outcome
 from harness.agent.workers.environment import cards_per_process, visible_cards
+from harness.agent.workloads.launchers import launcher_warnings
 from harness.agent.workloads.training import TrainingWorkload
 from harness.agent.workloads.workload import Round
 from harness.diagnosis.failure import Failure
@@ -53,7 +54,7 @@ class CommandWorkload(TrainingWorkload):
             from harness import planning  # most scripts start without this import
 
             planning.check_worker_count(self._recipe.parallel, shape)
-        return []
+        return launcher_warnings(self._command)
 
     async def run(self, current: Round) -> Outcome:
         job, recovery = current.job, self._recipe.recovery
@@ -61,7 +62,8 @@ class CommandWorkload(TrainingWorkload):
             return Outcome(failure)
         self._record.record_start(job)
         self._announce_start(job)
-        rules = Rules(job.shape.device == "cpu", recovery.hang_limit_s, recovery.stop_timeout)
+        learns = recovery.hang_timeout == "auto"
+        rules = Rules(job.shape.device == "cpu", recovery.hang_limit_s, recovery.stop_timeout, learns_hang_limit=learns)
         return await self._supervise(current, self._command, rules, [], share_cards=True)
 
     async def _test_cards_on_all_nodes(self, current: Round) -> Failure | None:

@@ -13,7 +13,8 @@ from harness.agent.progress import show_message
 from harness.agent.workers.children import Child, Children, Listener
 from harness.agent.workers.environment import with_stack_hook
 from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S
-from harness.protocol.events import Event, Fatal, Prepared
+from harness.models import downloading
+from harness.protocol.events import Event, Fatal, Phase, Prepared
 from harness.protocol.job import Job
 from netprobe.support.errors import InputError
 from netprobe.support.redact import Redactor
@@ -55,10 +56,12 @@ async def _supervise(
     path.write_text(job.as_json(), encoding="utf-8")
     child = Child(0, [sys.executable, "-m", "harness.prepare", str(path), *flags], with_stack_hook(env))
     errors: list[Fatal] = []
+    phases = [""]
     exited: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
 
     def take_event(_: Child, event: Event) -> None:
         errors.extend([event] if isinstance(event, Fatal) else [])
+        phases.extend([event.name] if isinstance(event, Phase) else [])
         on_event(event)
 
     async def take_output(_: Child, text: str) -> None:
@@ -74,11 +77,17 @@ async def _supervise(
         if not await first_of(watching, children.bug, timeout_s=PREPARATION_TIMEOUT_S):
             raise InputError("the model and data were not ready in 24 hours; download the model beforehand")
         if watching.done() and watching.result():
+            if phases[-1] == downloading.PHASE:
+                raise downloading.HubUnavailable(
+                    f"the model's download stood still for {stall_timeout_s(job.recipe):g} s"
+                )
             dumps = await stacks.dump_stacks([child])
             raise await explain_stall(job.recipe, child.pid, stacks.main_thread(dumps.get(child.rank, [])))
     finally:
         await cancel(watching)
         await children.kill()
+    if errors and errors[-1].retry:
+        raise downloading.HubUnavailable(errors[-1].message)
     if errors:
         raise InputError("\n".join(filter(None, (errors[-1].message, errors[-1].fix))))
     if child.exit_code:

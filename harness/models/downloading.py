@@ -1,0 +1,127 @@
+"""What all hubs' downloads need: a sign of progress, and new tries after a fault that passes."""
+
+import contextlib
+import os
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from harness.protocol.events import Alive, Note, Phase, emit
+from netprobe.support.errors import InputError
+
+T = TypeVar("T")
+
+PHASE = "download"
+PATIENCE_S = 120.0
+REPORT_EVERY_S = 30.0
+_LOOK_S = 0.5
+_PROGRESS_BYTES = 2**20
+_BYTES_RECEIVED = struct.Struct("=128xQ")
+"""`tcpi_bytes_received` in the kernel's `struct tcp_info`."""
+_PASSING_WORDS = (
+    "timeout",
+    "timed out",
+    "connection reset",
+    "connectionreset",
+    "incompleteread",
+    "remoteprotocolerror",
+)
+"""Each hub's client has exceptions of its own, and some keep only the text of the one that they caught."""
+
+
+class HubUnavailable(InputError):
+    """The hub is overloaded or too slow. The same command may work later."""
+
+
+def http_status(error: BaseException) -> int | None:
+    statuses = (getattr(getattr(each, "response", None), "status_code", None) for each in _causes(error))
+    return next(filter(None, statuses), None)
+
+
+def is_passing(error: BaseException) -> bool:
+    if status := http_status(error):
+        return status in (408, 429) or status >= 500
+    text = " ".join(f"{type(each).__name__} {each}" for each in _causes(error)).lower()
+    return any(word in text for word in (*_PASSING_WORDS, "service unavailable", "bad gateway", "too many requests"))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(20):
+        if error:
+            yield error
+            error = error.__cause__ or error.__context__
+
+
+def download_patiently(name: str, download: Callable[[], T], patience_s: float) -> T:
+    """Call `download` until it works. Raise its error if that will not pass, or has lasted for `patience_s`."""
+    failing_since, pause_s = None, 1.0
+    with _watching(name) as received:
+        while True:
+            before = received.total
+            try:
+                return download()
+            except Exception as error:
+                if not is_passing(error):
+                    raise
+                if failing_since is None or received.total - before > _PROGRESS_BYTES:
+                    failing_since, pause_s = time.monotonic(), 1.0
+                if (left_s := failing_since + patience_s - time.monotonic()) <= 0:
+                    raise
+                fault = f"answered {status}" if (status := http_status(error)) else "did not answer"
+                emit(Note(f"downloading {name}: the hub {fault}; trying again for up to {left_s:.0f} s"))
+            for _ in range(round(min(pause_s, left_s) / _LOOK_S)):
+                time.sleep(_LOOK_S)
+                emit(Alive())
+            pause_s = min(pause_s * 2, 30)
+
+
+class ReceivedBytes:
+    """Counts what this process's TCP sockets have received.
+
+    The kernel's count of a process's file traffic leaves sockets out, and Hugging Face's Xet client may receive for a
+    long time before it writes.
+    """
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._by_socket: dict[int, int] = {}
+
+    def look(self) -> bool:
+        """Return whether anything has come since the last look."""
+        now: dict[int, int] = {}
+        for name in os.listdir("/proc/self/fd"):
+            with contextlib.suppress(OSError, struct.error):
+                if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                    with socket.fromfd(int(name), socket.AF_INET, socket.SOCK_STREAM) as copy:
+                        info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
+                        now[os.fstat(copy.fileno()).st_ino] = _BYTES_RECEIVED.unpack(info)[0]
+        new = sum(count - self._by_socket.get(inode, 0) for inode, count in now.items())
+        self.total, self._by_socket = self.total + new, now
+        return new > 0
+
+
+@contextlib.contextmanager
+def _watching(name: str) -> Iterator[ReceivedBytes]:
+    """Send events only while data comes, so that the agent notices a download that has stalled."""
+    received, finished = ReceivedBytes(), threading.Event()
+
+    def watch() -> None:
+        reported_at = time.monotonic()
+        while not finished.wait(_LOOK_S):
+            if not received.look():
+                continue
+            emit(Alive())
+            if time.monotonic() - reported_at >= REPORT_EVERY_S:
+                reported_at = time.monotonic()
+                emit(Note(f"downloading {name}: about {received.total / 2**30:.1f} GiB so far"))
+
+    emit(Phase(PHASE))
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield received
+    finally:
+        finished.set()
+        emit(Phase("load"))

@@ -1,0 +1,145 @@
+"""Decide which events become messages, and gather a burst of them into one."""
+
+import asyncio
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from netprobe.support.errors import Exit, InputError
+from netprobe.support.redact import Redactor
+from netprobe.support.terminal import printable
+from netprobe.support.waiting import cancel, first_of
+
+GATHER_S = 3.0
+"""A failure and its restart come within this time."""
+GAP_S = 60.0
+"""After a message, further news waits this long. The chat services limit their robots to some messages a minute."""
+SEND_TIMEOUT_S = 30.0
+LAST_MESSAGE_S = 5.0
+"""How long the agent's exit waits for a message."""
+_MOST_LINES = 8
+_LONGEST_LINE = 1000
+
+
+class Notifier:
+    """Node 0 speaks for the job. While it is lost, node 1 does."""
+
+    def __init__(
+        self,
+        urls: dict[str, str],
+        name: str,
+        rank: int,
+        env: Mapping[str, str],
+        redactor: Redactor,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._urls, self._name, self._rank, self._env = urls, name, rank, dict(env)
+        self._redactor, self._warn = redactor, warn
+        self._speaks = rank == 0
+        self._news: list[tuple[str, str]] = []
+        """Each has a few words for the title, and a line for the body."""
+        self._left_out = 0
+        self._ending = asyncio.get_running_loop().create_future()
+        self._sending: asyncio.Task[None] | None = None
+        self._checking: asyncio.Task[list[str]] | None = None
+        self._sent_at = -GAP_S
+
+    def start(self) -> None:
+        if self._urls and self._rank == 0:
+            self._checking = asyncio.create_task(self._call_apprise({}))
+
+    async def checked(self) -> None:
+        if self._checking and (unknown := [name for name in await self._checking if name in self._urls]):
+            self._urls = {name: url for name, url in self._urls.items() if name not in unknown}
+            raise InputError(
+                f"{unknown[0]}: Apprise does not understand this URL, which is not shown because it is a secret. "
+                "docs/monitoring.md has the forms"
+            )
+
+    def on_event(self, row: dict[str, Any]) -> None:
+        event, code = row["event"], row.get("code")
+        if self._rank == 1 and event == "preflight":
+            self._speaks = not row["ok"] and "master-unreachable" in row["codes"]
+        elif self._rank == 1 and event == "failure":
+            self._speaks = row["lost"] and row["node"] == 0
+        if event == "failure" or (event == "warning" and code == "node-slow"):
+            where = f" {row['where']}" * bool(row["where"])
+            self._add(f"{code}{where and f' on{where}'}", f"[{code}]{where}: {row['message']}\nfix: {row['fix']}")
+        elif event == "restart":
+            self._add("restarting", f"The job restarts. This is restart {row['restarts']} of the run.")
+        elif event == "membership" and row["message"].startswith("warning"):
+            self._add("shrunk", row["message"])
+
+    async def close(self, exit_code: int, mode: str, failure_text: str, *, had_work: bool) -> None:
+        if exit_code or had_work:
+            stopped = exit_code in (Exit.TERMINATED, Exit.INTERRUPTED)
+            outcome = "stopped" if stopped else "failed" if exit_code else "finished"
+            outcome = outcome if mode == "train" else f"--{mode} {outcome}"
+            told = any(line.partition("]")[0] in failure_text for _, line in self._news if line.startswith("["))
+            cause = f"\n{failure_text}" if exit_code and not stopped and not told else ""
+            self._add(outcome, f"The job has ended with exit code {exit_code}.{cause}")
+        self._ending.set_result(None)
+        if self._sending and not await first_of(self._sending, timeout_s=LAST_MESSAGE_S):
+            self._warn(f"the last notification was not confirmed within {LAST_MESSAGE_S:g} s")
+        await cancel(*filter(None, (self._sending, self._checking)))
+
+    def _add(self, title: str, line: str) -> None:
+        if not (self._urls and self._speaks):
+            return
+        self._news.append((title, self._redactor.text(line)[:_LONGEST_LINE]))
+        if len(self._news) > _MOST_LINES:  # the first cause and the latest state matter most
+            del self._news[_MOST_LINES // 2]
+            self._left_out += 1
+        if not self._sending or self._sending.done():
+            self._sending = asyncio.create_task(self._send_news())
+
+    async def _send_news(self) -> None:
+        deliveries: list[asyncio.Task[None]] = []
+        try:
+            while self._news or deliveries:
+                if not self._news:
+                    await first_of(*deliveries, timeout_s=0.1)
+                else:
+                    await first_of(self._ending, timeout_s=max(GATHER_S, self._sent_at + GAP_S - time.monotonic()))
+                    # It runs beside this loop, so that a dead endpoint cannot hold back the next message to the others.
+                    deliveries.append(asyncio.create_task(self._deliver(self._take_message())))
+                deliveries = [each for each in deliveries if not each.done()]
+        finally:
+            await cancel(*deliveries)
+
+    def _take_message(self) -> dict[str, str]:
+        (titles, lines), self._sent_at = zip(*self._news, strict=True), time.monotonic()
+        body = [*lines]
+        if self._left_out:
+            body.insert(_MOST_LINES // 2, f"({self._left_out} more events are in timeline.jsonl.)")
+        self._news, self._left_out = [], 0
+        title = f"{self._name}: {', '.join(dict.fromkeys((titles[0], titles[-1])))}"
+        return {"title": printable(self._redactor.text(title)), "body": "\n\n".join(body)}
+
+    async def _deliver(self, message: dict[str, str]) -> None:
+        for name in await self._call_apprise(message):
+            self._warn(f"a notification did not reach {name}; check its URL, and this node's way to that service")
+
+    async def _call_apprise(self, message: dict[str, str]) -> list[str]:
+        """Return the names of the URLs that failed. They go through a pipe, since anyone can read a command line."""
+        pipe, request = asyncio.subprocess.PIPE, json.dumps({"urls": self._urls, **message}).encode()
+        command = (sys.executable, "-m", "harness.monitor.send")
+        with contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
+            child = await asyncio.create_subprocess_exec(
+                *command,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=asyncio.subprocess.DEVNULL,
+                env=self._env,
+                start_new_session=True,
+            )
+            try:
+                return json.loads((await asyncio.wait_for(child.communicate(request), SEND_TIMEOUT_S))[0])
+            finally:
+                if child.returncode is None:
+                    child.kill()
+                    await child.wait()
+        return ["every URL"]

@@ -1,0 +1,103 @@
+"""The agent's one way to all monitoring. It hands on each row that the agent writes to the timeline or the metrics."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from harness.monitor.notifier import Notifier
+from harness.monitor.tracking import TrackerFeed
+from harness.recipe.monitor import NOTIFY_VARIABLE
+from harness.recipe.schema import Recipe
+from harness.runfolder.paths import RunFolder
+from harness.runfolder.writer import Writer
+from netprobe.control.place import Place
+from netprobe.records.settings import with_changes
+from netprobe.support.errors import InputError
+from netprobe.support.redact import Redactor
+from netprobe.support.waiting import in_thread
+
+if TYPE_CHECKING:
+    from harness.monitor.prometheus import MetricsPage
+
+
+def notify_urls(recipe: Recipe, env: Mapping[str, str]) -> dict[str, str]:
+    """Return the URLs by a name that can be shown in their place."""
+    urls = {f"monitor.notify.{index}": url for index, url in enumerate(recipe.monitor.notify)}
+    return urls | ({NOTIFY_VARIABLE: env[NOTIFY_VARIABLE]} if env.get(NOTIFY_VARIABLE, "").strip() else {})
+
+
+def check_libraries(recipe: Recipe, env: Mapping[str, str]) -> None:
+    needs = {"prometheus_client": "monitor.port"} if recipe.monitor.port else {}
+    if notify_urls(recipe, env):
+        needs["apprise"] = "monitor.notify" if recipe.monitor.notify else NOTIFY_VARIABLE
+    if missing := [key for module, key in needs.items() if not find_spec(module)]:
+        from harness.planning.installation import pip_line
+
+        raise InputError(
+            f"{' and '.join(missing)}: the extra `monitor` is not installed. Run:\n  {pip_line('monitor')}"
+        )
+
+
+class Watchers:
+    def __init__(
+        self,
+        recipe: Recipe,
+        place: Place,
+        env: Mapping[str, str],
+        writer: Writer,
+        redactor: Redactor,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._recipe, self._place, self._env = recipe, place, env
+        self._folder: RunFolder = writer.folder
+        writer.on_event, writer.on_metric, writer.on_rewind = self._on_event, self._on_metric, self._on_rewind
+        self._page: MetricsPage | None = None
+        child_env = with_changes(env, recipe.env)
+        self._notifier = Notifier(notify_urls(recipe, env), recipe.name, place.rank, child_env, redactor, warn)
+        self._feed = (
+            TrackerFeed(recipe, child_env, redactor, warn) if recipe.train.trackers and not place.rank else None
+        )
+
+    def start(self) -> None:
+        """Raise InputError if a library is missing, or the port cannot be used."""
+        check_libraries(self._recipe, self._env)
+        self._notifier.start()
+        if (port := self._recipe.monitor.port) and not self._place.rank:
+            if port == self._recipe.network.store_port or (port == self._place.master_port and self._place.nnodes > 1):
+                raise InputError(f"monitor.port: the job needs port {port} itself; choose another, such as 9464")
+            from harness.monitor.prometheus import MetricsPage
+
+            self._page = MetricsPage(self._recipe.name, port)
+
+    def read_past(self) -> None:
+        """Read what earlier agents of this run have recorded, so that the counters go on. This may block."""
+        if self._page:
+            self._page.figures.read_past(self._folder)
+
+    async def ready(self) -> None:
+        """Raise InputError for a URL that Apprise does not understand. It was asked while the nodes joined."""
+        await self._notifier.checked()
+
+    def _on_event(self, row: dict[str, Any]) -> None:
+        self._notifier.on_event(row)
+        if self._page:
+            self._page.figures.on_event(row)
+        if self._feed and row["event"] == "attempt":
+            self._feed.start()
+
+    def _on_metric(self, row: dict[str, Any]) -> None:
+        if self._page:
+            self._page.figures.on_metric(row)
+        if self._feed:
+            self._feed.send(row)
+
+    def _on_rewind(self, step: int) -> None:
+        if self._page:
+            self._page.figures.on_rewind(step)
+
+    async def close(self, exit_code: int, mode: str, failure_text: str, *, had_work: bool) -> None:
+        ends = [self._notifier.close(exit_code, mode, failure_text, had_work=had_work)]
+        await asyncio.gather(*ends, *([self._feed.close(exit_code)] if self._feed else []))
+        if self._page:
+            in_thread(self._page.close)  # the server takes up to half a second to notice
