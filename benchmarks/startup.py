@@ -86,10 +86,10 @@ def main() -> None:
             times["restart"].append(restart(pods))
         Path(folder, "idle.py").write_text("import time; print('idle', flush=True); time.sleep(60)")
         stock_mib, _ = memory(pods, lambda pod: stock(pods, pod, pods.place(pod), "idle.py"), "idle\n")
-        demo = examples.init("demo", Path(folder))
-        agent_mib, keeper_mib = memory(pods, harness(demo), "saved checkpoint")
+        demo = examples.init("demo", Path(folder)), "train.save_steps=10"
+        agent_mib, keeper_mib = memory(pods, harness(*demo), "saved checkpoint")
         watched_mib = sum(
-            memory(pods, harness(demo, "output_dir=watched", *MONITORING), "saved checkpoint", scrapes=20)
+            memory(pods, harness(*demo, "output_dir=watched", *MONITORING), "saved checkpoint", scrapes=20)
         )
 
     baseline = statistics.median(times["stock"])

@@ -54,6 +54,7 @@ def _for_task(recipe: Recipe, options: Options) -> Recipe:
     return recipe.model_copy(
         update={
             "output_dir": str(recipe.run_dir / options.mode),
+            "monitor": recipe.monitor.model_copy(update={"port": None}),  # the training may still hold it
             "data": recipe.data.model_copy(update=data),
             "train": recipe.train.model_copy(update={key: getattr(Train(), key) for key in training_only}),
         }

@@ -8,7 +8,7 @@ from harness.checkpoints.origin import known_state
 from harness.recipe.cluster import Recovery
 from harness.runfolder import stop
 from harness.runfolder.paths import RunFolder, read_as
-from harness.runfolder.status import STATUS_VERSION, Status
+from harness.runfolder.status import SILENT_AFTER_S, STATUS_VERSION, Status
 from netprobe.records.findings import name_nodes
 from netprobe.support.errors import Exit
 
@@ -28,7 +28,7 @@ def stop_run(run_dir: Path, wait: bool) -> int:
 
     def has_live_status() -> bool:
         statuses = (read_as(Status, folder.status(rank), STATUS_VERSION) for rank in folder.node_ranks())
-        return any(each and each.is_live for each in statuses)
+        return any(each and each.exit_code is None and each.age_s < SILENT_AFTER_S for each in statuses)
 
     if not _within(NO_SIGN_TIMEOUT_S, lambda: bool(stop.answers(folder, request))):
         _within(ANSWER_TIMEOUT_S, lambda: bool(stop.answers(folder, request)) or not has_live_status())

@@ -18,14 +18,15 @@ class ConvertedLayout:
     batch_note: str
 
 
-def convert_layout(config: ForeignConfig, asked: Cluster) -> ConvertedLayout:
+def convert_layout(config: ForeignConfig, asked: Cluster, offloads: bool) -> ConvertedLayout:
     """`asked` has the number of workers, if the user gave it. Otherwise the layout gets as few as it needs."""
     tp = max(config.take("tensor_parallel_degree tensor_model_parallel_size", 1), 1)
     pp = max(config.take("pipeline_parallel_degree pipeline_model_parallel_size", 1), 1)
     stage, degree = _sharding(config)
     smallest = tp * pp * max(degree, 1)
     is_known = bool(asked.model_fields_set & {"nnodes", "hosts", "nproc_per_node"})
-    nnodes = asked.node_count - asked.spares if is_known else math.ceil(smallest / P800_CARDS_PER_NODE)
+    cards = math.gcd(smallest, P800_CARDS_PER_NODE) if smallest > P800_CARDS_PER_NODE else smallest
+    nnodes = asked.node_count - asked.spares if is_known else smallest // cards
     nproc = asked.nproc_per_node if asked.nproc_per_node != "auto" else P800_CARDS_PER_NODE
     workers = nnodes * nproc if is_known else smallest
     if workers < 1 or workers % smallest:
@@ -34,6 +35,9 @@ def convert_layout(config: ForeignConfig, asked: Cluster) -> ConvertedLayout:
         )
     replicas = workers // (tp * pp)
     sharding = replicas if degree < 1 else degree
+    if offloads and sharding < replicas:
+        stage, sharding = stage if sharding > 1 else 1, replicas
+        config.note("sharding", f"the optimizer is sharded over all {replicas} replicas, which offloading needs here")
 
     parallel: dict[str, Any] = {"tp": tp, "pp": pp} | (
         {"sharding": sharding, "sharding_stage": stage} if sharding > 1 else {}
@@ -41,7 +45,7 @@ def convert_layout(config: ForeignConfig, asked: Cluster) -> ConvertedLayout:
     splits_experts = config.take("moe_group", "dummy").lower() in ("mp", "tp", "model")
     if (config.take("sequence_parallel", False) or splits_experts) and tp > 1:
         parallel["sequence_parallel"] = True
-    cluster: dict[str, Any] = {"nnodes": nnodes} if nnodes > 1 and not is_known else {}
+    cluster: dict[str, Any] = {} if is_known else {"nnodes": nnodes, "nproc_per_node": cards}
     if (device := config.take("device", "auto").lower()) in ("xpu", "cpu"):
         cluster["device"] = device
     elif device != "auto":
@@ -56,8 +60,8 @@ def convert_layout(config: ForeignConfig, asked: Cluster) -> ConvertedLayout:
     )
     if not is_known:
         note += (
-            " It depends on the number of cards, which the config does not give. If you trained on more, convert again"
-            " with cluster.nnodes=N cluster.nproc_per_node=CARDS"
+            " It depends on the number of cards, which the config does not give. This recipe uses as few as fit. For"
+            " more, convert again with cluster.nnodes=N cluster.nproc_per_node=CARDS"
             + f", which also sets sharding stage {stage} over them" * (degree < 1)
             + "."
         )

@@ -34,9 +34,9 @@ class Conversion:
 def convert(path: Path, overrides: Iterable[str] = ()) -> Conversion:
     """`overrides` are `key.path=value` for the recipe. They may say on how many cards the config was used."""
     config, overrides = ForeignConfig(path), list(overrides)
-    layout = convert_layout(config, _asked_cluster(overrides))
     evaluates = config.take("do_eval", False)
     model, train = model_section(config), train_section(config, evaluates)
+    layout = convert_layout(config, _asked_cluster(overrides), train["offload_optimizer"])
     values = {
         "version": RECIPE_VERSION,
         "name": path.stem,
@@ -72,9 +72,6 @@ def _obstacles(recipe: Recipe) -> list[str]:
     """Check the recipe for P800 nodes, without its files."""
     cluster = recipe.cluster
     try:
-        if cluster.nproc_per_node == "auto" and cluster.node_count == 1:  # the cards that it needs, and no more
-            needed = recipe.parallel.tp * recipe.parallel.pp * recipe.parallel.sharding
-            recipe = recipe.model_copy(update={"cluster": cluster.model_copy(update={"nproc_per_node": needed})})
         planning.check(recipe, resolve_shape(recipe, cluster.node_count, Cards(on_bus=1)), installed=False, files=False)
     except InputError as error:
         return [f"change the recipe before you run it: {error}"]

@@ -81,6 +81,7 @@ def test_an_erniekit_config_keeps_its_layout_schedule_and_batch(converted):
     [
         (ERNIEKIT, ["cluster.nnodes=2"], 24, 1),
         (ERNIEKIT | {"sharding_parallel_degree": 2}, ["cluster.hosts=a,b,c", "cluster.spares=1"], 24, 2),
+        (ERNIEKIT | {"offload_optim": True}, ["cluster.nnodes=2"], 24, 4),
         (PADDLEFORMERS, ["cluster.nproc_per_node=4"], 16, 4),
         (PADDLEFORMERS | {"pipeline_model_parallel_size": 2, "sharding": "stage1"}, ["cluster.nnodes=1"], 16, 4),
     ],
@@ -92,7 +93,8 @@ def test_the_global_batch_is_the_other_tool_s_on_the_same_cards(converted, confi
 
 
 def test_a_layout_beyond_one_node_gets_its_nodes(converted):
-    assert converted(ERNIEKIT | {"pipeline_parallel_degree": 4})[0].cluster.nnodes == 2
+    cluster = converted(ERNIEKIT | {"pipeline_parallel_degree": 4})[0].cluster
+    assert (cluster.nnodes, cluster.nproc_per_node) == (2, 8)
 
 
 @pytest.mark.paddle
