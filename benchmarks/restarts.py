@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -20,10 +20,11 @@ import psutil
 from benchmarks.fault_outcomes import LAUNCHERS, FaultOutcome, NodeEnd, judge, table
 from benchmarks.launchers import collective_times, harness
 from tests.deploy.programs import program
-from tests.rigs.commands import REFERENCE_PYTHON, ROOT, wait_until
+from tests.rigs.commands import REFERENCE_PYTHON, ROOT
 from tests.rigs.pods import MASTER_PORT, Pods, address
 
 LIMIT_S = 100
+START_LIMIT_S, STEADY_S = 60, 8
 RESTARTS = 3
 SHRINK_AFTER_S = 10
 HANG_TIMEOUT_S = 10
@@ -133,16 +134,16 @@ def run(launcher: str, case: Case, starting: threading.Lock) -> FaultOutcome:
             nodes = []
             for pod in range(case.nodes):
                 nodes.append(pods.start(pod, command(launcher, case, pod), _WITH_ETCD3 if stock else None))
-                if pod == case.most - 1:  # a spare comes when the others train, as not all launchers know spares
-                    with contextlib.suppress(AssertionError):
-                        wait_until(lambda: launcher == "harness" or _all_train(pods, case), "training", 60)
-            wait_until(lambda: _all_train(pods, case), f"{launcher} to train:\n{nodes[0].output}", 60)
-            time.sleep(5 if case.nodes > case.most else 1)
-        lost = _lost_pod(pods) if case.strike is _lose_node else None
+                # A spare comes when the others train, as not all launchers know spares.
+                if pod == case.most - 1 < case.nodes - 1 and launcher != "harness":
+                    _trains_steadily(pods, case)
+            trains = _trains_steadily(pods, case)
+        lost = _lost_pod(pods) if trains and case.strike is _lose_node else None
         started = time.time()
-        case.strike(pods)
-        (pods.folder / "over").touch()
-        while any(node.returncode is None for node in nodes) and time.time() - started < LIMIT_S:
+        if trains:
+            case.strike(pods)
+            (pods.folder / "over").touch()
+        while trains and any(node.returncode is None for node in nodes) and time.time() - started < LIMIT_S:
             time.sleep(0.1)
         ended, ends = time.time(), [NodeEnd(node.returncode, node.output) for node in nodes]
     (OUTPUTS / case.name).mkdir(parents=True, exist_ok=True)
@@ -150,14 +151,25 @@ def run(launcher: str, case: Case, starting: threading.Lock) -> FaultOutcome:
         (OUTPUTS / case.name / f"{launcher}-{pod}.log").write_text(f"{end.output}\nexit code: {end.exit_code}\n")
     left = [end for pod, end in enumerate(ends) if pod != lost]
     outcome = judge(case.cause, left, started, ended)
-    if outcome.kind != "trains" and all(times := [collective_times(end.output) for end in left]):
+    if not trains:
+        outcome = replace(outcome, note="before the fault, with this many nodes")
+    elif outcome.kind != "trains" and all(times := [collective_times(end.output) for end in left]):
         outcome = FaultOutcome("trains", max(map(max, times)) - started, "but not all nodes exit 0")
     print(f"{case.name}, {launcher}: {outcome}", file=sys.stderr)
     return outcome
 
 
-def _all_train(pods: Pods, case: Case) -> bool:
-    return len(list(pods.folder.glob("worker-*"))) >= case.most
+def _trains_steadily(pods: Pods, case: Case) -> bool:
+    """Wait until the same workers have trained for a while: some launchers restart the job when a node joins."""
+    deadline, seen, since = time.monotonic() + START_LIMIT_S, [], 0.0
+    while (now := time.monotonic()) < deadline:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if (workers := [worker for pod in range(case.nodes) for worker in _workers(pods, pod)]) != seen:
+                seen, since = workers, now
+        if len(seen) == case.most and now - since > (STEADY_S if case.nodes > 2 else 1):
+            return True
+        time.sleep(0.2)
+    return False
 
 
 def main(names: list[str]) -> None:
