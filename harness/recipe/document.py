@@ -67,7 +67,7 @@ def read_document(path: Path) -> Document:
     document = Document(str(path), warnings=[] if encoding == UTF_8 else [encoding_notice(path, encoding)])
     values = _Reader(document, path.absolute().parent, str(path)).read(text, ())
     if not isinstance(values, dict):
-        raise InputError(f"{path}:1: a recipe is `key: value` lines; `python -m harness init` writes an example")
+        raise InputError(f"{path}:1: there are no `key: value` lines; `python -m harness init` writes an example")
     document.values = values
     return document
 
