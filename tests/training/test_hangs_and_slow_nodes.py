@@ -15,7 +15,7 @@ from tests.training.rig import logs
 pytestmark = [pytest.mark.paddle, pytest.mark.slow]
 
 # Stage 0 has twice the layers of stage 1.
-ENDLESS_PIPELINE = ["parallel.pp=2", "train.max_steps=9000", "train.save_steps=9000"]
+ENDLESS_PIPELINE = ["parallel.pp=2", "train.max_steps=9000", "train.save_steps=9000", "data.eval=null"]
 
 # As on cards, both stages stand in the same line and no collective times out. Stage 0 has made two forward passes, and
 # needs stage 1's first backward pass.
