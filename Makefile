@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 ENVIRONMENTS := .venv/.ready .venv-paddlenlp/.ready .venv-reference/.ready
 
-.PHONY: demo environments lint test-quick test test-slow test-rdma soak bench docs
+.PHONY: demo environments lint test-quick test test-slow test-extended test-rdma soak bench docs
 
 demo: .venv/.ready
 	$(BIN)/python -m harness.examples recipes/demo.yaml
@@ -23,7 +23,10 @@ test: $(ENVIRONMENTS)
 	$(PYTEST) -n 2 --dist loadgroup -m "not (slow or deploy or rdma or soak)"
 
 test-slow: $(ENVIRONMENTS) .venv-paddle330/.ready
-	$(PYTEST) -n 2 --dist loadgroup -m slow
+	$(PYTEST) -n 2 --dist loadgroup -m "slow and not extended"
+
+test-extended: $(ENVIRONMENTS)
+	$(PYTEST) -n 2 --dist loadgroup -m extended
 
 test-rdma: .venv/.ready
 	$(PYTEST) -m rdma

@@ -42,7 +42,7 @@ def documented_commands():
 def test_every_code_has_its_section_and_every_section_its_code():
     sections = re.findall(r"^### (.*)", (ROOT / "docs/codes.md").read_text(), re.M)
     assert sorted(sections) == sorted({*FINDING_CODES, *FAILURE_CODES, slowness.CODE})
-    raised = set(re.findall(r'\b(?:Finding|Failure|error)\(\s*"([a-z-]+)"', SOURCE)) | {
+    raised = set(re.findall(r'(?<!config\.)\b(?:Finding|Failure|error)\(\s*"([a-z-]+)"', SOURCE)) | {
         each.code for each in SIGNATURES
     }
     assert raised <= set(sections)

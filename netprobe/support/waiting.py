@@ -78,3 +78,5 @@ async def run_program(command: Sequence[str], timeout_s: float) -> tuple[int | N
                 os.killpg(process.pid, signal.SIGKILL)
             await first_of(finished, timeout_s=1)  # a program that is stuck in a driver does not even die
             finished.cancel()
+            # Left open, its pipe prints a traceback when Python exits. asyncio has no public way to close it.
+            process._transport.close()  # type: ignore[attr-defined]

@@ -56,6 +56,7 @@ def test_experts_predict_under_tp_and_pp_with_sequence_parallelism(moe, referenc
 
 
 @pytest.mark.pods
+@pytest.mark.extended
 def test_replicas_without_shared_storage_predict_from_their_checkpoints(dense, reference, tmp_path):
     """The model has learnt to end its replies by then, so the rows finish at different times."""
     disks = [tmp_path / f"disk-{pod}" for pod in range(2)]
@@ -71,6 +72,7 @@ def test_replicas_without_shared_storage_predict_from_their_checkpoints(dense, r
     assert len(set(map(len, predictions))) > 1
 
 
+@pytest.mark.extended
 def test_dpo_is_scored_against_the_starting_model_when_stage_3_has_sliced_it(wide, reference, tmp_path, run_dir):
     job = ObjectiveJob.dpo(wide, tmp_path, "sigmoid", beta=0.1)
     job.run(run_dir)

@@ -15,6 +15,7 @@ FAULTS = {
     "firewall-resets": lambda pods: pods.forgetful_firewall(0, "reject with tcp reset", idle_s=3),
     "firewall-drops": lambda pods: pods.forgetful_firewall(0, "drop", idle_s=3),
 }
+FAULT_NAMES = [pytest.param(name, marks=[] if name == "sidecar" else pytest.mark.slow) for name in FAULTS]
 
 
 def spawned_directly(pod):
@@ -30,7 +31,7 @@ def spawned_directly(pod):
     }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", FAULT_NAMES)
 def test_the_fault_breaks_a_directly_spawned_job(fault, tmp_path):
     with Pods(2, tmp_path) as pods:
         FAULTS[fault](pods)
@@ -41,7 +42,7 @@ def test_the_fault_breaks_a_directly_spawned_job(fault, tmp_path):
     assert any(text in victim.output for text in ("TCP send error", "TCP receive error", "TCP connection reset"))
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", FAULT_NAMES)
 def test_the_harness_trains_through_it_without_a_restart(fault, tmp_path):
     (tmp_path / "job.yaml").write_text(
         json.dumps({"command": list(map(str, JOB)), "network": {"store_port": STORE_PORT}})

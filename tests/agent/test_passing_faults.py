@@ -67,6 +67,7 @@ def test_a_restart_waits_for_the_rails_that_the_job_had(tmp_path):
 @pytest.mark.parametrize(
     ("down", "code", "says"), [(RAILS[:1], 0, "warning [rdma-unreachable]"), (RAILS, 3, "error [rdma-unreachable]")]
 )
+@pytest.mark.slow
 def test_rails_that_stay_down_are_left_out_loudly_but_never_all(down, code, says, tmp_path):
     with Pods(2, tmp_path) as pods:
         agents = start_on_rails(pods, "cluster.join_timeout=4")

@@ -63,6 +63,7 @@ def test_the_rank_that_failed_first_is_named_on_every_node(rank, action, code, s
 
 
 @pytest.mark.parametrize("job", [[70], [5, "all", "compute"], [5, 1, "save"]], ids=["printing", "computing", "saving"])
+@pytest.mark.slow
 def test_a_healthy_job_with_a_short_hang_timeout_is_left_alone(job, tmp_path):
     with LoopbackNodes(2, tmp_path) as nodes:
         results = nodes.run_all(harness("recovery.hang_timeout=4", job=job))
@@ -90,6 +91,7 @@ def test_a_killed_agent_leaves_no_process_and_is_named(victim, tmp_path):
 
 
 @pytest.mark.pods
+@pytest.mark.slow
 def test_a_partition_ends_the_job_on_both_sides(tmp_path):
     with Pods(3, tmp_path) as pods:
         agents = pods.start_all(harness(job=[FOREVER]))

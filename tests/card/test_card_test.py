@@ -25,7 +25,9 @@ def run_job(folder, arguments, *flags, **fault):
         return pods.run_all(lambda pod: hosts[pod].wrap(line), lambda pod: env | {"XPU_VISIBLE_DEVICES": pod})
 
 
-@pytest.mark.parametrize("arguments", [COMMAND, TRAINER], ids=["command", "trainer"])
+@pytest.mark.parametrize(
+    "arguments", [pytest.param(COMMAND, marks=pytest.mark.extended), TRAINER], ids=["command", "trainer"]
+)
 @pytest.mark.parametrize(("fault", "says"), [("hanging_card", "did not finish"), ("wrong_card", "are wrong")])
 def test_every_node_names_the_dead_card(arguments, fault, says, tmp_path):
     results = run_job(tmp_path, [*arguments[:1], "recovery.hang_timeout=12", *arguments[1:]], **{fault: 1})

@@ -11,6 +11,7 @@ from tests.training.rig import SETTINGS, steps_of
 pytestmark = MARKS
 
 
+@pytest.mark.extended
 def test_every_layout_skips_the_overflow_and_goes_on_alike(dense, tmp_path):
     """The library unscales gradients in one way on a single card, and in another under sharding."""
     for cards in (1, 2):

@@ -14,6 +14,7 @@ from tests.training.objectives_rig import ObjectiveJob
 from tests.training.rig import BATCH, LORA, SETTINGS, WITH_LORA, evaluations_of, steps_of
 
 pytestmark = MARKS
+MAIN_RECIPES = ("ernie45-0.3b-sft", "ernie45-300b-sft", "ernie45-21b-dpo", "ernie45-0.3b-pretrain")
 
 DEGREES = ("tp", "pp", "sharding")
 
@@ -24,7 +25,8 @@ def read_shipped(name):
 
 def shipped_for(objective):
     names = sorted(path.stem for path in (ROOT / "recipes").glob("ernie45-*.yaml"))
-    return [name for name in names if read_shipped(name)["train"].get("objective", "sft") == objective]
+    names = [name for name in names if read_shipped(name)["train"].get("objective", "sft") == objective]
+    return [pytest.param(name, marks=[] if name in MAIN_RECIPES else pytest.mark.extended) for name in names]
 
 
 def shrink(shipped, task):
@@ -103,6 +105,7 @@ def test_dpo(name, dense, moe, reference, tmp_path):
 
 
 @needs_paddlenlp
+@pytest.mark.extended
 def test_ernie_3(tmp_path):
     """The recipe with the demo's model and data. Dropout is on, with the same masks on the CPU and on the card."""
     run("harness", "init", "ernie3-demo", cwd=tmp_path)

@@ -28,7 +28,7 @@ def memory_disk(folder, size):
 
 @pytest.mark.parametrize(
     ("cards", "settings"),
-    [(2, ["parallel.sharding=2"]), (1, ["train.offload_optimizer=true"])],
+    [pytest.param(2, ["parallel.sharding=2"], marks=pytest.mark.extended), (1, ["train.offload_optimizer=true"])],
     ids=["two-cards", "offload"],
 )
 def test_saves_survive(dense, tmp_path, cards, settings):

@@ -183,6 +183,7 @@ def test_what_cannot_become_a_recipe_is_refused(converted, keys, message):
 
 
 @pytest.mark.paddle
+@pytest.mark.slow
 def test_a_converted_config_trains(tmp_path):
     write_demo(tmp_path)
     own = {"model_name_or_path": "./demo/model", "output_dir": "./out", "tensor_parallel_degree": 2, "max_steps": 8}

@@ -222,5 +222,6 @@ class Kubelets:
             value = self._secret(secret["name"]).get(secret["key"])
             assert value or secret.get("optional")
             return value
-        section, key = variable["valueFrom"]["fieldRef"]["fieldPath"].removeprefix("metadata.").rstrip("']").split("['")
-        return pod["metadata"][section][key]
+        path, _, key = variable["valueFrom"]["fieldRef"]["fieldPath"].removesuffix("']").partition("['")
+        section, name = path.split(".")
+        return pod[section][name][key] if key else pod[section][name]

@@ -154,4 +154,5 @@ def test_a_failed_script_fails_the_job_at_once_and_describe_shows_why(cluster, i
     assert kubelets.conditions["Failed"]["reason"] == "PodFailurePolicy", kubelets.outputs
     assert len(kubelets.containers) == 2
     described = cluster.kubectl("describe", "pods", "--selector=app.kubernetes.io/instance=failing")
-    assert "[worker-error] node 1" in described and "no such column" in described
+    machine = next(each.node for each in kubelets.containers.values() if each.index == 1)
+    assert f"[worker-error] node 1 (failing-1 on {machine})" in described and "no such column" in described

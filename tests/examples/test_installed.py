@@ -55,6 +55,7 @@ class Installation:
         (packages / "extras.pth").write_text(sysconfig.get_path("purelib") + os.linesep)
 
 
+@pytest.mark.slow
 def test_from_a_wheel_the_demo_learns_its_replies(source, tmp_path):
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", source, cwd=tmp_path)
     shutil.rmtree(source)
@@ -78,6 +79,7 @@ def test_from_a_wheel_the_demo_learns_its_replies(source, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_from_a_git_url_the_demo_trains(source, tmp_path):
     author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
     for command in (("init",), ("add", "."), (*author, "commit", "-m", "Snapshot")):

@@ -5,7 +5,7 @@ import pytest
 from tests.rigs.commands import run_module
 from tests.training.rig import evaluations_of, steps_of
 
-pytestmark = [pytest.mark.paddle, pytest.mark.slow]
+pytestmark = [pytest.mark.paddle, pytest.mark.slow, pytest.mark.extended]
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ def test_export_gives_the_same_model_from_the_checkpoint(demo):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_pdparams_model_stopped_and_resumed_gives_the_same_run(demo, tmp_path):
     """The weights are named as `ErnieModel` saves them. Dropout is on."""
     model = tmp_path / "base"

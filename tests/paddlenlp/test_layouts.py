@@ -60,6 +60,7 @@ def finetune(task, tmp_path, overrides):
     assert figures["eval_f1"] == pytest.approx(f1_score(labels, predictions, average="macro"))
 
 
+@pytest.mark.slow
 def test_sharding_stage_3_trains_as_pytorch_does_and_transformers_loads_the_model(task, tmp_path):
     layout = "parallel.sharding=2 parallel.sharding_stage=3 train.micro_batch_size=2 --local-nodes 2"
     finetune(task, tmp_path, f"train.log_to=visualdl {layout}")
@@ -69,6 +70,7 @@ def test_sharding_stage_3_trains_as_pytorch_does_and_transformers_loads_the_mode
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_dp_and_sharding_together_and_a_resume_in_other_layouts(task, tmp_path):
     finetune(task, tmp_path, "train.log_to=tensorboard parallel.sharding=2 cluster.nproc_per_node=2 --local-nodes 2")
     assert b"accuracy" in b"".join(path.read_bytes() for path in (tmp_path / "run").glob("tensorboard/events.*"))

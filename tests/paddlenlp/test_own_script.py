@@ -47,6 +47,7 @@ def test_started_directly_it_loses_the_store(pods):
     assert re.search("TCP (send error|receive error|connection reset)", ranks[1].output), ranks[1].output
 
 
+@pytest.mark.slow
 def test_under_the_harness_it_trains_unchanged(pods, tmp_path):
     nodes = pods.run_all([PADDLENLP_PYTHON, "-m", "harness.run", f"network.store_port={STORE_PORT}", "--", *SCRIPT])
     assert [node.returncode for node in nodes] == [0, 0], nodes[0].output + nodes[1].output

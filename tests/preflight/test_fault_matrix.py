@@ -83,6 +83,7 @@ runpy.run_module("netprobe", run_name="__main__")
 
 
 @pytest.mark.parametrize(("rule", "codes"), [("accept", []), ("tcp dport 8091 drop", ["tcp-blocked"])])
+@pytest.mark.slow
 def test_a_node_that_is_paused_in_the_probes_is_no_fault_and_hides_none(rule, codes, tmp_path):
     with Pods(2, tmp_path) as pods:
         pods.firewall(0, rule)

@@ -43,6 +43,7 @@ def test_exports_and_commands_get_the_environment_and_keep_the_proxy(tmp_path):
 
 @pytest.mark.pods
 @pytest.mark.paddle
+@pytest.mark.slow
 def test_a_stock_launcher_line_works_where_it_would_hang(tmp_path):
     def command(pod):
         launch = ["-m", "paddle.distributed.launch", "--master", "pod-0:8090", "--nnodes", 2, "--rank", pod]

@@ -114,6 +114,7 @@ def test_a_card_that_computes_wrongly_fails(dense, tmp_path):
 @pytest.mark.paddle
 @pytest.mark.pods
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_dpo_recipe_can_be_compared(dense, tmp_path):
     """With `orpo`, whose kernels no shipped recipe asks for."""
     job = ObjectiveJob.dpo(dense, tmp_path, "orpo", beta=0.1)

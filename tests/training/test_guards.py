@@ -4,7 +4,7 @@ import pytest
 
 from tests.training.rig import WITH_LORA, logs, patched
 
-pytestmark = [pytest.mark.paddle, pytest.mark.slow]
+pytestmark = [pytest.mark.paddle, pytest.mark.slow, pytest.mark.extended]
 
 TP, PP = "parallel.tp=2", "parallel.pp=2"
 

@@ -36,6 +36,7 @@ def test_sequence_parallelism_then_a_pipeline(dense, reference, run_dir):
     assert [step for step, _ in evaluations_of(run_dir)] == [0, 1, 2, 3, 4]
 
 
+@slow
 def test_lora_under_tp_then_under_pp(dense, reference, run_dir):
     in_two_layouts(dense, run_dir, [TP], [PP, RECOMPUTE], WITH_LORA)
     reference.check(dense, run_dir, lora=True)
@@ -58,12 +59,14 @@ def test_experts_split_over_tp(moe, reference, run_dir):
     reference.check_samples(moe, run_dir, console)
 
 
+@slow
 def test_sharding_stage_3_then_stage_2(wide, reference, run_dir):
     console = in_two_layouts(wide, run_dir, sharding(3), sharding(2), [WITH_SAMPLES])
     reference.check(wide, run_dir)
     reference.check_samples(wide, run_dir, console)
 
 
+@slow
 def test_bfloat16_with_split_param_then_a_pipeline(dense, reference, run_dir):
     """The set-up that XPU gets by default, on a stand-in for the card's arithmetic."""
     in_two_layouts(dense, run_dir, sharding(1), [PP], patches=["bfloat16_card"])
@@ -73,6 +76,7 @@ def test_bfloat16_with_split_param_then_a_pipeline(dense, reference, run_dir):
 
 
 @slow
+@pytest.mark.extended
 def test_bfloat16_resumes_exactly_in_the_vendors_layout(dense, tmp_path):
     layout = [*SEQUENCE, *sharding(1), RECOMPUTE, "train.offload_optimizer=true"]
     dense.run(tmp_path / "whole", *layout, *patched("bfloat16_card"), workers=4)
@@ -82,12 +86,14 @@ def test_bfloat16_resumes_exactly_in_the_vendors_layout(dense, tmp_path):
 
 
 @slow
+@pytest.mark.extended
 def test_experts_in_a_pipeline_then_on_one_worker(moe, reference, run_dir):
     in_two_layouts(moe, run_dir, [*SEQUENCE, PP, RECOMPUTE], ["model.attention=sdpa"], workers=(4, 1))
     reference.check(moe, run_dir)
 
 
 @slow
+@pytest.mark.extended
 def test_lora_on_experts_is_the_same_split_or_whole(moe, reference, tmp_path):
     moe.run(tmp_path / "whole", *WITH_LORA)
     in_two_layouts(moe, tmp_path / "split", SEQUENCE, [TP], WITH_LORA)
@@ -97,18 +103,21 @@ def test_lora_on_experts_is_the_same_split_or_whole(moe, reference, tmp_path):
 
 
 @slow
+@pytest.mark.extended
 def test_lora_under_stage_3_then_under_dp(wide, reference, run_dir):
     in_two_layouts(wide, run_dir, [*sharding(3), RECOMPUTE], [RECOMPUTE], WITH_LORA)
     reference.check(wide, run_dir, lora=True)
 
 
 @slow
+@pytest.mark.extended
 def test_stage_2_with_tp_then_stage_1_with_pp(dense, reference, run_dir):
     in_two_layouts(dense, run_dir, [TP, *sharding(2)], [PP, *sharding(1)], workers=(4, 4))
     reference.check(dense, run_dir)
 
 
 @slow
+@pytest.mark.extended
 def test_stage_2_then_stage_3_beside_dp(wide, reference, run_dir):
     in_two_layouts(wide, run_dir, sharding(2), sharding(3), ["train.micro_batch_size=1"], workers=(4, 4))
     reference.check(wide, run_dir)
@@ -122,6 +131,7 @@ def test_three_stages_with_scaled_rope_and_a_fused_head(reference, tmp_path, run
     reference.check(task, run_dir)
 
 
+@slow
 def test_shuffled_data_and_dropout_resume_exactly_past_a_truncated_checkpoint(dense, tmp_path):
 
     settings = ["data.shuffle=true", "model.config.hidden_dropout_prob=0.2", "train.save_steps=1"]

@@ -20,6 +20,7 @@ def sharding(stage):
     return "parallel.sharding=2", f"parallel.sharding_stage={stage}"
 
 
+@pytest.mark.slow
 def test_packed_dpo_with_lora_keeps_its_reference_after_a_kill(dense, reference, tmp_path, run_dir):
     job = ObjectiveJob.dpo(dense, tmp_path, "sigmoid", beta=0.1, sft_weight=0.3)
     console = job.run(run_dir, *WITH_LORA, *KILLED, "data.packing=true", "data.shuffle=true", "data.max_length=256")
@@ -30,6 +31,7 @@ def test_packed_dpo_with_lora_keeps_its_reference_after_a_kill(dense, reference,
 
 
 @slow
+@pytest.mark.extended
 def test_dpo_on_experts_under_tp_and_pp(moe, reference, tmp_path, run_dir):
     job = ObjectiveJob.dpo(moe, tmp_path, "sigmoid", beta=0.1)
     job.run(run_dir, *TP_AND_PP, "parallel.sequence_parallel=true", "train.recompute=true", workers=4)
@@ -37,6 +39,7 @@ def test_dpo_on_experts_under_tp_and_pp(moe, reference, tmp_path, run_dir):
 
 
 @slow
+@pytest.mark.extended
 def test_ipo_scores_the_starting_model_again_when_a_resume_lacks_the_scores(wide, reference, tmp_path, run_dir):
     """Stage 3 has sliced the weights by the time that the checkpoint's are loaded."""
     job = ObjectiveJob.dpo(wide, tmp_path, "ipo", beta=0.5)
@@ -74,6 +77,7 @@ def test_packed_pretraining_with_lora_after_a_kill(dense, reference, tmp_path, r
 
 
 @slow
+@pytest.mark.extended
 def test_pretraining_experts_under_tp_and_pp_then_under_sharding(moe, reference, tmp_path, run_dir):
     job = ObjectiveJob.pretrain(moe, tmp_path)
     job.run(run_dir, *TP_AND_PP, "parallel.sequence_parallel=true", *STOPPED, workers=4, code=143)

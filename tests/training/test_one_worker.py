@@ -20,6 +20,7 @@ def failure_of(run_dir):
     return json.loads((run_dir / "node-0/failure.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_paddle_format_model_trains_alike_and_comes_back_in_its_format(moe, reference, tmp_path, run_dir):
     base = write_paddle_format(moe.folder / "base", tmp_path / "paddle")
     console = moe.run(run_dir, f"model.path={base}", "train.log_to=tensorboard", "model.config.fuse_swiglue=false")
@@ -50,6 +51,7 @@ def test_a_paddle_format_config_without_shared_experts_trains_without_them(refer
     assert json.loads((run_dir / "model/config.json").read_text())["moe_num_shared_experts"] == 0
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_is_named_and_neither_saved_nor_retried(dense, tmp_path, run_dir):
     base = shutil.copytree(dense.folder / "base", tmp_path / "base")
     weights = load_file(base / "model.safetensors")
@@ -62,6 +64,7 @@ def test_a_loss_that_is_not_finite_is_named_and_neither_saved_nor_retried(dense,
 
 
 @pytest.mark.pods
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint_and_resumes_once_there_is_room(dense, reference, tmp_path):
     """The small disk is mounted in a namespace of its own, so what is on it is copied out at the end."""
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:

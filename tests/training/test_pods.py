@@ -27,6 +27,7 @@ def listing(folder):
     return folder.stat().st_mtime_ns, {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_dp_2_with_packed_and_shuffled_data(dense, reference, tmp_path):
     """Every step takes the whole file, so packing must give what its records give one by one."""
     packed = ["data.packing=true", "data.shuffle=true", "data.max_length=512", "train.global_batch_size=4"]
@@ -49,6 +50,7 @@ def test_tp_2_x_pp_2_without_shared_storage(dense, reference, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_dp_2_x_sharding_2(dense, reference, tmp_path):
     with Pods(2, tmp_path) as pods:
         train(pods, dense, "parallel.sharding=2", "train.micro_batch_size=1", workers=2)
