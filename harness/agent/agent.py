@@ -128,7 +128,7 @@ class Agent:
         self._preparing: asyncio.Future[Job] | None = None
         self._hostnames: dict[int, str] = {}
         self._rails = 0
-        """How many rails the last attempt had."""
+        """How many rails the last attempt on several nodes had."""
         self._stop_code: int | None = None
         self._exit_code: int = Exit.DONE
         self.state = AgentState.CHECKING
@@ -251,7 +251,9 @@ class Agent:
         by_index = {card.index: card for card in self._node.cards.visible}
         cards = [by_index[index] for index in self._preflight.assignment(rank).cards]
         job, real_cards = self._job.model_copy(update=changes), self._options.sysroot is None
-        self._rails, self._attempt = count_rails(self._preflight), None
+        if len(verdict.assignments) > 1:
+            self._rails = count_rails(self._preflight)
+        self._attempt = None
         kernel_log = KernelLog(cards, rank, self._options.sysroot)
         await kernel_log.start()
         self._outcome = outcome = await self._workload.run(

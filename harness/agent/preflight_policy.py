@@ -22,7 +22,7 @@ class Past:
 
     started: bool = False
     rails: int = 0
-    """How many rails the last attempt had."""
+    """How many rails the last attempt on several nodes had."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def rule(report: Report, rails: int, nodes: list[Past], time_is_up: bool) -> Rul
         passing = all(finding.code.startswith(_PASSING_CODES) for finding in errors)
         return Ruling(f"[{errors[0].code}] {errors[0].message}" if passing and not time_is_up else "")
     had = max(node.rails for node in nodes)
-    if rails >= had:
+    if rails >= had or len(nodes) == 1:  # a node that is alone sends nothing over rails
         return Ruling()
     if not time_is_up:
         return Ruling(f"only {rails} of the job's {had} rails work")

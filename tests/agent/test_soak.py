@@ -82,8 +82,8 @@ class Soak:
             self.kill_in_start_up()
         job.until(lambda: len(job.events("begin")) > begun, "the restart")
         assert job.events("begin")[-1]["step"] >= saved
-        own = json.loads((job.folder / "node-0/preflight.json").read_text())["nodes"][0]
-        assert own["env"]["BKCL_RDMA_NICS"] == ",".join(RAILS)
+        own, *others = json.loads((job.folder / "node-0/preflight.json").read_text())["nodes"]
+        assert not others or own["env"]["BKCL_RDMA_NICS"] == ",".join(RAILS)
         self.done.update([fault, *on_top])
 
     def let_pass(self, fault):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.agent.test_supervision import FOREVER, assert_no_process_left, harness
 from tests.rigs.commands import read_json_lines, run_module, wait_until
+from tests.rigs.hardware import p800_node
 from tests.rigs.nodes import LoopbackNodes
 from tests.rigs.pods import Pods
 
@@ -106,6 +107,26 @@ def test_a_node_that_fails_a_restarts_preflight_is_replaced_and_named_by_its_ran
         agents[4].wait_for("attempt 1 step 3")
         assert "error [tcp-blocked] node 3: TCP from nodes 0, 2 to node 3" in agents[0].output, agents[0].output
     assert memberships(tmp_path) == [[0, 1, 2], [0, 4, 2]]
+
+
+@pytest.mark.pods
+def test_the_rails_of_a_node_that_trained_alone_are_not_waited_for(tmp_path):
+    """Alone and without a default route, a node cannot tell its management NIC from a rail, and so finds one more."""
+    text = "print('attempt', attempt, flush=True)\nwhile attempt < 2: time.sleep(0.1); assert not os.path.exists('end')"
+    settings = ["cluster.min_nodes=1", "recovery.shrink_after=1", "cluster.join_timeout=15", SPARE[1]]
+    roots = [p800_node(tmp_path / f".host-{pod}", pod, cards=0).root for pod in range(2)]
+    commands = [script(text, *settings, f"--sysroot={root}") for root in roots]
+    with Pods(2, tmp_path) as pods:
+        agents = [pods.start(pod, commands[pod], {"TEST_NODE": pod}) for pod in range(2)]
+        agents[1].wait_for("attempt 0")
+        agents[1].process.kill()
+        agents[0].wait_for("attempt 1")
+        agents[1] = pods.start(1, commands[1], {"TEST_NODE": 1})
+        agents[1].wait_for("stands by")
+        (tmp_path / "end").touch()
+        assert [agent.wait().returncode for agent in agents] == [0, 0], agents[0].output
+    assert memberships(tmp_path) == [[0, 1], [0], [0, 1]]
+    assert "of the job's" not in agents[0].output
 
 
 @pytest.mark.slow
