@@ -79,7 +79,9 @@ def headline_figures(run: Run, history: RunHistory) -> list[tuple[str, str]]:
         figures.append(("last loss", f"{losses[-1]:.4g}"))
     if run.evaluations:
         scores = [(name, value) for name, value in run.evaluations[-1].items() if name.startswith("eval_")]
-        figures += [(name.replace("_", " "), f"{value:.4g}") for name, value in scores[:6]]
+        step = run.evaluations[-1]["step"]
+        when = f" at step {step:,.0f}" if run.steps and step < run.steps[-1]["step"] else ""
+        figures += [(name.replace("_", " ") + when, f"{value:.4g}") for name, value in scores[:6]]
     if speeds := [speed for _, speed in run.speeds]:
         figures.append(("tokens/s, median", f"{statistics.median(speeds):,.0f}"))
     if state and history.seconds:

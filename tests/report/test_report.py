@@ -169,3 +169,11 @@ def test_the_agent_writes_it_for_a_script_without_loading_the_plotting_library(t
 def test_another_folder_is_refused(tmp_path):
     refused = run_module("harness", "report", ".", cwd=tmp_path)
     assert refused.returncode == 2 and "not a run's folder" in refused.stdout and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("step", "label"), [(0, "eval loss at step 0 6.5"), (2, "eval loss 6.5")])
+def test_an_evaluation_of_an_earlier_step_says_so(tmp_path, step, label):
+    steps = [{"step": number, "loss": 3.0, "tokens": 100, "seconds": 1.0} for number in (1, 2)]
+    rows = sorted([*steps, {"step": step, "eval_loss": 6.5}], key=lambda row: row["step"])
+    write_lines(write_run(tmp_path) / "metrics.jsonl", rows)
+    assert label in text_of(tmp_path, "verdict")
