@@ -23,6 +23,8 @@ pytestmark = [pytest.mark.paddle, pytest.mark.pods, pytest.mark.soak]
 SEED = int(os.environ.get("SOAK_SEED", "1"))
 STEPS = 1000
 ELASTIC = ["cluster.spares=1", "cluster.min_nodes=1", "recovery.shrink_after=4", "recovery.max_restarts=6"]
+# A shrunk job adds its gradients in another order. At 1e-3 this task is chaotic, and grows that rounding error to 0.03.
+STABLE_RATE = "train.learning_rate=1e-4"
 
 # Each of these ends an attempt, and each of the others may come on top of one.
 BREAKING = {
@@ -202,7 +204,7 @@ def test_a_hundred_faults_change_no_loss(tmp_path):
     write_job(tmp_path, STEPS)
     chance, started = random.Random(SEED), time.monotonic()
     with loop_disk(tmp_path, "256M"), Pods(3, tmp_path) as pods:
-        soak = Soak(ElasticJob(pods, "disk/run", *ELASTIC), chance)
+        soak = Soak(ElasticJob(pods, "disk/run", STABLE_RATE, *ELASTIC), chance)
         for fault, on_top in plan_rounds(chance):
             soak.settle()
             print(f"{time.monotonic() - started:5.0f} s, step {soak.job.step}: {fault}", *on_top or [], flush=True)
@@ -213,7 +215,7 @@ def test_a_hundred_faults_change_no_loss(tmp_path):
 
         busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
         try:
-            calm = ElasticJob(pods, "calm", "cluster.spares=1", "recovery.hang_timeout=auto")
+            calm = ElasticJob(pods, "calm", STABLE_RATE, "cluster.spares=1", "recovery.hang_timeout=auto")
             calm.finish()
         finally:
             for process in busy:
