@@ -46,6 +46,7 @@ def test_ctrl_c_while_it_is_still_importing_is_silent(words, tmp_path):
         ("harness k8s ernie45-0.3b-sft.yaml --image trainer:1", 0),
     ],
 )
+@pytest.mark.waits
 def test_a_closed_pipe_leaves_the_exit_code_as_it_is(line, exit_code, tmp_path):
     for name in re.findall(r"(demo|ernie\S+)\.yaml", line):
         examples.init(name, tmp_path)

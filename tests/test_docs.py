@@ -104,6 +104,7 @@ def test_the_readme_lists_every_page():
 
 
 @pytest.mark.parametrize("words", sorted(set(documented_commands())), ids=" ".join)
+@pytest.mark.waits
 def test_a_documented_command_runs(words, tmp_path):
     """Those that would start a job or need a run are taken as far as their arguments; other tests start such jobs."""
     module, *arguments = words

@@ -81,6 +81,7 @@ def test_the_warm_up_as_a_share_in_both_engines(tmp_path, chat_model):
         ("--predict train.jsonl -- true", "this one has `command`"),
     ],
 )
+@pytest.mark.waits
 def test_a_mistake_is_named_before_any_worker_starts(recipe, arguments, message):
     result = run_module("harness.run", recipe, *arguments.split(), cwd=recipe.parent)
     assert (result.returncode, message in result.stdout) == (2, True), result.stdout

@@ -19,6 +19,7 @@ def everything(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", names())
+@pytest.mark.waits
 def test_a_shipped_recipe_passes_its_dry_run_wherever_it_is_written(everything, name):
     recipe = load_recipe(everything / f"{name}.yaml", [])
     assert recipe.name == name
@@ -68,6 +69,7 @@ def test_the_demo_model_is_the_same_on_every_node(everything, tmp_path):
         ("parallel.tp=3", "Layouts that would work"),
     ],
 )
+@pytest.mark.waits
 def test_bad_input_is_exit_2_with_its_place_and_nothing_is_overwritten(
     everything, tmp_path, override, message, dry_run
 ):
