@@ -18,8 +18,12 @@ for step in range(int(saved.read_text()) + 1 if saved.exists() else 1, steps + 1
         while mishap == "chatter":
             print("still waiting")
             time.sleep(0.2)
-        if rank == last_rank:
-            raise ValueError("a bad batch")
+        # The ranks meet here, as in a collective: the last one fails once rank 0 has come, and the others wait.
+        (api.output_dir() / f"came-{rank}").touch()
+        deadline = time.monotonic() + 100
+        while (rank != last_rank or not (api.output_dir() / "came-0").exists()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        raise ValueError("a bad batch")
     if rank == 0:
         api.report(step, loss=1 / step, tokens=100, reward=step / 10)
     stopping = api.should_stop()
