@@ -133,10 +133,9 @@ def run(launcher: str, case: Case, starting: threading.Lock) -> FaultOutcome:
                 pods.start(case.nodes, etcd).wait_for("ready to serve client requests")
             nodes = []
             for pod in range(case.nodes):
-                nodes.append(pods.start(pod, command(launcher, case, pod), _WITH_ETCD3 if stock else None))
-                # A spare comes when the others train, as not all launchers know spares.
-                if pod == case.most - 1 < case.nodes - 1 and launcher != "harness":
+                if pod == case.most and launcher != "harness":  # they know no spares, so one comes when the rest train
                     _trains_steadily(pods, case)
+                nodes.append(pods.start(pod, command(launcher, case, pod), _WITH_ETCD3 if stock else None))
             trains = _trains_steadily(pods, case)
         lost = _lost_pod(pods) if trains and case.strike is _lose_node else None
         started = time.time()

@@ -117,7 +117,7 @@ def test_the_rails_of_a_node_that_trained_alone_are_not_waited_for(tmp_path):
     roots = [p800_node(tmp_path / f".host-{pod}", pod, cards=0).root for pod in range(2)]
     commands = [script(text, *settings, f"--sysroot={root}") for root in roots]
     with Pods(2, tmp_path) as pods:
-        agents = [pods.start(pod, commands[pod], {"TEST_NODE": pod}) for pod in range(2)]
+        agents = pods.start_all(lambda pod: commands[pod], env=lambda pod: {"TEST_NODE": pod})
         agents[1].wait_for("attempt 0")
         agents[1].process.kill()
         agents[0].wait_for("attempt 1")

@@ -8,6 +8,7 @@ import sys
 import time
 
 from harness import api
+from tests.rigs.commands import wait_until
 
 steps, mishap, at = int(sys.argv[1]), "".join(sys.argv[2:3]), int("".join(sys.argv[3:4]) or 0)
 rank, last_rank = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]) - 1
@@ -20,9 +21,7 @@ for step in range(int(saved.read_text()) + 1 if saved.exists() else 1, steps + 1
             time.sleep(0.2)
         # The ranks meet here, as in a collective: the last one fails once rank 0 has come, and the others wait.
         (api.output_dir() / f"came-{rank}").touch()
-        deadline = time.monotonic() + 100
-        while (rank != last_rank or not (api.output_dir() / "came-0").exists()) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        wait_until(lambda: rank == last_rank and (api.output_dir() / "came-0").exists(), "the mishap", 100)
         raise ValueError("a bad batch")
     if rank == 0:
         api.report(step, loss=1 / step, tokens=100, reward=step / 10)
