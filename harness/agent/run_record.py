@@ -5,6 +5,7 @@ from dataclasses import replace
 from harness.agent.restart_policy import History
 from harness.checkpoints.origin import known_state
 from harness.protocol.job import Job
+from harness.runfolder.migrations import FORMAT
 from harness.runfolder.state import RunState, Stage, refuse_another_run
 from harness.runfolder.writer import Writer
 from netprobe.support.redact import Redactor
@@ -25,14 +26,14 @@ class RunRecord:
             return []
         stored = known_state(self._writer.folder)
         refuse_another_run(self._writer.folder, stored, self.identity)
-        return [state for state in (stored, self._state) if state and state.identity == self.identity]
+        return [state for state in (stored, self._state) if state and state.is_run(self.identity)]
 
     def read_history(self) -> History:
         """Add the counts in the folder, which an earlier agent may have left, to this agent's own."""
         stored = [History(restarts=state.restarts, forgiven=state.restarts_forgiven) for state in self.known_states()]
         return merge_histories([self.history, *stored])
 
-    def record_start(self, job: Job, *, adds_eos: bool = False) -> None:
+    def record_start(self, job: Job) -> None:
         writer = self._writer
         writer.keeps_run_files = writer.node_rank == 0 or not job.shared_storage
         self.history = replace(self.history, started=True)
@@ -44,7 +45,7 @@ class RunRecord:
             shared_storage=job.shared_storage,
             total_steps=job.prepared.get("total_steps"),
             recipe=self._redactor.values(job.recipe.model_dump(mode="json")),
-            adds_eos=adds_eos,
+            began_in_format=job.prepared.get("began_in_format", FORMAT),
             training_nodes=self.training_nodes,
             **job.shape.model_dump(),
         )

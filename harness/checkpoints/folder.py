@@ -14,12 +14,11 @@ from typing import Any
 
 from harness.checkpoints.best import Best
 from harness.protocol.job import Job
+from harness.runfolder.migrations import FORMAT, has_checksum, migrate
 from netprobe.support.digests import digest
 from netprobe.support.errors import DamagedError, InputError
 from netprobe.support.files import write_json
 
-FORMAT_VERSION = 2
-"""Version 2 added the checksums, and the manifest's fields that have defaults."""
 MANIFEST = "checkpoint.json"
 
 
@@ -56,30 +55,34 @@ class Manifest:
     """It is only for recovery, and the next save replaces it."""
     identity: dict[str, str] = field(default_factory=dict)
     """This and the next two are copies from `run.json`, in case that is lost."""
-    adds_eos: bool = False
+    began_in_format: int = FORMAT
     total_steps: int | None = None
     first_step: int = 0
     """This and the next are as in `Job`. With them, a run that continues another no longer needs that one."""
     origin_step: int = 0
     best: Best = field(default_factory=Best)
+    version: int = FORMAT
+    """The format that it was read from."""
 
     def write(self, folder: Path) -> None:
         fields = asdict(self)
-        write_json(folder / MANIFEST, {"version": FORMAT_VERSION, "checksum": _checksum(fields), **fields})
+        del fields["version"]
+        write_json(folder / MANIFEST, {"version": FORMAT, "checksum": _checksum(fields), **fields})
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
             fields = json.loads((folder / MANIFEST).read_bytes())
-            if (version := fields.pop("version")) > FORMAT_VERSION:
+            if (version := fields.pop("version")) > FORMAT:
                 raise InputError(
-                    f"{folder} has format {version}, and this release reads up to format {FORMAT_VERSION}; "
+                    f"{folder} has format {version}, and this release reads up to format {FORMAT}; "
                     "upgrade fleet-harness"
                 )
-            if version != 1 and fields.pop("checksum") != _checksum(fields):
+            if has_checksum(version) and fields.pop("checksum") != _checksum(fields):
                 raise DamagedError(f"{MANIFEST} has a wrong checksum")
-            nested = {"files": [SavedFile(**file) for file in fields["files"]], "best": Best(**fields.get("best", {}))}
-            return cls(**fields | nested)
+            fields = migrate(fields | {"version": version})
+            files, best = [SavedFile(**file) for file in fields["files"]], Best(**fields.get("best", {}))
+            return cls(**{**fields, "files": files, "best": best})
         except FileNotFoundError:
             raise DamagedError(f"{MANIFEST} is missing") from None
         except (OSError, ValueError, LookupError, TypeError, AttributeError):

@@ -28,6 +28,7 @@ def known_state(folder: RunFolder) -> RunState | None:
     manifest = newest_manifest(folder.root)
     if manifest and manifest.identity:
         return RunState(
+            version=manifest.version,
             name=folder.root.absolute().name,
             identity=manifest.identity,
             state="stopped",
@@ -35,7 +36,7 @@ def known_state(folder: RunFolder) -> RunState | None:
             nnodes=manifest.layout["nnodes"],
             nproc_per_node=manifest.layout["nproc_per_node"],
             total_steps=manifest.total_steps,
-            adds_eos=manifest.adds_eos,
+            began_in_format=manifest.began_in_format,
         )
     if manifest:
         raise InputError(
@@ -46,12 +47,6 @@ def known_state(folder: RunFolder) -> RunState | None:
     if damage and (folder.holds_results() or folder.state.stat().st_size):
         raise damage
     return None
-
-
-def expects_eos(folder: RunFolder) -> bool:
-    """Predict `adds_eos` from this node's folder alone. A resumed run keeps its setting; for a new run it is true."""
-    state = known_state(folder)
-    return not state or state.adds_eos or not any(folder.root.glob("checkpoint-*"))
 
 
 def refuse_changed_base(manifest: Manifest | None, model_dir: Path) -> None:

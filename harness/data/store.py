@@ -25,7 +25,7 @@ from harness.data.tokenise import MARK as MARK
 from harness.data.tokenise import Fork
 from netprobe.support.errors import InputError
 
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 Array = NDArray[Any]
 
 

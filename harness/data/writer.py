@@ -16,12 +16,10 @@ SHOWN_LINES = 5
 class ExampleWriter:
     """Appends examples, and counts the records that were cut or skipped."""
 
-    def __init__(self, folder: Path, path: str, data: Data, limit: int, *, adds_eos: bool) -> None:
+    def __init__(self, folder: Path, path: str, data: Data, limit: int) -> None:
         self._too_long = data.too_long
         self.limit = limit
         """The most tokens that an example may have."""
-        self.adds_eos = adds_eos
-        """Whether a conversation gets the EOS that its template lacks."""
         self.summary: dict[str, Any] = {"records": 0, "longest_record": 0, "largest_id": 0, "notes": {}}
         self._folder, self._path = folder, path
         self._examples: list[Parts] = []

@@ -39,7 +39,7 @@ def encode_examples(texts: list[list[str]], tokenizer: ChatTokenizer, writer: Ex
     limit, enough, examples = writer.limit, enough_characters(writer.limit), []
     for text, parts in zip(texts, tokenizer.encode([first_characters(text, enough) for text in texts]), strict=True):
         characters = sum(map(len, text))
-        if writer.adds_eos and characters <= enough:  # a reply that was cut has not ended
+        if characters <= enough:  # a reply that was cut has not ended
             parts = tokenizer.with_eos(parts)
         length = record_length(sum(map(len, parts)), characters, limit)
         examples.append(ChatExample(_cut(parts, limit) if length > limit else parts, length))

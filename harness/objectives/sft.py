@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 
 
 def _tokenise(file: RecordFile, tokenizer: ChatTokenizer, writer: ExampleWriter) -> dict[str, Any]:
-    if file.legacy:
-        file.warnings += tokenizer.keep_first_release_tokens()
     render = partial(tokenizer.render, enough=enough_characters(writer.limit))
     rendered = parse_all(file.path, file.wanted(read_conversations(file)), render, may_be_empty=True)
     for chunk in chunks(file, rendered, lambda record: sum(map(len, chain.from_iterable(record[1])))):

@@ -39,7 +39,7 @@ _FREE_TO_CHANGE = {
 # default, so that adding a key to the recipe does not turn the runs that exist into other runs.
 _ALWAYS_STORED = {
     "model": "dtype lora config",
-    "data": "max_length too_long packing shuffle encoding chat_template columns labels",
+    "data": "max_length packing shuffle encoding chat_template columns labels",
     "train": "epochs max_steps global_batch_size learning_rate min_learning_rate lr_schedule warmup_steps "
     "weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm seed extra",
 }
@@ -84,6 +84,9 @@ def identity(recipe: Recipe) -> dict[str, str]:
     values["data.labels"] = _as_json(class_names(recipe.data))
     if recipe.data.chat_template:
         values["data.chat_template"] = f"content {file_digest(recipe.data.chat_template)}"
+    # `error` lets a run begin only if nothing is too long. It then trains on the same tokens as `truncate`.
+    if recipe.data.too_long != "skip":
+        values.pop("data.too_long", None)
     if recipe.train.max_steps:
         values["train.epochs"] = "null"
     return values

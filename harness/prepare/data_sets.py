@@ -21,10 +21,13 @@ from harness.objectives import objective_of
 from harness.planning.memory import sequence_limit
 from harness.prepare.classes import choose_classes
 from harness.prepare.data_warnings import skipped_records
+from harness.prepare.earlier_run import find_earlier_run
 from harness.prepare.prepared_data import NEW_RUN, DataSplit, PreparedData, Start, Tokenised
 from harness.protocol.events import Alive, Caution, emit
 from harness.recipe.data import DataFile
 from harness.recipe.schema import Recipe
+from harness.runfolder.migrations import FORMAT, data_defaults
+from harness.runfolder.paths import RunFolder
 from netprobe.support.digests import digest, file_digest
 from netprobe.support.errors import InputError
 from netprobe.support.version import VERSION
@@ -36,7 +39,7 @@ MOST_FILES_APART = 32
 
 
 class Preparation:
-    def __init__(self, recipe: Recipe, model: ModelShape, model_dir: Path, cache: Path, *, adds_eos: bool) -> None:
+    def __init__(self, recipe: Recipe, model: ModelShape, model_dir: Path, cache: Path) -> None:
         assert recipe.data
         self._data, self._train, self._model = recipe.data, recipe.train, model
         self._model_dir, self._cache = model_dir, cache
@@ -44,7 +47,12 @@ class Preparation:
         self.limit = sequence_limit(recipe, model)
         if self.limit < self.objective.least_length:
             raise InputError(f"data.max_length: {self.limit} leaves no room for text beside [CLS] and [SEP].")
-        self._adds_eos = adds_eos
+        self._recipe, self._earlier = recipe, find_earlier_run(RunFolder(recipe.run_dir))
+        self._began_in_format = self._earlier.state.began_in_format if self._earlier else FORMAT
+        defaults = data_defaults(self._began_in_format)
+        self._data = self._data.model_copy(
+            update={key: value for key, value in defaults.items() if key not in self._data.model_fields_set}
+        )
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -61,10 +69,15 @@ class Preparation:
         if self.objective.has_classes:
             # A rare class may have all its records among those that are held out.
             labelled = (train_files + eval_files, []) if sides[1] else (train_files, eval_files)
-            labels = choose_classes(self._data, self._model, *labelled, trained=start.classes)
+            trained = self._earlier.classes if self._earlier else start.classes
+            labels = choose_classes(self._data, self._model, *labelled, trained=trained)
         train = self._group(train_files, labels, self._train.seed, shuffle=self._data.shuffle)
         steps = math.ceil(train.summary["sequences"] / self._train.global_batch_size)
         total_steps = self._train.max_steps or start.origin_step + math.ceil(Fraction(str(self._train.epochs)) * steps)
+        notices = []
+        if self._earlier:
+            notices += self._earlier.notices(self._recipe, train_files, total_steps)
+            total_steps = self._earlier.state.total_steps or total_steps
         return PreparedData(
             train=train,
             eval=self._group_to_score(eval_files, labels) if eval_files else None,
@@ -74,6 +87,8 @@ class Preparation:
             total_steps=total_steps,
             labels=labels,
             stop_ids=train_files[0].summary.get("stop_ids", []),
+            began_in_format=self._began_in_format,
+            notices=notices,
         )
 
     def to_evaluate(self, classes: list[str]) -> tuple[DataSplit, list[str]]:
@@ -106,7 +121,7 @@ class Preparation:
         """Everything but the file itself that a file's tokens depend on."""
         template = self._data.chat_template and file_digest(self._data.chat_template)
         reading = self._data.model_dump(include={"too_long", "encoding", "columns", "ignore_fields"})
-        rules = [self.objective.name, self.limit, self._adds_eos, reading, class_names(self._data)]
+        rules = [self.objective.name, self.limit, reading, class_names(self._data)]
         return [VERSION, CACHE_VERSION, tokenizer_digest(self._model_dir), template, *rules]
 
     def _tokenise_all(self, entries: list[DataFile], side: Side | None) -> list[Tokenised]:
@@ -126,9 +141,8 @@ class Preparation:
         source = _source_of(file.path)
 
         def write(folder: Path) -> dict[str, Any]:
-            writer = ExampleWriter(folder, file.path, self._data, self.limit, adds_eos=self._adds_eos)
-            # A run without the EOS was begun by the first release, and must go on reading its files as that did.
-            with open_records(file.path, self._data, legacy=not self._adds_eos) as records:
+            writer = ExampleWriter(folder, file.path, self._data, self.limit)
+            with open_records(file.path, self._data) as records:
                 records.is_wanted, records.for_prediction = side.has if side else None, for_prediction
                 tokenise = self.objective.tokenise_prompts if for_prediction else self.objective.tokenise
                 summary = (tokenise(records, self.tokenizer, writer) or {}) | writer.summary

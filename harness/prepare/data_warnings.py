@@ -68,7 +68,7 @@ def data_warnings(recipe: Recipe, data: PreparedData) -> list[str]:
             f"train.warmup_steps is {recipe.train.warmup_steps} and the run has {counted(data.total_steps, 'step')}, "
             "so the learning rate never reaches train.learning_rate."
         )
-    return list(dict.fromkeys(warnings + _label_warnings(data)))
+    return list(dict.fromkeys(warnings + _label_warnings(data) + data.notices))
 
 
 def class_counts(data: PreparedData) -> Counter[str]:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoints.origin import expects_eos
 from harness.models import hub
 from harness.models.base_weights import SourceModel
 from harness.models.config import ModelShape, read_shape
@@ -18,11 +17,10 @@ from harness.prepare.storage import storage_warnings
 from harness.prepare.tasks import prepare_task
 from harness.protocol.events import Caution, Note, emit
 from harness.protocol.job import Job
-from harness.runfolder.paths import RunFolder
 
 
 def prepare(job: Job) -> dict[str, Any]:
-    """Fetch the model and tokenise the data. `job.prepared` holds `adds_eos` if the nodes have agreed on it."""
+    """Fetch the model and tokenise the data."""
     recipe = job.recipe
     assert recipe.model
     patience_s = min(PATIENCE_S, recipe.cluster.join_timeout)
@@ -44,19 +42,11 @@ def prepare(job: Job) -> dict[str, Any]:
 def _prepare_training(job: Job, model: ModelShape, model_dir: Path) -> dict[str, Any]:
     recipe, start = job.recipe, find_start(job, model_dir, model.engine)
     assert recipe.model
-    adds_eos = job.prepared.get("adds_eos", expects_eos(RunFolder(recipe.run_dir)))
-    data = Preparation(recipe, model, model_dir, recipe.run_dir / "cache", adds_eos=adds_eos).run(start)
+    data = Preparation(recipe, model, model_dir, recipe.run_dir / "cache").run(start)
     for line in filter(None, (summary_line(data), describe_start(recipe, start, data))):
         emit(Note(line))
     for warning in data_warnings(recipe, data) + storage_warnings(job, model, data.total_steps - start.first_step):
         emit(Caution(warning))
-    if not adds_eos and recipe.model.lora and len(data.stop_ids) > 1:
-        emit(
-            Caution(
-                "This run keeps the tokens of the release that began it, which added no EOS to replies. Serve its "
-                "adapter with model/generation_config.json, or train it again in a new output_dir."
-            )
-        )
     return {
         "total_steps": data.total_steps,
         "first_step": start.first_step,
@@ -67,5 +57,5 @@ def _prepare_training(job: Job, model: ModelShape, model_dir: Path) -> dict[str,
         **(data.eval.as_evaluation() if data.eval else {"eval": None}),
         "labels": data.labels,
         "stop_ids": data.stop_ids,
-        "adds_eos": adds_eos,
+        "began_in_format": data.began_in_format,
     }

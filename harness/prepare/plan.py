@@ -5,7 +5,6 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness.checkpoints.origin import expects_eos
 from harness.data.files import expand
 from harness.data.readers import open_records
 from harness.models import hub
@@ -15,7 +14,6 @@ from harness.planning import layout, memory
 from harness.planning.checks import find_shape
 from harness.prepare.data_warnings import counted
 from harness.protocol.job import Job, replicas
-from harness.runfolder.paths import RunFolder
 
 Rows = list[tuple[str, str]]
 
@@ -84,11 +82,11 @@ def _record_rows(job: Job, model: ModelShape | None) -> Rows:
     engine = model.engine if model else "paddlenlp" if hub.hub_of(recipe_model) == "paddlenlp" else recipe_model.engine
     if engine == "auto":
         return [("data", "not checked: set model.engine to say whether it holds conversations or labelled texts")]
-    objective, legacy = objective_of(job.recipe, engine), not expects_eos(RunFolder(job.recipe.run_dir))
+    objective = objective_of(job.recipe, engine)
     rows = []
     for name, files in (("train", data.train), ("eval", data.eval or [])):
         for file in expand(files):
-            with open_records(file.path, data, legacy=legacy) as records:
+            with open_records(file.path, data) as records:
                 rows.append((name, f"{file.path}: {counted(sum(1 for _ in objective.read(records)), 'record')}"))
             rows += [("warning", warning) for warning in records.warnings]
     return rows

@@ -63,3 +63,6 @@ class PreparedData:
     total_steps: int
     labels: list[str]
     stop_ids: list[int]
+    began_in_format: int
+    notices: list[str]
+    """Warnings about the data as a whole."""

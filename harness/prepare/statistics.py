@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.checkpoints.origin import expects_eos
 from harness.data.store import TokenFolder
 from harness.models.config import ModelShape
 from harness.objectives.showing import visible
@@ -13,7 +12,6 @@ from harness.prepare.data_sets import Preparation
 from harness.prepare.data_warnings import class_counts, counted, data_warnings
 from harness.prepare.prepared_data import PreparedData, Tokenised
 from harness.protocol.job import Job
-from harness.runfolder.paths import RunFolder
 
 _SHOWN_CLASSES = 20
 _SHOWN_FILES = 10
@@ -21,7 +19,7 @@ _SHOWN_FILES = 10
 
 def data_rows(job: Job, model: ModelShape, model_dir: Path, cache: Path) -> list[tuple[str, str]]:
     recipe, start = job.recipe, find_start(job, model_dir, model.engine)
-    preparation = Preparation(recipe, model, model_dir, cache, adds_eos=expects_eos(RunFolder(recipe.run_dir)))
+    preparation = Preparation(recipe, model, model_dir, cache)
     data = preparation.run(start)
     rows = _file_rows("train", data.train.files, data) + _file_rows("eval", data.eval.files if data.eval else [], data)
     if data.labels:

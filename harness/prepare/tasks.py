@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.checkpoints.folder import checkpoint_dir, read_complete, saved_steps
-from harness.checkpoints.origin import expects_eos, known_state
+from harness.checkpoints.origin import known_state
 from harness.models.config import ModelShape, read_shape
 from harness.models.folder import check_weights, model_digest
 from harness.prepare.classes import listed_classes
@@ -42,7 +42,7 @@ def prepare_task(job: Job, model: ModelShape, model_dir: Path) -> dict[str, Any]
         classes = _known_classes(weights, listed_classes(recipe.data), predicts)
     if predicts and classes:  # the readers then know a column of labels by its values
         recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"labels": classes})})
-    preparation = Preparation(recipe, model, model_dir, recipe.run_dir / "cache", adds_eos=predicts or expects_eos(run))
+    preparation = Preparation(recipe, model, model_dir, recipe.run_dir / "cache")
     if predicts:
         files = preparation.to_predict()
         inputs: dict[str, Any] = {"eval": None, "prompts": [str(file.folder) for file in files]}

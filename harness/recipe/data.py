@@ -1,9 +1,9 @@
 """The recipe's `data` section."""
 
 import codecs
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer
 
 from harness.recipe.fields import InputPath, Section
 
@@ -90,3 +90,8 @@ class Data(Section):
     labels: Annotated[list[str], Field(min_length=2), AfterValidator(_check_labels)] | InputPath | None = None
     """Classification: the class names in order, or a file with one name on each line. Unless given: the model's classes
     if they fit, else those of `train`."""
+
+    @model_serializer(mode="wrap")
+    def _keep_too_long_unset(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Its default does not hold for every run, so a copy of the recipe must show whether the user has set it."""
+        return {key: value for key, value in dump(self).items() if key != "too_long" or key in self.model_fields_set}

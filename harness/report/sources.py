@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from harness.diagnosis.failure import FAILURE_VERSION, Failure
+from harness.runfolder import migrations
 from harness.runfolder.goodput import Goodput, goodput_of
 from harness.runfolder.metrics import Figures, read_metrics
 from harness.runfolder.paths import RunFolder, read_as
-from harness.runfolder.state import STATE_VERSION, RunState
+from harness.runfolder.state import RunState
 from harness.runfolder.status import SILENT_AFTER_S, STATUS_VERSION, Status
 from harness.runfolder.timeline import TimelineEntry, read_timeline
 from netprobe.report import REPORT_VERSION, Report
@@ -56,9 +57,9 @@ class Run:
 def read_run(folder: RunFolder) -> Run:
     unreadable: list[str] = []
 
-    def read(kind: type[T], path: Path, version: int) -> T | None:
+    def read(kind: type[T], path: Path, version: int, migrate: Callable[[Any], Any] = dict) -> T | None:
         try:
-            return read_as(kind, path, version)
+            return read_as(kind, path, version, migrate)
         except InputError as error:
             unreadable.append(str(error).split(";")[0])
         return None
@@ -75,7 +76,7 @@ def read_run(folder: RunFolder) -> Run:
     # Prefer the lowest rank, unless its status stopped being updated while others continued.
     newest = max((status.time for status in statuses.values()), default=0.0)
     ranks.sort(key=lambda rank: rank not in statuses or statuses[rank].time < newest - SILENT_AFTER_S)
-    state = read(RunState, folder.state, STATE_VERSION)
+    state = read(RunState, folder.state, migrations.FORMAT, migrations.migrate)
     rows = lines(read_metrics, folder.metrics)
     return Run(
         name=state.name if state else folder.root.absolute().name,

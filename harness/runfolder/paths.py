@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -101,7 +101,7 @@ class RunFolder:
         return has_steps or self.model.exists() or any(self.root.glob("checkpoint-*"))
 
 
-def read_as(kind: type[T], path: Path, newest_version: int) -> T | None:
+def read_as(kind: type[T], path: Path, newest_version: int, migrate: Callable[[Any], Any] = dict) -> T | None:
     """Read a JSON file as a record of type `kind`, or return None if the file does not exist.
 
     Raise InputError if the file is damaged, or was written by a newer release.
@@ -119,8 +119,8 @@ def read_as(kind: type[T], path: Path, newest_version: int) -> T | None:
     if record["version"] > newest_version:
         raise InputError(f"{path} was written by a newer release (format {record['version']}); upgrade fleet-harness")
     try:
-        return decode(kind, record)
-    except ProtocolError as error:
+        return decode(kind, migrate(record))
+    except (ProtocolError, AttributeError) as error:
         raise DamagedRecord(f"{path} is damaged ({error}); restore it, or use another output_dir") from None
 
 

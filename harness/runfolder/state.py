@@ -1,23 +1,22 @@
 """Read `run.json`, which records which run a folder holds and what state the run is in."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from harness.runfolder.migrations import FORMAT, READING_KEYS, migrate
 from harness.runfolder.paths import RunFolder, read_as
 from netprobe.support.errors import InputError
-from netprobe.support.redact import Redactor
 
 Stage = Literal["running", "finished", "failed", "stopped"]
 
-STATE_VERSION = 2
-"""Version 2 added `adds_eos`. A release that does not know that field would resume with other tokens."""
 COMMAND_IDENTITY = {"kind": "command"}
 """All user scripts share this identity and may reuse each other's folders: they manage their own results."""
 
 
 @dataclass(frozen=True)
 class RunState:
-    version: int = STATE_VERSION
+    version: int = FORMAT
+    """The format that it was read from."""
     name: str = ""
     identity: dict[str, str] = field(default_factory=dict)
     state: Stage = "running"
@@ -32,22 +31,28 @@ class RunState:
     total_steps: int | None = None
     recipe: dict[str, Any] = field(default_factory=dict)
     """The recipe, with secrets masked."""
-    adds_eos: bool = False
-    """Whether an EOS is added to conversations whose template has none. False for a run begun in version 1."""
+    began_in_format: int = FORMAT
+    """The format of the release that trained the run's first step."""
     training_nodes: list[int] = field(default_factory=list)
-    """The ranks of the nodes that trained last, in the order of their workers. Empty in version 1."""
+    """The ranks of the nodes that trained last, in the order of their workers."""
+
+    def changed_keys(self, identity: dict[str, str]) -> list[str]:
+        """Return the keys that make `identity` another run than this one."""
+        free = READING_KEYS if self.version < FORMAT and self.state != "finished" else ()
+        keys = [key for key in self.identity | identity if key not in free]
+        return [key for key in keys if self.identity.get(key) != identity.get(key)]
+
+    def is_run(self, identity: dict[str, str]) -> bool:
+        return not self.changed_keys(identity)
 
 
 def read_state(folder: RunFolder) -> RunState | None:
-    if not (state := read_as(RunState, folder.state, STATE_VERSION)):
-        return None
-    masked = {key: Redactor().text(value) for key, value in state.identity.items() if value.startswith(("{", "[", '"'))}
-    return replace(state, identity=state.identity | masked)  # earlier releases left secrets in its JSON values
+    return read_as(RunState, folder.state, FORMAT, migrate)
 
 
 def refuse_another_run(folder: RunFolder, state: RunState | None, identity: dict[str, str]) -> None:
     """Raise InputError if the folder holds the results of a different run. A folder without results is fine."""
-    if not folder.holds_results() or (state and state.identity == identity):
+    if not folder.holds_results() or (state and state.is_run(identity)):
         return
     fix = "Nothing was changed. Set output_dir to a new folder, or remove that one."
     if not state:
@@ -59,8 +64,7 @@ def refuse_another_run(folder: RunFolder, state: RunState | None, identity: dict
         raise InputError(f"output_dir: {folder.root} holds the results of another kind of job. {fix}")
     changes = [
         f"{key} was {state.identity.get(key, 'unset')}, and is now {identity.get(key, 'unset')}"
-        for key in state.identity | identity
-        if state.identity.get(key) != identity.get(key)
+        for key in state.changed_keys(identity)
     ]
     if any(folder.root.glob("checkpoint-*")) and "model.path" not in (change.split()[0] for change in changes):
         fix += f" To go on from that run with this recipe, also set train.continue_from={folder.root}"

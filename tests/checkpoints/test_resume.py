@@ -120,7 +120,7 @@ def test_another_layout_needs_all_files_on_every_node(apart):
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(shared):
     save(shared, 1)
-    (shared[0] / "checkpoint-1/checkpoint.json").write_text('{"version": 3}')
+    (shared[0] / "checkpoint-1/checkpoint.json").write_text('{"version": 99}')
     with pytest.raises(InputError, match="upgrade"):
         resume(shared)
 

@@ -8,9 +8,9 @@ from harness.data.readers import open_records, read_conversations
 from harness.recipe.data import Data
 
 
-def read_file(path, reader=read_conversations, legacy=False, **data):
+def read_file(path, reader=read_conversations, **data):
     """The records and the warnings."""
-    with open_records(str(path), Data(train=str(path), **data), legacy=legacy) as file:
+    with open_records(str(path), Data(train=str(path), **data)) as file:
         return [record for _, record in reader(file)], file.warnings
 
 

@@ -58,13 +58,6 @@ def test_western_text_is_not_taken_for_chinese(tmp_path, text):
         read(tmp_path / "data", text.encode("cp1252"))
 
 
-def test_a_run_of_the_first_release_keeps_its_misreading_and_says_so(tmp_path):
-    content = " ".join(TEXTS["cp949"]).encode("cp949")
-    text, [warning] = read(tmp_path / "data", content, legacy=True)
-    assert text == content.decode("gb18030")
-    assert "GARBLED" in warning and "CP949" in warning
-
-
 def test_a_recipe_that_is_not_utf8_gets_a_warning_and_one_that_is_needs_no_detector(tmp_path):
     (recipe := tmp_path / "r.yaml").write_bytes("name: 训练\n".encode("gbk"))
     document = read_document(recipe)

@@ -167,26 +167,6 @@ def test_a_pair_that_is_none_is_refused(record, says):
         read_records([record], read_preferences)
 
 
-AS_RELEASED = {
-    "context-dropped": ["u: When does the shop open?", "*a: At 7:40."],
-    "is-system": ["u: You are a bank bot.", "*a: OK", "u: Hi", "*a: Hello"],
-    "kto-label": ["u: 2+2?", "*a: Five"],
-    "loss-flags-ignored": ["u: 2+2?", "*a: Five", "u: Again?", "*a: Six", "u: Sure?", "*a: Four"],
-    "qianfan-turns-split": OPENING,
-}
-
-
-@pytest.mark.parametrize("case", AS_RELEASED)
-def test_a_run_of_the_first_release_keeps_its_records_and_is_warned(case):
-    records, warnings = read_file(CASES / f"{case}.jsonl", legacy=True)
-    assert outline(records[0]) == AS_RELEASED[case]
-    assert ["MISREAD" in warning for warning in warnings] == [True]
-
-
-def test_a_run_of_the_first_release_that_was_read_correctly_is_not_warned():
-    assert read_records([chat("a", "b"), {"src": "a", "tgt": "b", "id": 1}], legacy=True)[1] == []
-
-
 @pytest.mark.parametrize(
     ("case", "says", "classes"),
     [
@@ -198,13 +178,11 @@ def test_a_run_of_the_first_release_that_was_read_correctly_is_not_warned():
         ),
     ],
 )
-def test_labels_that_are_not_classes_are_refused_unless_listed_or_resumed(case, says, classes):
+def test_labels_that_are_not_classes_are_refused_unless_listed(case, says, classes):
     with pytest.raises(InputError, match=says):
         read_file(CASES / case, read_labelled)
     records, warnings = read_file(CASES / case, read_labelled, labels=classes)
     assert ({record.label for record in records}, warnings) == (set(classes), [])
-    old, [warning] = read_file(CASES / case, read_labelled, legacy=True)
-    assert old == records and "MISREAD" in warning
 
 
 def test_a_comma_in_a_class_name_is_not_multi_label():

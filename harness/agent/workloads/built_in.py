@@ -26,10 +26,10 @@ class BuiltInWorkload(TrainingWorkload):
         prepared = await run_preparation(job, self._launcher.scratch, self._launcher.env, self._console)
         return job.model_copy(update={"prepared": prepared})
 
-    async def _run_workers(self, current: Round, job: Job, *, adds_eos: bool = False) -> Outcome:
+    async def _run_workers(self, current: Round, job: Job) -> Outcome:
         writer, recovery, cards = self._writer, self._recipe.recovery, self._cards_to_test(current)
         job = job.model_copy(update={"test_cards": bool(cards)})
-        self._record.record_start(job, adds_eos=adds_eos)
+        self._record.record_start(job)
         self._announce_start(job)
         # The workers read a private copy. The one in the run's folder is for people, and has no secrets.
         job_file = self._launcher.scratch / "job.json"

@@ -10,7 +10,6 @@ from harness.agent.workloads.built_in import BuiltInWorkload
 from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError
 from harness.checkpoints.origin import newest_manifest, refuse_changed_base
 from harness.protocol.job import Job
-from netprobe.control.session import Session
 from netprobe.renumbering import renumber_text
 from netprobe.support.errors import InputError
 from netprobe.support.waiting import in_thread
@@ -21,9 +20,6 @@ class _FolderSurvey:
     """What one node finds in its folder."""
 
     checkpoints: dict[str, Any] = field(default_factory=dict)
-    run_adds_eos: bool = True
-    """False if this node knows that the run so far was trained without the added EOS."""
-    prepared_with_eos: bool = True
     continues: str = ""
     """The id of the save that `train.continue_from` leads to on this node."""
 
@@ -33,9 +29,6 @@ class _Start:
     resume_step: int | None = None
     warnings: list[str] = field(default_factory=list)
     refusal: str | None = None
-    adds_eos: bool = True
-    prepare_again: bool = False
-    """Some node has prepared tokens that do not match `adds_eos`."""
 
 
 class TrainerWorkload(BuiltInWorkload):
@@ -71,10 +64,8 @@ class TrainerWorkload(BuiltInWorkload):
             raise SharedInputError(start.refusal)
         for warning in start.warnings:
             self._console.warn(warning)
-        if start.prepare_again:
-            job = await self._with_agreed_tokens(session, job, start)
         job = job.model_copy(update={"resume_step": start.resume_step, "damaged_saves": list(self._damage)})
-        outcome = await self._run_workers(current, job, adds_eos=start.adds_eos)
+        outcome = await self._run_workers(current, job)
         if outcome.failure and outcome.failure.code == "checkpoint-damaged":
             fault = outcome.failure.message.partition(" is damaged: ")[2]
             self._failed_load = outcome.saved_step or start.resume_step or 0, fault
@@ -87,7 +78,7 @@ class TrainerWorkload(BuiltInWorkload):
         return f"{super().describe_success()}; the model is in {where}{which}"
 
     def _survey(self, job: Job) -> _FolderSurvey:
-        run_adds_eos = all(state.adds_eos for state in self._record.known_states())
+        self._record.known_states()  # refuses a folder that another run has taken meanwhile
         run_dir = self._writer.folder.root
         refuse_changed_base(newest_manifest(run_dir), Path(job.prepared["model_dir"]))
         seen = checkpoints.survey(run_dir)
@@ -95,15 +86,7 @@ class TrainerWorkload(BuiltInWorkload):
             (step, fault), self._failed_load = self._failed_load, None
             self._damage[seen["saved"].get(str(step), {}).get("save_id", "")] = fault
         seen = checkpoints.with_damage(seen, self._damage)
-        return _FolderSurvey(seen, run_adds_eos, job.prepared["adds_eos"], job.prepared["save_id"])
-
-    async def _with_agreed_tokens(self, session: Session, job: Job, start: _Start) -> Job:
-        """Prepare again if this node's folder misled it, and wait for the other nodes that must."""
-        if job.prepared["adds_eos"] != start.adds_eos:
-            agreed = job.model_copy(update={"prepared": {"adds_eos": start.adds_eos}})
-            job = await session.unless_ended(self.prepare(agreed))
-        await session.agree("prepared", True, bool, all, PREPARATION_TIMEOUT_S)
-        return job
+        return _FolderSurvey(seen, job.prepared["save_id"])
 
 
 def _decide_start(nodes: list[_FolderSurvey], job: Job, ranks: list[int]) -> _Start:
@@ -113,10 +96,8 @@ def _decide_start(nodes: list[_FolderSurvey], job: Job, ranks: list[int]) -> _St
         return _Start(refusal=renumber_text(str(error), ranks))
     if job.recipe.train.continue_from and resume.step is None and (fault := _source_fault(nodes, ranks)):
         return _Start(refusal=f"train.continue_from: {fault}")
-    adds_eos = resume.step is None or all(node.run_adds_eos for node in nodes)
-    prepare_again = any(node.prepared_with_eos != adds_eos for node in nodes)
     warnings = [renumber_text(warning, ranks) for warning in resume.warnings]
-    return _Start(resume.step, warnings, adds_eos=adds_eos, prepare_again=prepare_again)
+    return _Start(resume.step, warnings)
 
 
 def _source_fault(nodes: list[_FolderSurvey], ranks: list[int]) -> str | None:

@@ -36,11 +36,10 @@ __all__ = [
 
 
 @contextlib.contextmanager
-def open_records(path: str, data: Data, *, legacy: bool = False) -> Iterator[RecordFile]:
+def open_records(path: str, data: Data) -> Iterator[RecordFile]:
     """Open one data file of any format, for one of the readers.
 
-    The records depend on `data.encoding`, `data.columns`, `data.ignore_fields`, `class_names(data)` and `legacy`. With
-    `legacy`, a file that the first release accepted gives the records that it gave then.
+    The records depend on `data.encoding`, `data.columns`, `data.ignore_fields` and `class_names(data)`.
     """
     with contextlib.ExitStack() as stack:
         raw = stack.enter_context(open_binary(path))
@@ -48,6 +47,6 @@ def open_records(path: str, data: Data, *, legacy: bool = False) -> Iterator[Rec
         if raw.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC:
             file = ParquetRows(path, raw)
         else:
-            file = stack.enter_context(open_text(path, data.encoding, legacy=legacy))
+            file = stack.enter_context(open_text(path, data.encoding))
         file.columns, file.ignored_fields, file.classes = data.columns, data.ignore_fields, class_names(data) or []
         yield file

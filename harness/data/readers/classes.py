@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 
 from harness.data.readers.source import RecordFile
+from netprobe.support.errors import InputError
 
 _SEPARATOR = re.compile(r"[,，;；|、]|(?<=\d) +(?=\d)")
 
@@ -16,11 +17,10 @@ def check_labels(file: RecordFile, first_lines: dict[str, int], listed: set[str]
     for label, line in first_lines.items():
         # "Arts, Culture" is one class, unless both words also occur in other labels.
         if len(parts[label]) > 1 and all(uses[part] > 1 for part in parts[label]) and label not in listed:
-            file.refuse(
+            raise InputError(
                 f"{file.path}:{line}: the label {label[:40]!r} lists several classes. This is multi-label data, but a "
                 "record can have only one class. If each combination is a class of its own, list them in data.labels."
             )
-            break
     spellings: dict[str, str] = {}
     for label, line in first_lines.items():
         other = spellings.setdefault(_appearance(label).casefold(), label)
@@ -32,11 +32,9 @@ def check_labels(file: RecordFile, first_lines: dict[str, int], listed: set[str]
                 f"(line {first_lines[other]}), but is another class. Spell them alike, or list both in data.labels."
             )
             if _appearance(label) == _appearance(other):
-                file.refuse(message)
-            else:  # Upper and lower case may be meant.
-                file.warnings.append(message)
+                raise InputError(message)
+            file.warnings.append(message)  # Upper and lower case may be meant.
             break
-    file.raise_refusals()
 
 
 def _parts(label: str) -> set[str]:

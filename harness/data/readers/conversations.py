@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from harness.data.readers import first_release
 from harness.data.readers.chat_record import TURN_LISTS, ChatReading, ChatRecord, chat_records
 from harness.data.readers.messages import Turn, is_plain_message, take_flags
 from harness.data.readers.preferences import pair_fields
@@ -16,13 +15,7 @@ _RECORD_FLAGS = ("kto_tag", "weight", "loss_weight", "loss_scale")
 def read_conversations(file: RecordFile) -> Iterator[tuple[int, Conversation]]:
     """Yield each record's line and its conversation."""
     reading = ChatReading(file)
-
-    def parse(record: object) -> Conversation:
-        return parse_conversation(record, reading)
-
-    return reading.check.parse_all(
-        chat_records(file), first_release.keeping_old_results(parse, reading.check) if file.legacy else parse
-    )
+    return reading.check.parse_all(chat_records(file), lambda record: parse_conversation(record, reading))
 
 
 def parse_conversation(value: object, reading: ChatReading) -> Conversation:
@@ -65,7 +58,7 @@ def _apply_flags(record: ChatRecord, turns: list[Turn], has_label_of_replies: bo
         if len(labels) != len(replies):
             raise BadRecord(f"label has {len(labels)} entries for {len(replies)} replies, but needs one for each.")
         flags = [as_flag(item, "label") and flag for item, flag in zip(labels, flags, strict=True)]
-    if flags and not any(flags) and not record.check.legacy:
+    if flags and not any(flags):
         record.check.remark("a record whose label, kto_tag or weight is 0 or false is not trained")
     for index, flag in zip(replies, flags, strict=True):
         if not flag:

@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.data.readers.records import MAX_FAULTS, Parsed, Record, is_empty, parse_all
 from harness.data.readers.source import RecordFile
+from netprobe.support.errors import InputError
 
 # These say which record this is, or where it came from.
 _HARMLESS = re.compile(
@@ -46,7 +47,6 @@ class FieldCheck:
         `column_for` returns the key of `data.columns` that would use a field, if there is one.
         """
         self._file, self._serious, self._column_for = file, serious, column_for
-        self.legacy = file.legacy
         self.ignored = frozenset(map(plain_name, file.ignored_fields))
         self._errors: dict[str, _Sightings] = {}
         self._others: dict[str, _Sightings] = {}
@@ -81,18 +81,19 @@ class FieldCheck:
 
         for parsed in parse_all(self._file.path, noting_lines(), parse):
             # The file will be refused, so the rest of it is only counted.
-            if not self._errors or self.legacy:
+            if not self._errors:
                 yield parsed
         self._report()
 
     def _report(self) -> None:
         path = self._file.path
-        for name, seen in list(self._errors.items())[:MAX_FAULTS]:
-            self._file.refuse(
-                f"{path}:{seen.line}: the field {name[:60]!r} ({_times(seen)}) is not read, and it may change what is "
-                f"trained. {self._advice([name])}",
-            )
-        self._file.raise_refusals()
+        refusals = [
+            f"{path}:{seen.line}: the field {name[:60]!r} ({_times(seen)}) is not read, and it may change what is "
+            f"trained. {self._advice([name])}"
+            for name, seen in list(self._errors.items())[:MAX_FAULTS]
+        ]
+        if refusals:
+            raise InputError(_printable("\n".join(refusals)))
         if others := list(self._others.items())[:MAX_FAULTS]:
             listed = ", ".join(f"{name[:60]!r} ({_times(seen)}, from line {seen.line})" for name, seen in others)
             more = ", and more" * (len(self._others) > len(others))

@@ -38,12 +38,12 @@ def read_json(file: TextFile, *, lines_of_turns: bool = False) -> Iterator[Recor
     head = file.head()
     if head.startswith(_COMMENT_MARKS):
         raise InputError(f"{file.path}:1: the file starts with a comment, which JSON does not have. Remove it.")
-    is_array = head.startswith("[") and not (lines_of_turns and _starts_with_conversation(file, head))
+    is_array = head.startswith("[") and not (lines_of_turns and _starts_with_conversation(head))
     is_indented = re.match(r"\{[^\n]*[\[{,] *\n[ \t]+[\"{]|\{ *\n", head)
     return _Stream(file, lines_of_turns).records() if is_array or is_indented else _read_lines(file)
 
 
-def _starts_with_conversation(file: TextFile, head: str) -> bool:
+def _starts_with_conversation(head: str) -> bool:
     if re.match(r'\[ *\{ *"(role|from|content)"[^\n]*\] *(\n|$)', head):
         return True
     line, _, rest = head.partition("\n")
@@ -56,9 +56,7 @@ def _starts_with_conversation(file: TextFile, head: str) -> bool:
     # One line alone may also be an array of records. Only Qianfan's turns have their response in a list.
     if any(isinstance(turn.get("response"), list) for turn in turns) or not any(map(_is_record, turns)):
         return True
-    if rest.strip() and file.legacy:
-        file.refuse(f"{file.path}: each line is one conversation, but its turns are trained as unrelated records.")
-    return bool(rest.strip()) and not file.legacy
+    return bool(rest.strip())
 
 
 def _is_turn(value: object) -> bool:
@@ -129,7 +127,7 @@ class _Stream:
     """Reads records that may span lines. It stops at the first fault, as the next record cannot be found then."""
 
     def __init__(self, file: TextFile, may_hold_turns: bool) -> None:
-        self._file, self._may_hold_turns = file, may_hold_turns and not file.legacy
+        self._file, self._may_hold_turns = file, may_hold_turns
         self._arrays = 0
         self._text, self._at, self._line = "", 0, 1
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import IO, TypeVar
 
 from harness.recipe.data import Columns
-from netprobe.support.errors import InputError
 
 Parsed = TypeVar("Parsed")
 
@@ -23,15 +22,12 @@ class RecordFile:
         self.ignored_fields: list[str] = []
         self.classes: list[str] = []
         """The names in `data.labels`."""
-        self.legacy = False
-        """Read as the first release did, so that a run which it began can resume."""
         self.is_wanted: Callable[[object], bool] | None = None
         """Chooses among the parsed records, if a share of them is held out."""
         self.for_prediction = False
         """A record then needs no reply and no label."""
         self.as_written = ""
         """For prediction: the record that was read last, as a JSON object."""
-        self._refusals: list[str] = []
 
     def wanted(self, records: Iterator[tuple[int, Parsed]]) -> Iterator[tuple[int, Parsed]]:
         is_wanted = self.is_wanted
@@ -49,15 +45,3 @@ class RecordFile:
 
     def has_suffix(self, *suffixes: str) -> bool:
         return self.path.lower().removesuffix(".gz").endswith(suffixes)
-
-    def refuse(self, message: str) -> None:
-        """Note a fault that the first release did not see. For a run that it began, this is only a warning."""
-        message = message.encode(errors="backslashreplace").decode()
-        if self.legacy:
-            self.warnings.append(f"THIS RUN MAY TRAIN ON MISREAD RECORDS, as the release that began it did. {message}")
-        else:
-            self._refusals.append(message)
-
-    def raise_refusals(self) -> None:
-        if self._refusals:
-            raise InputError("\n".join(self._refusals))

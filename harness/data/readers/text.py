@@ -96,16 +96,16 @@ def open_binary(path: str) -> IO[bytes]:
 
 
 @contextlib.contextmanager
-def open_text(path: str, encoding: str = "auto", *, legacy: bool = False) -> Iterator[TextFile]:
+def open_text(path: str, encoding: str = "auto") -> Iterator[TextFile]:
     with contextlib.ExitStack() as stack:
         raw = content = stack.enter_context(open_binary(path))
         try:
             if _start(raw).startswith(b"\x1f\x8b"):
                 content = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=raw)))
             _refuse_other_formats(path, _start(content))
-            encoding, warnings = _choose_encoding(path, content, encoding, legacy)
+            encoding, warnings = _choose_encoding(path, content, encoding)
             file = TextFile(path, raw, content, encoding)
-            file.warnings, file.legacy = warnings, legacy
+            file.warnings = warnings
             yield file
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(f"{path}: the gzip file is cut off or damaged ({error}). Copy it again.") from None
@@ -137,7 +137,7 @@ def _blocks(content: IO[bytes]) -> Iterator[bytes]:
         yield bytes(block)
 
 
-def _choose_encoding(path: str, content: IO[bytes], named: str, legacy: bool) -> tuple[str, list[str]]:
+def _choose_encoding(path: str, content: IO[bytes], named: str) -> tuple[str, list[str]]:
     """Return the encoding to read with, and the warnings about it. A byte order mark wins over `data.encoding`."""
     if named != "auto" and not _start(content).startswith(BYTE_ORDER_MARKS):
         return named, []
@@ -145,11 +145,6 @@ def _choose_encoding(path: str, content: IO[bytes], named: str, legacy: bool) ->
     content.seek(0)
     if encoding == UTF_8:
         return encoding, []
-    if legacy and not encoding.startswith(("utf", "gb18030")):
-        return "gb18030", [
-            f"{path}: THIS RUN MAY TRAIN ON GARBLED TEXT. The file looks like {encoding.upper()}, but the release that "
-            "began the run read it as GB18030, and a resumed run must too. Set data.encoding, and use a new output_dir."
-        ]
     return encoding, [
         f"{path}: this file is not UTF-8, and was read as {encoding.upper()}. If that is wrong, set data.encoding."
     ]

@@ -36,10 +36,6 @@ class ChatTokenizer:
         self._eos_id = eos.id if eos else None
         self._strips = any(special.lstrip or special.rstrip for special in self._specials.values())
 
-    def keep_first_release_tokens(self) -> list[str]:
-        """Call this before `render` in a run that the first release began. Return the warnings about its tokens."""
-        return self._template.keep_first_release_tokens()
-
     @property
     def stop_ids(self) -> list[int]:
         """The template's end-of-turn marker, and the model's own end-of-text tokens."""

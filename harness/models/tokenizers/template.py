@@ -62,7 +62,6 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{self._file}: line {error.lineno} of the chat template: {error.message}") from None
-        self._as_written = self._template
         self._hides_reply_end = False
         if self._always_appends_prompt():
             self._make_prompt_optional(source)
@@ -95,15 +94,6 @@ class ChatTemplate:
         tree.set_lineno(1).set_environment(environment)
         self._template = environment.from_string(tree)
         self._hides_reply_end = self._always_appends_prompt()
-
-    def keep_first_release_tokens(self) -> list[str]:
-        """Train a generation prompt that follows a reply, as the first release did. Return the warnings about it."""
-        self._template, self._hides_reply_end = self._as_written, False
-        warning = (
-            f"{self._file}: THIS RUN TRAINS ON WRONG TOKENS. The release that began it trained the generation prompt "
-            "that this template adds after each reply. Start again in a new output_dir."
-        )
-        return [warning] if self._always_appends_prompt() else []
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool) -> str:
         variables = {**self._variables, "messages": messages, "tools": tools, "add_generation_prompt": prompt}

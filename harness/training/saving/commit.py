@@ -105,7 +105,7 @@ class Committer:
             details=self._details,
             by_clock=save.by_clock,
             identity=job.identity,
-            adds_eos=job.prepared["adds_eos"],
+            began_in_format=job.prepared["began_in_format"],
             total_steps=job.prepared["total_steps"],
             first_step=job.first_step,
             origin_step=job.origin_step,
