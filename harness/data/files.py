@@ -87,7 +87,7 @@ def class_names(data: Data) -> list[str] | None:
     except OSError as error:
         raise InputError(f"data.labels: {path} cannot be read: {error.strerror}.") from None
     except UnicodeError:
-        raise InputError(f"data.labels: {path} is not text. Save it as UTF-8.") from None
+        raise InputError(f"data.labels: {path} is not text in a clear encoding. Save it as UTF-8.") from None
     for number, line in enumerate(lines, 1):
         if "\t" in line.strip() or line.startswith(("{", '["')) or line.strip() == "[":
             raise InputError(f"{path}:{number}: data.labels needs one class name on each line, and nothing else.")

@@ -44,9 +44,14 @@ def chunks(file: RecordFile, items: Iterable[Item], characters_of: Callable[[Ite
 
 
 def enough_characters(limit: int) -> int:
-    """Return a number of characters that surely fills `limit` tokens. Text beyond it is not tokenised."""
-    # A tokenizer needs some 100 bytes of memory for a character, and a record may have 64 MiB.
+    """Return a number of characters that surely fills `limit` tokens."""
     return max(32 * limit, 1 << 16)
+
+
+def counted_characters(limit: int) -> int:
+    """Return how many characters of a record are tokenised, to learn its length."""
+    # A tokenizer needs some 100 bytes of memory for a character, and a record may have 64 MiB.
+    return max(enough_characters(limit), 1 << 20)
 
 
 def first_characters(texts: list[str], enough: int) -> list[str]:
@@ -60,5 +65,6 @@ def first_characters(texts: list[str], enough: int) -> list[str]:
 
 
 def record_length(tokens: int, characters: int, limit: int) -> int:
-    """Return a record's length in tokens. If only its start was tokenised, that is more than `limit`."""
-    return max(tokens, limit + 1) if characters > enough_characters(limit) else tokens
+    """Return a record's length in tokens. If only its start was tokenised, the rest is estimated from that."""
+    counted = counted_characters(limit)
+    return max(tokens * characters // counted, limit + 1) if characters > counted else tokens

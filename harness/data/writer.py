@@ -20,7 +20,7 @@ class ExampleWriter:
         self._too_long = data.too_long
         self.limit = limit
         """The most tokens that an example may have."""
-        self.summary: dict[str, Any] = {"records": 0, "longest_record": 0, "largest_id": 0, "notes": {}}
+        self.summary: dict[str, Any] = {"records": 0, "lengths": {}, "largest_id": 0, "notes": {}}
         self._folder, self._path = folder, path
         self._examples: list[Parts] = []
         self._targets: list[int] = []
@@ -53,19 +53,18 @@ class ExampleWriter:
         if len(note["lines"]) < SHOWN_LINES:
             note["lines"].append(line)
 
-    def admit(self, line: int, length: int) -> bool:
-        """Apply `data.too_long`, and return whether the example is kept. The caller cuts one that is too long."""
-        if length > self.summary["longest_record"]:
-            self.summary["longest_record"] = length
-        if length <= self.limit or self._too_long == "truncate":
-            return True
-        if self._too_long == "error":
-            raise InputError(
-                f"{self._path}:{line}: the record has at least {length} tokens, and a sequence holds {self.limit}. "
-                "Shorten it, raise data.max_length, or set data.too_long to truncate or skip."
-            )
-        self.note("too-long", line)
-        return False
+    def measure(self, length: int) -> None:
+        """Count an example's length in tokens, before any cut."""
+        lengths = self.summary["lengths"]
+        lengths[str(length)] = lengths.get(str(length), 0) + 1
+
+    def admit(self, length: int) -> bool:
+        """Measure an example, and return whether `data.too_long` keeps it. The caller cuts one that is too long.
+
+        Under `error`, the preparation stops once all files are measured.
+        """
+        self.measure(length)
+        return length <= self.limit or self._too_long == "truncate"
 
     def flush(self) -> None:
         """Append the examples that were added since the last call to the files."""

@@ -55,8 +55,7 @@ def _blocks_of_lines(file: io.BufferedIOBase, path: Path) -> Iterator[list[str]]
     head = file.read(_BLOCK_BYTES)
     if not head and path == STANDARD_INPUT:
         raise InputError("standard input is empty; give a run's folder or logs, or pipe a log in")
-    whole_lines = head if b"\0" in head else head[: head.rfind(b"\n") + 1] or head
-    if (encoding := guess_encoding(iter([whole_lines if len(head) == _BLOCK_BYTES else head]))) != UTF_8:
+    if (encoding := guess_encoding(head).if_sure_else(UTF_8)) != UTF_8:
         show(f"note: {name_of(path)} is not UTF-8, and was read as {encoding.upper()}.", sys.stderr)
     unfinished = ""
     for block in codecs.iterdecode(chain([head], iter(lambda: file.read(_BLOCK_BYTES), b"")), encoding, "replace"):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from harness.data.readers import RecordFile, read_prompts
 from harness.data.readers.records import parse_all
-from harness.data.tokenise import Parts, chunks, enough_characters, first_characters, record_length
+from harness.data.tokenise import Parts, chunks, counted_characters, enough_characters, first_characters, record_length
 from harness.models.tokenizers.conversation import BadRecord, Conversation
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def load_chat_tokenizer(model_dir: Path, data: Data) -> ChatTokenizer:
 
 def encode_examples(texts: list[list[str]], tokenizer: ChatTokenizer, writer: ExampleWriter) -> list[ChatExample]:
     """Tokenise examples that the chat template has rendered, add their EOS, and cut them to the writer's limit."""
-    limit, enough, examples = writer.limit, enough_characters(writer.limit), []
+    limit, enough, examples = writer.limit, counted_characters(writer.limit), []
     for text, parts in zip(texts, tokenizer.encode([first_characters(text, enough) for text in texts]), strict=True):
         characters = sum(map(len, text))
         if characters <= enough:  # a reply that was cut has not ended

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.data.readers import RecordFile, read_labelled
-from harness.data.tokenise import MARK, Parts, chunks, enough_characters, record_length
+from harness.data.tokenise import MARK, Parts, chunks, counted_characters, record_length
 from harness.objectives.class_scores import details, figures
 from harness.objectives.objective import Objective
 from harness.objectives.showing import visible
@@ -29,7 +29,7 @@ def _load_tokenizer(model_dir: Path, data: Data) -> WordPiece:
 
 def _tokenise(file: RecordFile, tokenizer: WordPiece, writer: ExampleWriter) -> dict[str, Any]:
     labels: dict[str, dict[str, int]] = {}
-    limit, enough = writer.limit, enough_characters(writer.limit)
+    limit, enough = writer.limit, counted_characters(writer.limit)
     for chunk in chunks(
         file, file.wanted(read_labelled(file)), lambda record: len(record[1].text) + len(record[1].pair or "")
     ):
@@ -41,7 +41,9 @@ def _tokenise(file: RecordFile, tokenizer: WordPiece, writer: ExampleWriter) -> 
             length = record_length(len(first) + len(second) + markers, len(record.text) + len(record.pair or ""), limit)
             if not first and not second:
                 writer.note("no-text", line)
-            elif writer.admit(line, length):
+            elif not writer.admit(length):
+                writer.note("too-long", line)
+            else:
                 if length > limit:
                     writer.note("truncated", line)
                     first, second = _cut_longest_first(first, second, limit - markers)
@@ -59,7 +61,7 @@ def _tokenise(file: RecordFile, tokenizer: WordPiece, writer: ExampleWriter) -> 
 def _tokenise_prompts(file: RecordFile, tokenizer: WordPiece, writer: ExampleWriter) -> None:
     """A text that is too long is cut as in training, but never skipped: every record gets its prediction."""
     records = ((line, texts, file.as_written) for line, texts in read_labelled(file))
-    enough = enough_characters(writer.limit)
+    enough = counted_characters(writer.limit)
     for chunk in chunks(file, records, lambda item: len(item[2])):
         firsts = tokenizer.encode([texts.text[:enough] for _, texts, _ in chunk])
         seconds = tokenizer.encode([(texts.pair or "")[:enough] for _, texts, _ in chunk])
@@ -67,8 +69,8 @@ def _tokenise_prompts(file: RecordFile, tokenizer: WordPiece, writer: ExampleWri
             if not first and not second:
                 raise InputError(f"{file.path}:{line}: there is no text to classify. Fill it in, or remove the record.")
             markers = 3 if second else 2
-            if (length := len(first) + len(second) + markers) > writer.limit:
-                writer.summary["longest_record"] = max(writer.summary["longest_record"], length)
+            writer.measure(length := len(first) + len(second) + markers)
+            if length > writer.limit:
                 writer.note("truncated", line)
                 first, second = _cut_longest_first(first, second, writer.limit - markers)
             writer.add_prompt(_with_markers(first, second, tokenizer), line, record)

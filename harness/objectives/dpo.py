@@ -62,7 +62,8 @@ def _tokenise(file: RecordFile, tokenizer: ChatTokenizer, writer: ExampleWriter)
 
 def _add(writer: ExampleWriter, line: int, chosen: ChatExample, rejected: ChatExample) -> None:
     longer = max(chosen.full_length, rejected.full_length)
-    if not writer.admit(line, longer):
+    if not writer.admit(longer):
+        writer.note("too-long", line)
         return
     was_cut = longer > writer.limit
     if not chosen.reply_tokens or not rejected.reply_tokens:

@@ -32,24 +32,23 @@ def _tokenise(file: RecordFile, tokenizer: ChatTokenizer, writer: ExampleWriter)
         examples = iter(encode_examples([text for _, texts in chunk for text in texts], tokenizer, writer))
         writer.summary["records"] += len(chunk)
         for line, texts in chunk:
-            if not texts:
-                writer.note("no-reply", line)
-            for _ in texts:
-                _add(writer, line, next(examples))
+            # A record may give several examples, and is counted once.
+            notes = [_add(writer, next(examples)) for _ in texts] or ["no-reply"]
+            for what in dict.fromkeys(filter(None, notes)):
+                writer.note(what, line)
         writer.flush()
     return {"stop_ids": stop_ids(tokenizer)}
 
 
-def _add(writer: ExampleWriter, line: int, example: ChatExample) -> None:
-    if not writer.admit(line, example.full_length):
-        return
+def _add(writer: ExampleWriter, example: ChatExample) -> str | None:
+    """Return what happened to an example that is cut or left out."""
+    if not writer.admit(example.full_length):
+        return "too-long"
     was_cut, reply_tokens = example.full_length > writer.limit, example.reply_tokens
     if not reply_tokens:
-        writer.note("prompt-too-long" if was_cut else "no-reply", line)
-        return
-    if was_cut:
-        writer.note("truncated", line)
+        return "prompt-too-long" if was_cut else "no-reply"
     writer.add(example.parts, reply_tokens)
+    return "truncated" if was_cut else None
 
 
 def _show_example(tokenizer: ChatTokenizer, folder: TokenFolder) -> str:

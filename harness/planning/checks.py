@@ -7,6 +7,7 @@ import stat
 from pathlib import Path
 
 from harness.data.files import class_names, expand
+from harness.data.splits import mixed_splits
 from harness.models import hub
 from harness.models.config import ModelShape, config_file, published_shape, read_config, read_shape
 from harness.models.folder import check_weights
@@ -27,7 +28,6 @@ from netprobe.support.errors import InputError
 
 _MOST_FAULTS = 10
 _ENCODING_SAMPLE_BYTES = 16 << 20
-_HELD_OUT = re.compile(r"(test|dev|eval|val|valid|validation)[-_.]", re.IGNORECASE)
 
 
 def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool = True) -> list[str]:
@@ -50,7 +50,7 @@ def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool =
         check_weights(folder, model.engine)
     warnings = check_settings(recipe, shape, model, folder)
     node_counts(recipe, shape)
-    warnings += _data_warnings(recipe.data) + _encoding_warnings(recipe.data) if files else []
+    warnings += _encoding_warnings(recipe.data) if files else []
     if installed:
         engine = model.engine if model else "paddlenlp" if hub.hub_of(recipe.model) == "paddlenlp" else None
         warnings += check_installation(engine if recipe.model.engine == "auto" else recipe.model.engine, shape.device)
@@ -139,10 +139,12 @@ def _data_faults(data: Data) -> list[str]:
     others = {"data.chat_template": data.chat_template, "data.labels": data.labels}
     paths += [(key, path) for key, path in others.items() if isinstance(path, str)]
     faults += [f"{key}: {fault}" for key, path in paths if (fault := _file_fault(path))]
-    if faults:
+    if faults := faults or mixed_splits(data):
         return faults[:_MOST_FAULTS]
     class_names(data)
-    found = set(map(os.path.realpath, _found_by_search(data.train)))
+    # Whoever gives the same entry for both means the same records.
+    searched = [entry for entry in data.train if entry.path not in {each.path for each in data.eval or ()}]
+    found = set(map(os.path.realpath, _found_by_search(searched)))
     return [
         f"data.train: its folder or pattern includes {path}, which is {key}. Move that file, or narrow the pattern."
         for key, path in paths
@@ -171,19 +173,11 @@ def _found_by_search(entries: list[DataFile]) -> list[str]:
     return [file.path for file in expand(entries) if file.path not in named]
 
 
-def _data_warnings(data: Data) -> list[str]:
-    """A data set's download has its test files in the same folder as its training files."""
-    held_out = [path for path in _found_by_search(data.train) if _HELD_OUT.match(os.path.basename(path))]
-    return [
-        f"data.train includes {path}. If that is test data, narrow data.train to a pattern." for path in held_out[:1]
-    ]
-
-
 def _encoding_warnings(data: Data) -> list[str]:
     warnings = []
     for path in (data.chat_template, data.labels):
         if isinstance(path, str):
             with open(path, "rb") as file:
-                encoding = guess_encoding(iter([file.read(_ENCODING_SAMPLE_BYTES)]))
+                encoding = guess_encoding(file.read(_ENCODING_SAMPLE_BYTES)).if_sure_else(UTF_8)
             warnings += [] if encoding == UTF_8 else [encoding_notice(path, encoding)]
     return warnings

@@ -12,15 +12,16 @@ from harness.data.cache import build_once
 from harness.data.files import class_names, expand
 from harness.data.grouping import Grouping, write_data_set
 from harness.data.holdout import Side, find_threshold
+from harness.data.overlap import count_shared
 from harness.data.readers import open_records
-from harness.data.store import CACHE_VERSION
+from harness.data.store import CACHE_VERSION, count_examples
 from harness.data.writer import ExampleWriter
 from harness.models.config import ModelShape
 from harness.models.folder import tokenizer_digest
 from harness.objectives import objective_of
 from harness.planning.memory import sequence_limit
 from harness.prepare.classes import choose_classes
-from harness.prepare.data_warnings import skipped_records
+from harness.prepare.data_warnings import counted, skipped_records, too_long_error
 from harness.prepare.earlier_run import find_earlier_run
 from harness.prepare.prepared_data import NEW_RUN, DataSplit, PreparedData, Start, Tokenised
 from harness.protocol.events import Alive, Caution, emit
@@ -50,6 +51,8 @@ class Preparation:
         self._recipe, self._earlier = recipe, find_earlier_run(RunFolder(recipe.run_dir))
         self._began_in_format = self._earlier.state.began_in_format if self._earlier else FORMAT
         defaults = data_defaults(self._began_in_format)
+        if self.objective.has_classes:  # a text keeps its class when it is cut
+            defaults["too_long"] = "truncate"
         self._data = self._data.model_copy(
             update={key: value for key, value in defaults.items() if key not in self._data.model_fields_set}
         )
@@ -61,10 +64,9 @@ class Preparation:
 
     def run(self, start: Start = NEW_RUN) -> PreparedData:
         entries, sides = expand(self._data.train), self._sides()
-        train_files = self._tokenise_all(entries, sides[0])
         held_out = [DataFile(path=entry.path) for entry in entries]
         eval_entries = held_out if sides[1] else expand(self._data.eval or [])
-        eval_files = self._tokenise_all(eval_entries, sides[1])
+        train_files, eval_files = self._tokenise_sets((entries, sides[0]), (eval_entries, sides[1]))
         labels = []
         if self.objective.has_classes:
             # A rare class may have all its records among those that are held out.
@@ -74,7 +76,7 @@ class Preparation:
         train = self._group(train_files, labels, self._train.seed, shuffle=self._data.shuffle)
         steps = math.ceil(train.summary["sequences"] / self._train.global_batch_size)
         total_steps = self._train.max_steps or start.origin_step + math.ceil(Fraction(str(self._train.epochs)) * steps)
-        notices = []
+        notices = self._overlap_notices(train_files, eval_files) if self._data.eval else []
         if self._earlier:
             notices += self._earlier.notices(self._recipe, train_files, total_steps)
             total_steps = self._earlier.state.total_steps or total_steps
@@ -93,7 +95,7 @@ class Preparation:
 
     def to_evaluate(self, classes: list[str]) -> tuple[DataSplit, list[str]]:
         """Prepare `data.train` as evaluation data. Also return the classes, which are these unless empty."""
-        files = self._tokenise_all(expand(self._data.train), None)
+        [files] = self._tokenise_sets((expand(self._data.train), None))
         if self.objective.has_classes:
             classes = choose_classes(self._data, self._model, files, [], trained=classes)
         return self._group_to_score(files, classes), classes
@@ -124,9 +126,25 @@ class Preparation:
         rules = [self.objective.name, self.limit, reading, class_names(self._data)]
         return [VERSION, CACHE_VERSION, tokenizer_digest(self._model_dir), template, *rules]
 
-    def _tokenise_all(self, entries: list[DataFile], side: Side | None) -> list[Tokenised]:
+    def _overlap_notices(self, train: list[Tokenised], evaluation: list[Tokenised]) -> list[str]:
+        folders = [[file.folder for file in files] for files in (train, evaluation)]
+        folder = self._cache / f"overlap-{digest([[each.name for each in side] for side in folders])}"
+        shared = build_once(folder, lambda _: {"shared": count_shared(*folders)}, PATIENCE_S)["shared"]
+        examples = counted(sum(map(count_examples, folders[1])), self.objective.unit)
+        notice = f"data.eval: {shared:,} of {examples} to evaluate on are in data.train too, which flatters the scores."
+        return [notice] if shared else []
+
+    def _tokenise_sets(self, *sets: tuple[list[DataFile], Side | None]) -> list[list[Tokenised]]:
+        """All sets are measured before a long record is refused, so that the message's length holds them all."""
+        tokenised = [[self._tokenise(entry, side) for entry in entries] for entries, side in sets]
+        if self._data.too_long == "error":
+            files = list({file.folder: file for files in tokenised for file in files}.values())
+            if error := too_long_error(files, self.limit, self._model.positions, is_encoder=self.objective.has_classes):
+                raise error
+        return [self._not_empty(files, side) for files, (_, side) in zip(tokenised, sets, strict=True)]
+
+    def _not_empty(self, files: list[Tokenised], side: Side | None) -> list[Tokenised]:
         """A file may have no record on one side of a split. It is then left out of that side."""
-        files = [self._tokenise(entry, side) for entry in entries]
         empty = [file for file in files if not file.summary["sizes"]["ends"]]
         if empty and (not side or len(empty) == len(files)):
             path, share = empty[0].file.path, " in its share of data.eval_fraction" * bool(side)

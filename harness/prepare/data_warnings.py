@@ -5,10 +5,12 @@ from typing import Any
 
 from harness.prepare.prepared_data import PreparedData, Tokenised
 from harness.recipe.schema import Recipe
+from netprobe.support.errors import InputError
 
+_MOST_FILES = 10
 _NOTES = {
-    "truncated": "too long, and truncated to {limit} tokens (data.max_length); the longest has at least {longest}",
-    "too-long": "too long for {limit} tokens (data.max_length), and skipped; the longest has at least {longest}",
+    "truncated": "too long, and truncated to {limit} tokens (data.max_length); the longest has {longest:,}",
+    "too-long": "too long for {limit} tokens (data.max_length), and skipped; the longest has {longest:,}",
     "prompt-too-long": "too long, and skipped: the prompt alone fills {limit} tokens (data.max_length)",
     "no-reply": "skipped: no reply to train on",
     "same-replies": "skipped: the chosen and the rejected reply are the same",
@@ -21,16 +23,43 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def _lines_of(note: dict[str, Any]) -> str:
+    lines = ", ".join(map(str, note["lines"])) + (", ..." if note["count"] > len(note["lines"]) else "")
+    return f"lines {lines}" if note["count"] > 1 else f"line {lines}"
+
+
 def skipped_records(path: str, summary: dict[str, Any], limit: int) -> list[str]:
     remarks = []
     for what, note in summary["notes"].items():
-        lines = ", ".join(map(str, note["lines"])) + (", ..." if note["count"] > len(note["lines"]) else "")
-        reason = _NOTES[what].format(limit=limit, longest=summary["longest_record"])
+        reason = _NOTES[what].format(limit=limit, longest=max(map(int, summary["lengths"]), default=0))
         remarks.append(
-            f"{path}: {note['count']:,} of {counted(summary['records'], 'record')} {reason} "
-            f"(line{'s' * (note['count'] > 1)} {lines})."
+            f"{path}: {note['count']:,} of {counted(summary['records'], 'record')} {reason} ({_lines_of(note)})."
         )
     return remarks
+
+
+def too_long_error(files: list[Tokenised], limit: int, positions: int, *, is_encoder: bool) -> InputError | None:
+    """The error of `data.too_long: error`, with a length that holds the records of all files."""
+    lines, longest = [], 0
+    for file in files:
+        if note := file.summary["notes"].get("too-long"):
+            over = sorted(length for length in map(int, file.summary["lengths"]) if length > limit)
+            longest = max(longest, over[-1])
+            lengths = f"{over[0]:,} to {over[-1]:,}" if len(over) > 1 else f"{over[0]:,}"
+            records = counted(file.summary["records"], "record")
+            lines.append(
+                f"{file.file.path}:{note['lines'][0]}: {note['count']:,} of {records} "
+                f"too long, with {lengths} tokens, and a sequence holds {limit:,} ({_lines_of(note)})."
+            )
+    if not lines:
+        return None
+    hold = f"To train on all of their text, set data.max_length: {longest}"
+    if longest > positions:
+        beyond = f"the model was trained for {positions:,} tokens"
+        hold = f"No data.max_length holds them: {beyond}" if is_encoder else f"{hold}, although {beyond}"
+    advice = f"{hold}. To leave them out, set data.too_long: skip. To cut off their ends, set data.too_long: truncate."
+    others = [f"And {counted(len(lines) - _MOST_FILES, 'more file')}."] if len(lines) > _MOST_FILES else []
+    return InputError("\n".join([*lines[:_MOST_FILES], *others, advice]))
 
 
 def summary_line(data: PreparedData) -> str:

@@ -49,7 +49,9 @@ def _file_rows(name: str, files: list[Tokenised], data: PreparedData) -> list[tu
 
 def _describe_file(file: Tokenised, data: PreparedData) -> str:
     store = TokenFolder(file.folder)
-    lengths = store.lengths()
+    # The records' own lengths, before any is cut or skipped. Documents have none, as they are split into pieces.
+    measured = file.summary["lengths"]
+    lengths = np.repeat(list(map(int, measured)), list(measured.values())) if measured else store.lengths()
     least, median, p95, most = np.percentile(lengths, [0, 50, 95, 100], method="higher")
     weight = f", weight {file.file.weight:g}" if file.file.weight != 1 else ""
     trained = "" if data.labels else f", {store.targets.sum():,} of them trained"

@@ -74,14 +74,14 @@ class Data(Section):
     """In place of `eval`: hold out this share of `train`'s records, chosen by `train.seed`."""
     max_length: int = Field(default=8192, ge=2, le=2**24)
     """Tokens in one sequence. For classification, the model's positions are the limit."""
-    too_long: Literal["truncate", "skip", "error"] = "truncate"
-    """What happens to a record beyond `max_length`. Such records are always counted and reported."""
+    too_long: Literal["truncate", "skip", "error"] = "error"
+    """What happens to a conversation or a pair beyond `max_length`. Classification truncates, unless this is set."""
     packing: bool = True
     """Put several chat records in one sequence, without attention between them."""
     shuffle: bool = True
     """Shuffle in each epoch."""
     encoding: Annotated[str, AfterValidator(_check_encoding)] = "auto"
-    """The files' text encoding. `auto` recognises UTF-8, UTF-16, UTF-32, GB18030 (GBK), Big5, cp949 and cp932."""
+    """The files' text encoding. `auto` detects it, and stops the job if it is unclear."""
     chat_template: InputPath | None = None
     """A Jinja file to use in place of the model's chat template."""
     columns: Columns = Field(default_factory=Columns)

@@ -1,8 +1,11 @@
 """Short ways to read records in a test."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
+
+import yaml
 
 from harness.data.readers import open_records, read_conversations
 from harness.recipe.data import Data
@@ -18,6 +21,12 @@ def read_records(records, reader=read_conversations, **options):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "data.jsonl")).write_text("".join(json.dumps(record) + "\n" for record in records))
         return read_file(path, reader, **options)
+
+
+def suggested(message):
+    """Each recipe line that a message suggests, as keys of the `data` section."""
+    lines = re.findall(r"(?<=\s)data\.(\w+: (?:\[.*?\]|\{.*?\}|[\w-]+))(?=[.,\s]|$)", message)
+    return list(map(yaml.safe_load, lines))
 
 
 def parse_conversation(record):

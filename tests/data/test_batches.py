@@ -92,7 +92,9 @@ def test_records_that_are_cut_or_left_out_are_reported_on_every_run(tmp_path, ch
     write_records(tmp_path / "train.jsonl", AWKWARD)
     for _ in range(2):
         warnings.clear()
-        job = prepared_job(tmp_path, chat_model, data={"max_length": OVERHEAD + 6, "shuffle": False})
+        job = prepared_job(
+            tmp_path, chat_model, data={"max_length": OVERHEAD + 6, "shuffle": False, "too_long": "truncate"}
+        )
         assert replies(chat_model, epoch(job)) == ["fits", "0123456"]
         assert len(warnings) == 4
         assert "1 of 5 records too long, and truncated" in warnings[0] and "(line 2)" in warnings[0]
@@ -106,17 +108,17 @@ def test_long_records_can_be_skipped_or_refused(tmp_path, chat_model, warnings):
     job = prepared_job(tmp_path, chat_model, data={"max_length": OVERHEAD + 6, "too_long": "skip"})
     assert replies(chat_model, epoch(job)) == ["fits"]
     assert "2 of 5 records too long" in warnings[0]
-    with pytest.raises(InputError, match=rf"train\.jsonl:2: the record has at least {OVERHEAD + 11} tokens"):
+    with pytest.raises(InputError, match=r"train\.jsonl:2: 2 of 5 records too long"):
         prepared_job(tmp_path, chat_model, data={"max_length": OVERHEAD + 6, "too_long": "error"})
     with pytest.raises(InputError, match=r"(?s)no record is left.*prompt alone"):
-        prepared_job(tmp_path, chat_model, data={"max_length": 4})
+        prepared_job(tmp_path, chat_model, data={"max_length": 4, "too_long": "truncate"})
 
 
 def test_only_the_start_of_a_huge_record_is_tokenised(tmp_path, chat_model, warnings):
     write_records(tmp_path / "train.jsonl", [chat("a", "b" * 20_000_000), chat(*["c" * 500] * 20_000)])
-    job = prepared_job(tmp_path, chat_model, data={"max_length": 600, "shuffle": False})
+    job = prepared_job(tmp_path, chat_model, data={"max_length": 600, "shuffle": False, "too_long": "truncate"})
     assert replies(chat_model, epoch(job)) == ["b" * (601 - OVERHEAD), "c" * (102 - OVERHEAD)]
-    assert re.search(r"2 of 2 records too long, and truncated .* at least 6\d{4} ", warnings[0])
+    assert re.search(r"2 of 2 records too long, and truncated .* has (19,99|20,00)\d,\d{3} ", warnings[0])
 
 
 def test_healthy_data_gets_no_warning(tmp_path, chat_model, warnings):

@@ -37,7 +37,6 @@ VARIANTS = {
     "no last newline": CLEAN.rstrip(),
     "escaped": "\n".join(map(json.dumps, RECORDS)),
     **{name: CLEAN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "gb18030")},
-    "gb18030 after much ascii": ("\n" * 600_000 + CLEAN).encode("gb18030"),
     "gzip": gzip.compress(CLEAN.encode()),
     "gzip of utf-16": gzip.compress(CLEAN.encode("utf-16")),
     "array": json.dumps(RECORDS),

@@ -6,6 +6,7 @@ Never rewrite such a folder: when a format changes, add the next one.
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,8 @@ from harness.recipe.training import Model
 from harness.runfolder.migrations import FORMAT
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import read_state
+from netprobe.support.digests import file_digest
+from tests.data.rig import write_records
 from tests.rigs.commands import read_json_lines, run_module
 
 NOTICE = "An earlier release began this run"
@@ -86,6 +89,31 @@ def test_format_1_goes_on_with_todays_tokens_and_says_so_once(tmp_path):
 @pytest.mark.parametrize(("version", "notices"), [(1, 1), (2, 0)])
 def test_the_notice_comes_only_where_the_data_may_read_differently(tmp_path, version, notices):
     assert dry_run(stored(tmp_path, version)).count(NOTICE) == notices
+
+
+def test_a_run_that_truncated_by_the_old_default_goes_on_so_and_a_new_one_does_not(folder):
+    rewrite_state(folder, data_max_length="25")
+    assert "truncated to 25 tokens" in dry_run(folder, "data.max_length=25")
+    new = run_module("harness.run", "recipe.yaml", "--dry-run", "data.max_length=25", "output_dir=new", cwd=folder)
+    assert (new.returncode, "data.too_long: skip" in new.stdout) == (2, True), new.stdout
+
+
+def test_a_run_that_continues_a_stored_one_has_the_same_data(folder):
+    plan = dry_run(folder, "output_dir=new", "train.continue_from=run")
+    assert "the data is the same" in plan
+
+
+def test_the_line_that_a_new_refusal_asks_for_does_not_make_another_run(tmp_path):
+    folder = stored(tmp_path, 2)
+    write_records(folder / "data.jsonl", [{"instruction": "Sum up.", "article": "It rained all day.", "output": "Wet"}])
+    rewrite_state(folder, data_train=f"content {file_digest(folder / 'data.jsonl')}")
+    refused = run_module("harness.run", "recipe.yaml", "--dry-run", cwd=folder)
+    assert (refused.returncode, "data.columns: {context: article}" in refused.stdout) == (2, True), refused.stdout
+    assert NOTICE in dry_run(folder, "data.columns.context=article")
+    state = read_state(RunFolder(folder / "run"))
+    mapped = state.identity | {"data.columns": '{"context": "article"}'}
+    assert not state.is_run(mapped | {"train.seed": "1"})
+    assert not replace(state, state="finished").is_run(mapped) and not replace(state, version=FORMAT).is_run(mapped)
 
 
 def test_a_newer_format_is_refused_not_misread(folder):

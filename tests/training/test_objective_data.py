@@ -72,7 +72,7 @@ def test_both_replies_see_one_prompt_and_not_each_other(tmp_path, model):
 def test_pairs_without_a_difference_are_skipped_and_counted(tmp_path, model, warnings):
     records = [pair("yes", "no"), pair("long but good", "long but bad"), pair("a", "a"), pair("a very good one", "no")]
     write_records(tmp_path / "train.jsonl", records)
-    job = prepared_job(tmp_path, model, train=DPO, data={"max_length": PROMPT_TOKENS + 6})
+    job = prepared_job(tmp_path, model, train=DPO, data={"max_length": PROMPT_TOKENS + 6, "too_long": "truncate"})
     assert [len(sequence.examples) for sequence in epoch(job)] == [1, 1]
     identical, same, truncated = warnings
     assert "1 of 4 records skipped: both replies are identical once truncated" in identical and "(line 2)" in identical

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.data.readers.fields import FieldCheck, may_hold_text, plain_name
+from harness.data.readers.free_text import count_words
 from harness.data.readers.json_records import read_json
 from harness.data.readers.messages import Turn, add_reasoning, present_fields, read_turns, say, take
 from harness.data.readers.parquet import ParquetRows
 from harness.data.readers.records import Record, as_flag, as_list, as_text, describe, is_empty, list_names
 from harness.data.readers.source import RecordFile
 from harness.data.readers.text import TextFile
-from harness.models.tokenizers.conversation import BadRecord, Conversation
+from harness.models.tokenizers.conversation import BadRecord, Conversation, Message
 from netprobe.support.errors import InputError
 
 TURN_LISTS = ("messages", "conversations", "conversation")
@@ -19,6 +20,7 @@ _PROMPTS = ("instruction", "prompt", "query", "question", "problem", "input", "i
 REPLIES = ("response", "output", "completion", "solution", "answer", "target", "targets", "assistant")
 _USUAL_REPLY = {"prompt": "completion", "question": "answer"}
 _SYSTEMS = ("system", "system_prompt", "system_message")
+_MOST_WORDS_OF_A_TEMPLATE = 40
 _MEDIA = frozenset(("images", "image", "videos", "video", "audios", "audio", "image_info", "video_info"))
 _CONTEXTS = "contexts?|documents?|passages?|knowledge|background|evidence|options|choices|schema|table"
 _SERIOUS = re.compile(
@@ -109,6 +111,7 @@ class ChatRecord:
         return turns
 
     def _one_turn(self, open_ended: bool) -> list[Turn]:
+        self._read_source_as_input()
         name, prompt = self.take("prompt", *_PROMPTS)
         reply = self.take("response", _USUAL_REPLY.get(name, "response"), *REPLIES)
         is_list = isinstance(prompt, list) and _all_objects(prompt)
@@ -125,6 +128,16 @@ class ChatRecord:
             parts += [text for text in _texts(context, name) if text not in parts]
         turns = [*self._history(), say("user", "\n".join(filter(None, parts)))]
         return self._with_reply(turns, *reply) if reply[0] or open_ended else [*turns, say("assistant", "")]
+
+    def _read_source_as_input(self) -> None:
+        """Beside `target`, `source` is the text to translate or to rewrite. Elsewhere it is the record's origin."""
+        fields = self.fields
+        if "target" not in fields or not isinstance(fields.get("source"), str) or self.named.keys() - {"system"}:
+            return
+        if all(is_empty(fields.get(name)) for name in _PROMPTS if name != "instruction"):
+            fields["input"] = fields.pop("source")
+            if "instruction" in fields:
+                self.check.remark("'source' stands beside 'target', so it is read as a part of the prompt")
 
     def _reply_is_null(self, prompt: str) -> bool:
         names = set(map(plain_name, self._record))
@@ -228,7 +241,22 @@ class ChatRecord:
             comparable = _SERIOUS.fullmatch(name) and type(value) in (str, int, float)
             if comparable and any(str(value).strip() in message["content"] for message in messages):
                 left[name] = None
-        self.check.unused(left)
+        self.check.unused(left, is_lost=lambda text: _is_lacking(text, messages))
+
+
+def _is_lacking(text: str, messages: list[Message]) -> bool:
+    """False for a text that a message has, and for one that only puts a template round them all, as Alpaca's does."""
+    text, contents = text.strip(), [message["content"].strip() for message in messages]
+    if any(text in content for content in contents):
+        return False
+    rest, at = [], 0
+    # Alpaca's template has its instruction and its input apart.
+    for line in (line for content in contents for line in content.splitlines()):
+        if (found := text.find(line, at)) < 0:
+            return True
+        rest.append(text[at:found])
+        at = found + len(line)
+    return count_words(" ".join([*rest, text[at:]])) > _MOST_WORDS_OF_A_TEMPLATE
 
 
 def _all_objects(items: list[Any]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from harness.data.readers.chat_record import REPLIES
 from harness.data.readers.fields import FieldCheck, plain_name
+from harness.data.readers.free_text import count_words, texts_in
 from harness.data.readers.json_records import read_json
 from harness.data.readers.parquet import ParquetRows
 from harness.data.readers.records import Record, as_text, describe, is_empty, list_names
@@ -17,6 +18,7 @@ from netprobe.support.errors import InputError
 
 MAX_PLAIN_DOCUMENT = 1 << 20
 """In characters. It bounds the memory for a file that has no blank line."""
+_LEAST_WORDS_OF_A_DOCUMENT = 20
 _TEXT_FIELDS = ("text", "content")
 # With one of these, `text` is only a part of the record.
 _SERIOUS = re.compile(r"completion|response|output|answer|tgt|chosen|rejected|images?")
@@ -70,8 +72,14 @@ def _text_of(record: Any, column: str | None, check: FieldCheck) -> str:
             "data.columns: {text: NAME}. For conversations, set train.objective: sft."
         )
     text = fields.pop(name)
+    length = sum(map(len, texts_in(text)))
+
+    def is_lost(other: str) -> bool:
+        """A document is whole without its title. A longer text than itself may be the real document."""
+        return 0 < length < len(other) and count_words(other) >= _LEAST_WORDS_OF_A_DOCUMENT
+
     # Alpaca's `text` repeats its other fields.
-    check.unused({key: value for key, value in fields.items() if not _repeats(key, value, text)})
+    check.unused({key: value for key, value in fields.items() if not _repeats(key, value, text)}, is_lost=is_lost)
     if isinstance(text, list) and len(text) == 1:
         text = text[0]
     return "" if not isinstance(text, str) and is_empty(text) else as_text(text, name)

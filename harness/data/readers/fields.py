@@ -1,24 +1,28 @@
 """Account for every field of a record: it is used, harmless, ignored by the recipe, or named to the user."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from harness.data.readers.free_text import Bar, Values, texts_in
 from harness.data.readers.records import MAX_FAULTS, Parsed, Record, is_empty, parse_all
 from harness.data.readers.source import RecordFile
 from netprobe.support.errors import InputError
 
-# These say which record this is, or where it came from.
-_HARMLESS = re.compile(
-    r"(.*_)?(u?u?ids?|idx|index|hash|url|source|timestamp)|[qp]id|unnamed:_\d+|__index_level_\d+__|"
-    r"meta(data)?|category|domain|topic|task(_type)?|kind|type|lang(uage)?|licen[cs]e|dataset|split|origin|author|"
-    r"model(_name)?|date|(created|updated)(_at)?|label_(text|name|desc?)|channel|序号|编号|来源|"
+# These say which record this is, or who made it.
+_IDENTIFIES = re.compile(
+    r"(.*_)?(u?u?ids?|idx|index|hash|url|timestamp)|[qp]id|unnamed:_\d+|__index_level_\d+__|meta(data)?|lang(uage)?|"
+    r"licen[cs]e|split|author|model(_name)?|date|(created|updated)(_at)?|label_(text|name|desc?)|channel|序号|编号|"
 )
+# These usually name its kind or its origin.
+_DESCRIBES = re.compile(r"(.*_)?source|category|domain|topic|task(_type)?|kind|type|dataset|origin|来源")
 # These choose or weigh what is trained, in any kind of record.
 _WEIGHTS = re.compile(r"(.*_)?(loss|weights?|masks?|kto)(_.*)?|train(able|_on.*)?|skip|exclude|ignore")
 _MOST_NAMES = 1000
+_BAR_OF_IDS, _BAR_OF_KINDS, _BAR_OF_OTHERS = Bar(20, None), Bar(6, 4), Bar(4, 1)
 
 
 @lru_cache(maxsize=_MOST_NAMES)
@@ -27,9 +31,16 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
+@lru_cache(maxsize=_MOST_NAMES)
+def _bar_of(name: str) -> Bar:
+    return (
+        _BAR_OF_IDS if _IDENTIFIES.fullmatch(name) else _BAR_OF_KINDS if _DESCRIBES.fullmatch(name) else _BAR_OF_OTHERS
+    )
+
+
 def may_hold_text(name: str) -> bool:
-    """False for a field that is known to be an id, a source or the like."""
-    return not _HARMLESS.fullmatch(plain_name(name))
+    """False for a field whose name says that it is an id, a source or the like."""
+    return _bar_of(plain_name(name)) is _BAR_OF_OTHERS
 
 
 @dataclass
@@ -38,38 +49,61 @@ class _Sightings:
     count: int = 0
 
 
+@dataclass
+class _Unread:
+    line: int
+    values: Values
+    is_harmless_by_name: bool
+    count: int = 0
+    is_serious: bool = False
+    can_be_a_column: bool = True
+
+
 class FieldCheck:
     """Counts the fields that a reader did not use, and reports them when the file ends."""
 
     def __init__(self, file: RecordFile, serious: re.Pattern[str], column_for: Callable[[str], str | None]) -> None:
-        """`serious` matches the fields that may change what is trained.
+        """`serious` matches the names of the fields that may change what is trained, whatever they hold.
 
         `column_for` returns the key of `data.columns` that would use a field, if there is one.
         """
         self._file, self._serious, self._column_for = file, serious, column_for
         self.ignored = frozenset(map(plain_name, file.ignored_fields))
-        self._errors: dict[str, _Sightings] = {}
-        self._others: dict[str, _Sightings] = {}
+        self._unread: dict[str, _Unread] = {}
         self._remarks: dict[str, _Sightings] = {}
         self._line = 0
+        self._will_refuse = False
 
-    def unused(self, fields: Mapping[str, Any], inside: str = "") -> None:
-        """Count fields that were not used. `inside` names the part of the record that holds them."""
+    def unused(
+        self, fields: Mapping[str, Any], inside: str = "", is_lost: Callable[[str], bool] = lambda text: True
+    ) -> None:
+        """Count fields that were not used.
+
+        `inside` names the part of the record that holds them. `is_lost` says whether training would lack a text.
+        """
         for name, value in fields.items():
-            if is_empty(value) or name in self.ignored or f"{inside}.{name}" in self.ignored:
+            path = f"{inside}.{name}" if inside else name
+            if is_empty(value) or name in self.ignored or path in self.ignored:
                 continue
             weighs = _WEIGHTS.fullmatch(name) and not (name.endswith("weight") and value in (1, "1"))
-            if weighs or not _HARMLESS.fullmatch(name):
-                found = self._errors if weighs or self._serious.fullmatch(name) else self._others
-                self._count(found, f"{inside}.{name}" if inside else name)
+            is_serious = bool(weighs or self._serious.fullmatch(name))
+            if path not in self._unread:
+                if len(self._unread) >= _MOST_NAMES and (self._will_refuse or not is_serious):
+                    continue
+                # A record to predict has no `target` that would show its `source` to be the prompt.
+                bar = _BAR_OF_OTHERS if self._file.for_prediction and name == "source" else _bar_of(name)
+                self._unread[path] = _Unread(self._line, Values(bar), not may_hold_text(name))
+            seen = self._unread[path]
+            seen.count += 1
+            seen.is_serious |= is_serious
+            seen.can_be_a_column &= not (inside or weighs or isinstance(value, dict))
+            if text := max(filter(is_lost, texts_in(value)), key=len, default=""):
+                seen.values.add(text)
+            self._will_refuse |= is_serious or seen.values.has_long_text
 
     def remark(self, text: str) -> None:
         """Count something that the user should know about this record."""
-        self._count(self._remarks, text)
-
-    def _count(self, found: dict[str, _Sightings], name: str) -> None:
-        if name in found or len(found) < _MOST_NAMES:
-            found.setdefault(name, _Sightings(self._line)).count += 1
+        self._remarks.setdefault(text, _Sightings(self._line)).count += 1
 
     def parse_all(self, records: Iterable[Record], parse: Callable[[Any], Parsed]) -> Iterator[tuple[int, Parsed]]:
         def noting_lines() -> Iterator[Record]:
@@ -80,37 +114,56 @@ class FieldCheck:
                 yield record
 
         for parsed in parse_all(self._file.path, noting_lines(), parse):
-            # The file will be refused, so the rest of it is only counted.
-            if not self._errors:
+            # The rest of a file that will be refused is only counted.
+            if not self._will_refuse:
                 yield parsed
         self._report()
 
     def _report(self) -> None:
         path = self._file.path
-        refusals = [
-            f"{path}:{seen.line}: the field {name[:60]!r} ({_times(seen)}) is not read, and it may change what is "
-            f"trained. {self._advice([name])}"
-            for name, seen in list(self._errors.items())[:MAX_FAULTS]
-        ]
-        if refusals:
-            raise InputError(_printable("\n".join(refusals)))
-        if others := list(self._others.items())[:MAX_FAULTS]:
-            listed = ", ".join(f"{name[:60]!r} ({_times(seen)}, from line {seen.line})" for name, seen in others)
-            more = ", and more" * (len(self._others) > len(others))
-            advice = self._advice([name for name, _ in others])
+        if refused := [name for name, seen in self._unread.items() if seen.is_serious or seen.values.is_free_text]:
+            lines = [self._refusal(name) for name in refused[:MAX_FAULTS]]
+            if len(refused) > 1:
+                lines.append(f"To leave them all out, set {self._ignoring(refused)}.")
+            raise InputError(_printable("\n".join(lines)))
+        if others := [(name, seen) for name, seen in self._unread.items() if not seen.is_harmless_by_name]:
+            shown = others[:MAX_FAULTS]
+            listed = ", ".join(f"{name[:60]!r} ({_times(seen.count)}, from line {seen.line})" for name, seen in shown)
+            more = ", and more" if len(others) > len(shown) else ""
+            advice = self._advice([name for name, _ in shown])
             self._file.warnings.append(_printable(f"{path}: these fields are not read: {listed}{more}. {advice}"))
-        self._file.warnings += [f"{path}:{seen.line}: {text} ({_times(seen)})." for text, seen in self._remarks.items()]
+        for text, times in self._remarks.items():
+            self._file.warnings.append(f"{path}:{times.line}: {text} ({_times(times.count)}).")
+
+    def _refusal(self, name: str) -> str:
+        seen = self._unread[name]
+        reason = "it may change what is trained"
+        if not seen.is_serious:
+            reason = f"it holds text that the model would never see, such as {seen.values.example!r}"
+        return (
+            f"{self._file.path}:{seen.line}: the field {name[:60]!r} ({_times(seen.count)}) is not read, and {reason}. "
+            f"{self._advice([name])}"
+        )
 
     def _advice(self, names: list[str]) -> str:
-        ignore = f"data.ignore_fields: [{', '.join(name[:60] for name in names)}]"
+        """The lines repeat what the recipe has, so that they can replace its own."""
+        columns = self._file.columns.model_dump(exclude_none=True)
         for name in names:
-            if "." not in name and not _WEIGHTS.fullmatch(name) and (column := self._column_for(name)):
-                return f"To use it, set data.columns: {{{column}: {name[:60]}}}. To leave it out, set {ignore}."
-        return f"Bring the records into a form that docs/data.md lists. To leave it out, set {ignore}."
+            if self._unread[name].can_be_a_column and (column := self._column_for(name)) and column not in columns:
+                line = ", ".join(f"{key}: {_as_yaml(each)}" for key, each in (columns | {column: name}).items())
+                return f"To use it, set data.columns: {{{line}}}. To leave it out, set {self._ignoring(names)}."
+        return f"Bring the records into a form that docs/data.md lists. To leave it out, set {self._ignoring(names)}."
+
+    def _ignoring(self, names: list[str]) -> str:
+        return f"data.ignore_fields: [{', '.join(map(_as_yaml, [*self._file.ignored_fields, *names]))}]"
 
 
-def _times(seen: _Sightings) -> str:
-    return "once" if seen.count == 1 else f"{seen.count:,} times"
+def _as_yaml(name: str) -> str:
+    return name if re.fullmatch(r"[\w.]{1,200}", name) else json.dumps(name[:200], ensure_ascii=False)
+
+
+def _times(count: int) -> str:
+    return "once" if count == 1 else f"{count:,} times"
 
 
 def _printable(text: str) -> str:

@@ -2,17 +2,17 @@
 
 import re
 import unicodedata
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from harness.data.readers.classes import check_labels
 from harness.data.readers.fields import FieldCheck, plain_name
+from harness.data.readers.headerless import DELIMITERS, column_number, name_columns, widest_agreement
 from harness.data.readers.json_records import read_json
 from harness.data.readers.parquet import ParquetRows
 from harness.data.readers.records import Record, as_text, describe, list_names
 from harness.data.readers.source import RecordFile
-from harness.data.readers.tables import read_table, readable_rows, without_empty_end
+from harness.data.readers.tables import read_table
 from harness.data.readers.text import TextFile
 from harness.models.tokenizers.conversation import BadRecord
 from harness.recipe.data import Columns
@@ -30,7 +30,6 @@ _PAIRS = (
 )
 _TEXTS = ("text", "text_a", "sentence", "review", "content", "comment", "query", "title", "文本", "内容", "评论")
 _LABELS = ("label", "labels", "class", "category", "target", "sentiment", "标签", "类别")
-_DELIMITERS = "\t,;|"
 # Half of a pair, whose other half has an unusual name.
 _SERIOUS = re.compile(r"text_(b|pair)|(text|sentence|question)_?2|hypothesis")
 _MOST_CHECKED_LABELS = 100_000
@@ -84,7 +83,7 @@ def _records(file: RecordFile) -> Iterator[Record]:
     return read_table(
         file,
         # A header of one column shows no separator.
-        "," + _DELIMITERS if file.for_prediction and file.has_suffix(".csv") else _DELIMITERS,
+        "," + DELIMITERS if file.for_prediction and file.has_suffix(".csv") else DELIMITERS,
         lambda names: _choose(set(names) - ignored, columns, file.for_prediction),
         lambda sample: (
             _guess_texts(file, sample) if file.for_prediction else _guess_columns(file.path, sample, columns)
@@ -118,7 +117,9 @@ def _parse(record: object, file: RecordFile, check: FieldCheck) -> Labelled:
     if not (fields := _choose(values, columns, file.for_prediction)):
         raise BadRecord(_unknown_columns(record, columns))
     if len(values) > 2 or file.for_prediction:
-        check.unused({name: value for name, value in values.items() if name not in fields})
+        read = [value for name, value in values.items() if name in fields and isinstance(value, str)]
+        unused = {name: value for name, value in values.items() if name not in fields}
+        check.unused(unused, is_lost=lambda text: not any(text.strip() in each for each in read))
     pair = values[fields.pair] if fields.pair else None
     return Labelled(
         as_text(values[fields.text], fields.text).strip(),
@@ -145,49 +146,24 @@ def label_name(value: object) -> str:
     return name.lower() if name.lower() in ("true", "false") else name
 
 
-def _widest_agreement(sample: list[str]) -> tuple[str, list[list[str]]]:
-    """Return the separator that gives the most rows of the same width, and those rows."""
-    best: tuple[str, list[list[str]]] = ("\t", [])
-    for delimiter in _DELIMITERS:
-        by_width = defaultdict(list)
-        for row in map(without_empty_end, readable_rows(sample, delimiter)):
-            if len(row) > 1:
-                by_width[len(row)].append(row)
-        if len(rows := max(by_width.values(), key=len, default=[])) > len(best[1]):
-            best = delimiter, rows
-    return best
-
-
 def _guess_texts(file: RecordFile, sample: list[str]) -> tuple[str, int, list[str]]:
     """A file to predict has no header. It has a text on each line, or labels by which its columns can be told."""
-    delimiter, rows = _widest_agreement(sample)
+    delimiter, rows = widest_agreement(sample)
     labels = {*file.classes, *map(str, range(len(file.classes)))}
-    if 2 * len(rows) > len(sample) and any(all(row[side].strip() in labels for row in rows) for side in (0, -1)):
+    has_labels = any(all(row[side].strip() in labels for row in rows) for side in (0, -1))
+    if 2 * len(rows) > len(sample) and (has_labels or column_number(file.columns.text)):
         return _guess_columns(file.path, sample, file.columns)
     if file.has_suffix(".csv") or any("\t" in line for line in sample):
         raise InputError(
             f"{file.path}:1: no column is named 'text'. Add a header such as `text` or `text{delimiter}text_pair`, "
             "or name the right columns in data.columns."
         )
-    return "\t", 0, ["text"]
+    return "\t", 0, [file.columns.text if file.columns.text and column_number(file.columns.text) else "text"]
 
 
 def _guess_columns(path: str, sample: list[str], columns: Columns) -> tuple[str, int, list[str]]:
-    """PaddleNLP's files have no header: text, perhaps a second text, then the label. Others put the label first."""
-    delimiter, rows = _widest_agreement(sample)
-    if not rows or columns != Columns() or len(rows[0]) > 3:
-        raise InputError(f"{path}:1: {_unknown_columns(rows[0] if rows else [sample[0].strip()], columns)}")
-    firsts, lasts = (Counter(row[side].strip() for row in rows) for side in (0, -1))
-    label_first = (len(firsts), 2 * sum(map(len, firsts))) < (len(lasts), sum(map(len, lasts)))
-    labels, own = (firsts, rows[0][0].strip()) if label_first else (lasts, rows[0][-1].strip())
-    others = set(labels) - {own}
-    only_word = not own.lstrip("-").isdigit() and others and all(label.lstrip("-").isdigit() for label in others)
-    only_single = len(rows) >= 4 * len(labels) and all(labels[label] > 1 for label in others)
-    named = any(plain_name(cell) in (*_LABELS, *_TEXTS) for cell in rows[0])
-    if labels[own] == 1 and (only_word or only_single or named):
-        raise InputError(
-            f"{path}:1: {own[:40]!r} is no other row's label. If this row is a record, check it, and put a header "
-            f"above it. If it is the header: {_unknown_columns(rows[0], columns)}"
-        )
-    texts = ["text", "text_pair"][: len(rows[0]) - 1]
-    return delimiter, 0, ["label", *texts] if label_first else [*texts, "label"]
+    delimiter, rows = widest_agreement(sample)
+    as_header = _unknown_columns(rows[0] if rows else [sample[0].strip()], columns)
+    if not rows or (columns != Columns() and not column_number(columns.text)):
+        raise InputError(f"{path}:1: {as_header}")
+    return name_columns(path, delimiter, rows, columns, (*_LABELS, *_TEXTS), as_header)

@@ -14,6 +14,8 @@ from netprobe.support.errors import InputError
 
 MAX_RECORD_BYTES = 64 << 20
 BLOCK_BYTES = 1 << 18
+_SAMPLE_CHARACTERS = 16
+_COMMON_ENCODINGS = ("gb18030", "big5", "cp1252")
 
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
@@ -81,10 +83,15 @@ class TextFile(RecordFile):
 
     def _check_decoded(self, text: str, line: int) -> None:
         if _UNDECODED in text:
-            line += text.count("\n", 0, text.index(_UNDECODED))
+            at = text.index(_UNDECODED)
+            line += text.count("\n", 0, at)
+            sample = (
+                text[max(at - _SAMPLE_CHARACTERS, 0) : at + _SAMPLE_CHARACTERS].strip().replace(_UNDECODED, "\ufffd")
+            )
             raise InputError(
-                f"{self.path}:{line}: these bytes are not {self._encoding.upper()}. If the line is damaged or cut off, "
-                "repair it. If the file has another encoding, save it as UTF-8 or set data.encoding (cp1252, say)."
+                f"{self.path}:{line}: these bytes are not {self._encoding.upper()}: {sample!r}. If the line is damaged "
+                "or cut off, repair it. If the file has another encoding, save it as UTF-8, or name that encoding, as "
+                "in data.encoding: gb18030."
             )
 
 
@@ -129,22 +136,34 @@ def _refuse_other_formats(path: str, start: bytes) -> None:
         raise InputError(f"{path}: this is a tar archive. Unpack it, and name the files in it.")
 
 
-def _blocks(content: IO[bytes]) -> Iterator[bytes]:
-    """End each block at a space, a comma or a newline, which no encoding has in the middle of a character."""
-    while block := bytearray(content.read(BLOCK_BYTES)):
-        while block[-1] >= ord("0") and len(block) < 4 * BLOCK_BYTES and (byte := content.read(1)):
-            block += byte
-        yield bytes(block)
-
-
 def _choose_encoding(path: str, content: IO[bytes], named: str) -> tuple[str, list[str]]:
     """Return the encoding to read with, and the warnings about it. A byte order mark wins over `data.encoding`."""
     if named != "auto" and not _start(content).startswith(BYTE_ORDER_MARKS):
         return named, []
-    encoding = guess_encoding(_blocks(content))
+    start = content.read(BLOCK_BYTES)
     content.seek(0)
+    encoding, is_sure = guess_encoding(start)
+    if not is_sure:
+        raise _unclear_encoding(path, start, encoding)
     if encoding == UTF_8:
         return encoding, []
     return encoding, [
         f"{path}: this file is not UTF-8, and was read as {encoding.upper()}. If that is wrong, set data.encoding."
     ]
+
+
+def _unclear_encoding(path: str, start: bytes, likeliest: str) -> InputError:
+    """Show the first bytes that are not UTF-8 in several encodings, so that the user can pick the right one."""
+    at = max(start.decode(UTF_8, "harness-mark").find(_UNDECODED), 0)
+    before = start.decode(UTF_8, "replace")[:at]
+    lead = before[max(before.rfind("\n") + 1, at - _SAMPLE_CHARACTERS) :].encode()
+    sample = lead + start[len(before.encode()) :][: 2 * _SAMPLE_CHARACTERS].splitlines()[0]
+    readings = [
+        f"\n  data.encoding: {name:<12} # {sample.decode(name, 'replace')!r}"
+        for name in dict.fromkeys((likeliest, *_COMMON_ENCODINGS))
+    ]
+    return InputError(
+        f"{path}:{before.count(chr(10)) + 1}: these bytes are not UTF-8, and the file's encoding is unclear. If the "
+        "line is damaged, repair it. If not, save the file as UTF-8, or set the encoding that reads right:"
+        + "".join(readings)
+    )

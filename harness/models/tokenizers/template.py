@@ -2,7 +2,7 @@
 
 import json
 import re
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +16,7 @@ from harness.models.tokenizers.vocabulary import named_tokens, tokenizer_setting
 from harness.recipe.encoding import read_text
 from netprobe.support.errors import InputError
 
+_FEW_REPLIES = 8
 _PROBE = "probe7391"
 _USER, _REPLY = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
 _REASONING = "reasoning_content"
@@ -108,7 +109,7 @@ class ChatTemplate:
         """Return each example's text in parts: context, reply, context, reply, and so on.
 
         A template that rewrites earlier turns (dropping their reasoning, say) gives one example for each reply.
-        Turns after the first `enough` characters are not rendered: each rendering costs as much as all before it.
+        Each of these is as long as all turns before it, so after `enough` characters only the last is rendered.
         """
         messages, trained, tools = conversation
         if self._hides_reply_end:
@@ -122,24 +123,52 @@ class ChatTemplate:
                 {self._reasoning_field if key == _REASONING else key: value for key, value in message.items()}
                 for message in messages
             ]
+        if len(trained) > _FEW_REPLIES and (parts := self._split_turn_by_turn(messages, trained, tools)):
+            return [parts]
         examples: list[list[str]] = []
         so_far = ""
         for index in trained:
-            prompt = self.render(messages[:index], tools, prompt=True)
-            whole = self.render(messages[: index + 1], tools, prompt=False)
-            if not whole.startswith(prompt):
-                raise BadRecord(
-                    f"the chat template in {self._file} does not start a reply with its own generation prompt, so the "
-                    "reply's tokens cannot be told apart. Set data.chat_template to a Jinja file that does."
-                )
+            if len(so_far) > enough and index != trained[-1]:
+                continue
+            prompt, whole = self._before_and_after(messages[: index + 1], tools)
             if not examples or not prompt.startswith(so_far):
                 examples.append([])
                 so_far = ""
             examples[-1] += [prompt[len(so_far) :], whole[len(prompt) :]]
             so_far = whole
-            if len(whole) > enough:
-                break
         return examples
+
+    def _before_and_after(self, messages: list[Message], tools: list[Any] | None) -> tuple[str, str]:
+        """Render the messages up to their last one, which is a reply, and then with it."""
+        prompt, whole = self.render(messages[:-1], tools, prompt=True), self.render(messages, tools, prompt=False)
+        if not whole.startswith(prompt):
+            raise BadRecord(
+                f"the chat template in {self._file} does not start a reply with its own generation prompt, so the "
+                "reply's tokens cannot be told apart. Set data.chat_template to a Jinja file that does."
+            )
+        return prompt, whole
+
+    def _split_turn_by_turn(
+        self, messages: list[Message], trained: list[int], tools: list[Any] | None
+    ) -> list[str] | None:
+        """Split a long conversation in linear time: render each turn after a short opening, not after all before it.
+
+        Return None unless the parts add up to the whole conversation's text. They do not if the template numbers its
+        turns, or rewrites earlier ones.
+        """
+        first_reply = next(index for index, message in enumerate(messages) if message["role"] == "assistant")
+        opening = [message | {"content": message["content"][:100]} for message in messages[: first_reply + 1]]
+        try:
+            prompt, whole = self._before_and_after(messages[: trained[0] + 1], tools)
+            parts, start = [prompt, whole[len(prompt) :]], self.render(opening, tools, prompt=False)
+            for previous, index in pairwise(trained):
+                prompt, whole = self._before_and_after(opening + messages[previous + 1 : index + 1], tools)
+                if not prompt.startswith(start):
+                    return None
+                parts += [prompt[len(start) :], whole[len(prompt) :]]
+            return parts if "".join(parts) == self.render(messages[: trained[-1] + 1], tools, prompt=False) else None
+        except BadRecord:
+            return None
 
     def _find_ignored(self) -> set[str]:
         """Find the parts of a record that this template leaves out without an error, as ERNIE 4.5's does tools."""

@@ -1,0 +1,78 @@
+"""Refuse a folder or a pattern that mixes a data set's training files with its validation or test files."""
+
+import glob
+import json
+import os
+import re
+from itertools import groupby
+
+from harness.data.files import expand, fixed_part
+from harness.recipe.data import Data, DataFile
+from netprobe.support.errors import InputError
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training", "训练", "训练集"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation", "验证", "验证集"), "validation"),
+    **dict.fromkeys(("test", "tests", "testing", "holdout", "heldout", "测试", "测试集"), "test"),
+}
+_WORD = re.compile(r"(?:训练|验证|测试)集?|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_HELD_OUT = ("validation", "test")
+_MOST_LISTED = 3
+
+
+def mixed_splits(data: Data) -> list[str]:
+    """Return a fault for each entry of `data.train` and `data.eval` that mixes them."""
+    faults = []
+    for key, entries in (("train", data.train), ("eval", data.eval or [])):
+        for index, entry in enumerate(entries):
+            splits = _splits(entry)
+            held_out = [path for path, split in splits.items() if split in _HELD_OUT]
+            # Among evaluation files, one whose name says nothing is an evaluation file too.
+            others = [path for path, split in splits.items() if split == "train" or (key == "train" and not split)]
+            if not held_out or not others:
+                continue
+            evaluated = [path for path in held_out if splits[path] == "validation"] or held_out
+            advice = _line(key, entries, index, [others if key == "train" else evaluated])
+            if key == "train" and not data.eval and not data.eval_fraction and splits[evaluated[0]] == "validation":
+                advice += f" and data.eval: {json.dumps(_shortest(evaluated), ensure_ascii=False)}"
+            everything = _line(key, entries, index, [list(paths) for _, paths in groupby(splits, splits.get)])
+            faults.append(
+                f"data.{key}: {entry.path} has training data, such as {os.path.relpath(others[0], _root(entry))}, and "
+                f"held-out data, such as {os.path.relpath(held_out[0], _root(entry))}. To keep them apart, "
+                f"set {advice}. To use all of them, set {everything}."
+            )
+    return faults
+
+
+def _root(entry: DataFile) -> str:
+    return fixed_part(entry.path)
+
+
+def _splits(entry: DataFile) -> dict[str, str | None]:
+    """Map each file to the split that its name says, or else the name of a folder that the search went through."""
+    root, splits = _root(entry), {}
+    for file in expand([entry]):
+        names = reversed(os.path.relpath(file.path, root).split(os.sep))
+        named = (_SPLITS.get(word.lower()) for name in names for word in _WORD.findall(name))
+        splits[file.path] = next(filter(None, named), None)
+    return splits
+
+
+def _shortest(paths: list[str]) -> list[str]:
+    """Return a pattern for many files, if one stands for just these."""
+    folder, start = os.path.split(os.path.commonprefix(paths))  # noqa: RUF071 (a part of a name is wanted)
+    pattern = os.path.join(folder, glob.escape(start) + "*")
+    try:
+        fits = len(paths) > _MOST_LISTED and [file.path for file in expand([DataFile(path=pattern)])] == paths
+    except InputError:
+        fits = False
+    return [pattern] if fits else paths
+
+
+def _line(key: str, entries: list[DataFile], index: int, groups: list[list[str]]) -> str:
+    """Return the recipe's line, with these files in place of one entry."""
+    picked = [entries[index].model_copy(update={"path": path}) for group in groups for path in _shortest(group)]
+    items = [
+        each.path if each.weight == 1 else dict(each) for each in (*entries[:index], *picked, *entries[index + 1 :])
+    ]
+    return f"data.{key}: {json.dumps(items, ensure_ascii=False)}"
