@@ -11,10 +11,11 @@ from netprobe.support.digests import digest, file_digest
 from netprobe.support.errors import InputError
 
 _SAFETENSORS = ("model.safetensors.index.json", "model.safetensors")
-_WEIGHTS = {
-    "paddleformers": _SAFETENSORS,
-    "paddlenlp": ("model_state.pdparams", "model_state.pdparams.index.json", *_SAFETENSORS, "pytorch_model.bin"),
-}
+_PDPARAMS = ("model_state.pdparams", "model_state.pdparams.index.json")
+_WEIGHTS = {"paddleformers": _SAFETENSORS, "paddlenlp": (*_SAFETENSORS, *_PDPARAMS, "pytorch_model.bin")}
+"""In the order of preference."""
+_IDENTIFYING_WEIGHTS = _WEIGHTS | {"paddlenlp": (*_PDPARAMS, *_WEIGHTS["paddlenlp"])}
+"""Stored runs know their model by the first of these that it has, so this order must stay."""
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -28,11 +29,14 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 def weight_files(folder: Path, engine: Engine) -> list[Path]:
-    found = next((folder / name for name in _WEIGHTS[engine] if (folder / name).exists()), None)
+    return _first_present(folder, _WEIGHTS[engine])
+
+
+def _first_present(folder: Path, choices: tuple[str, ...]) -> list[Path]:
+    found = next((folder / name for name in choices if (folder / name).exists()), None)
     if found is None:
-        raise InputError(
-            f"model.path: {folder} holds no weights: looked for {', '.join(_WEIGHTS[engine])}. Fetch the whole model."
-        )
+        looked_for = ", ".join(dict.fromkeys(choices))
+        raise InputError(f"model.path: {folder} holds no weights: looked for {looked_for}. Fetch the whole model.")
     if found.suffix != ".json":
         return [found]
     names = read_json_object(found).get("weight_map")
@@ -71,9 +75,14 @@ def tokenizer_digest(folder: Path) -> str:
 
 
 def model_digest(folder: Path, engine: Engine) -> str:
-    """Hash a model. The weights may be 600 GB, so it reads samples of them, which any training changes."""
+    """Hash a model for a run's identity."""
+    return content_digest(folder, _first_present(folder, _IDENTIFYING_WEIGHTS[engine]))
+
+
+def content_digest(folder: Path, weights: list[Path]) -> str:
+    """The weights may be 600 GB, so this reads samples of them, which any training changes."""
     samples = hashlib.sha256()
-    for path in weight_files(folder, engine):
+    for path in weights:
         samples.update(_samples(path))
     return digest([read_json_object(config_file(folder)), tokenizer_digest(folder), samples.hexdigest()])
 

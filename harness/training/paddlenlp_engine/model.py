@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import paddle
 from paddlenlp.transformers import ErnieConfig, ErnieForSequenceClassification
 
 from harness.checkpoints.export.classifier import Description, Format
 from harness.models.config import read_config, read_shape
 from harness.models.encoder_names import is_transposed, transformers_name
 from harness.models.folder import weight_files
+from harness.models.pickled_arrays import read_pickled_arrays
 from harness.models.tensor_files import Array, read_header
 from harness.protocol.events import Note, emit
 from harness.protocol.job import Job
@@ -28,11 +28,7 @@ _STALE_SETTINGS = ("init_class", "init_args", "num_labels", "num_classes", "dtyp
 def _read_weights(path: Path) -> dict[str, Array]:
     if path.suffix == ".safetensors":
         return {name: tensor.whole() for name, tensor in read_header(path)[0].items()}
-    if path.suffix == ".bin":
-        from paddlenlp.utils.serialization import load_torch
-
-        return load_torch(str(path))
-    return paddle.load(str(path), return_numpy=True)
+    return read_pickled_arrays(path)
 
 
 def _float32(array: Array) -> Array:
