@@ -4,8 +4,8 @@ import asyncio
 import math
 import signal
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -18,6 +18,7 @@ from harness.agent.health.slowness import Slowness, SlownessWatch, report_slowne
 from harness.agent.health.storage import StorageWatch
 from harness.agent.outcome import Heard, NodeEnd, Outcome, judge
 from harness.agent.workers.children import Child, Children, Listener
+from harness.agent.workers.leftovers import Leftovers
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import RankState, Vitals
 from harness.diagnosis.signatures import WARNINGS, render_warning, warnings_in
@@ -77,6 +78,8 @@ class Rules:
     """The workers show progress by events. Their output then goes only to the logs, and is no sign of progress."""
     stops_together: bool = False
     """On SIGTERM all ranks save together and exit with 143. Exit code 0 then always means that the work is done."""
+    is_script: bool = False
+    """The workers are a user's command. It may end before its processes do, and may save in a stop."""
     learns_hang_limit: bool = False
     """`hang_timeout_s` holds only until the step times are known."""
     deadline_s: float | None = None
@@ -103,6 +106,7 @@ class _Notice:
 
 class Attempt:
     _children: Children
+    _leftovers: Leftovers
 
     def __init__(self, session: Session, rules: Rules, writer: Writer, console: Console, generation: int = 0) -> None:
         self._generation = generation
@@ -173,6 +177,7 @@ class Attempt:
                 self.request_stop(Exit.TERMINATED)
 
         self._children = Children(workers, Listener(self._on_output, take_event, self._on_exit), self._console.redactor)
+        self._leftovers = Leftovers(self._children, workers)
         watching = asyncio.create_task(self._watch())
         try:
             await self._children.start()
@@ -182,7 +187,8 @@ class Attempt:
             if watching.done():
                 watching.result()
             self.state = AttemptState.COLLECTING
-            ranks = await self._describe_ranks()
+            left = await self._describe_leftovers()
+            ranks = [replace(state, left_running=left.get(state.rank, "")) for state in await self._describe_ranks()]
             if rules.stops_together and not session.ended.done():
                 has_time = not (self._hang or self.stop_code or self._storage.is_lost)
                 await let_save_finish(session, list(self._workers.values()), rules.stop_timeout_s * has_time)
@@ -203,7 +209,7 @@ class Attempt:
     def _judge(self, ends: list[NodeEnd]) -> Outcome:
         early = self._rules.reports_events or time.monotonic() - self._started_at < SCRIPT_START_UP_S
         heard = Heard(self._failed_ranks, self._hang, self.stop_code, early and not self.progressed)
-        return judge(ends, heard, stops_together=self._rules.stops_together)
+        return judge(ends, heard, stops_together=self._rules.stops_together, is_script=self._rules.is_script)
 
     def _note_progress(self) -> None:
         if self._session.hub and not self.progressed:
@@ -224,9 +230,22 @@ class Attempt:
         elif failure := self._inspector.failure_of(self._workers[child.rank]):
             self._announce(_Notice(failed_rank=child.rank, follow_on=failure.echo))
         if self.state is AttemptState.STOPPING and not self._rules.stops_together:
-            self._wrappers.add(asyncio.create_task(self._wait_for_group(child)))
+            self._wait_for(self._wait_for_group(child))
+        elif self._rules.is_script and all(worker.child.exit_code == 0 for worker in self._workers.values()):
+            self._wait_for(self._leftovers.wait())
         else:
             self._announce_if_done()
+
+    def _wait_for(self, processes_end: Coroutine[Any, Any, None]) -> None:
+        """This node is not done until then."""
+
+        def on_end(task: "asyncio.Task[None]") -> None:
+            self._wrappers.discard(task)
+            self._announce_if_done()
+
+        task = asyncio.create_task(processes_end)
+        task.add_done_callback(on_end)
+        self._wrappers.add(task)
 
     async def _wait_for_group(self, child: Child) -> None:
         """A wrapper may end at once on SIGTERM, while the script that it started still has to save."""
@@ -234,8 +253,6 @@ class Attempt:
             child.signal_group(signal.SIGTERM)
         while child.signal_group(0):
             await asyncio.sleep(0.05)
-        self._wrappers = {task for task in self._wrappers if task is not asyncio.current_task()}
-        self._announce_if_done()
 
     def _announce_if_done(self) -> None:
         if not self._wrappers and all(worker.child.exit_code is not None for worker in self._workers.values()):
@@ -318,6 +335,9 @@ class Attempt:
                 self._stops_itself = False
         if not self._stops_itself:
             self._children.terminate(whole_group=self._signals_groups)
+        if self._wrappers:  # the scripts have just ended, and what they left behind gets the time too
+            for worker in self._workers.values():
+                self._wait_for(self._wait_for_group(worker.child))
         self._collect_in(grace_s)
 
     def _collect_in(self, delay_s: float) -> None:
@@ -371,6 +391,13 @@ class Attempt:
         except ProtocolError:  # a node has not looked at its workers yet
             return [Vitals()]
         return [vitals if vitals.generation == self._generation else Vitals() for vitals in reported]
+
+    async def _describe_leftovers(self) -> dict[int, str]:
+        """A stop does not reach daemons, so they have no part in it."""
+        if not self._rules.is_script:
+            return {}
+        names = await in_thread(lambda: self._leftovers.describe(with_daemons=not self.stop_code))
+        return {rank: self._console.redactor.text(text)[:1000] for rank, text in names.items()}
 
     async def _describe_ranks(self) -> list[RankState]:
         workers = list(self._workers.values())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from harness.diagnosis.failure import Failure
-from harness.diagnosis.first_cause import RankState, failed_save, first_cause
+from harness.diagnosis.first_cause import RankState, failed_save, failed_script_save, first_cause, left_behind
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,16 @@ class Heard:
     may_be_start_up: bool
 
 
-def judge(ends: list[NodeEnd], heard: Heard, *, stops_together: bool) -> Outcome:
+def judge(ends: list[NodeEnd], heard: Heard, *, stops_together: bool, is_script: bool) -> Outcome:
     ranks = [state for end in ends for state in end.ranks]
     storage = min(filter(None, (end.storage for end in ends)), key=lambda each: each.retry, default=None)
     if storage and not storage.retry:
         return Outcome(storage)
     # A user's script may well answer SIGTERM with exit code 0.
     if all(state.exit_code == 0 for state in ranks) and (stops_together or not heard.stop_code):
-        return Outcome()
+        return Outcome(left_behind(ranks))
+    if heard.stop_code and is_script:
+        return Outcome(failed_script_save(ranks), heard.stop_code)
     if heard.stop_code:
         return Outcome(failed_save(ranks) if stops_together else None, heard.stop_code)
     store_cut = next((end.store_cut for end in ends if end.store_cut), None)

@@ -1,5 +1,6 @@
 """Find the first cause of a failed attempt, from the state of every rank. The nodes' clocks are not used."""
 
+import signal
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -35,6 +36,8 @@ class RankState:
     turn: int | None = None
     """How far the built-in trainer has come through its micro-batches, in a measure that all pipeline stages share."""
     on_card: bool = False
+    left_running: str = ""
+    """Names the processes that still ran, although the worker had exited."""
 
 
 @dataclass(frozen=True)
@@ -187,3 +190,36 @@ def failed_save(ranks: list[RankState]) -> Failure | None:
         fix = "Raise recovery.stop_timeout, and the scheduler's grace period with it, or save more often."
         failure = Failure("save-failed", None, None, loss, fix)
     return replace(failure, step=step, steps_lost=step - saved)
+
+
+def ended_by(exit_code: int | None, *signals: int) -> bool:
+    """A shell gives 128 and the signal's number for a command that died of it."""
+    return any(exit_code in (-number, 128 + number) for number in signals)
+
+
+def left_behind(ranks: list[RankState]) -> Failure | None:
+    """Return the failure if a script has ended before the processes that it started."""
+    if not (state := next((state for state in ranks if state.left_running), None)):
+        return None
+    message = f"the command ended and left {state.left_running} running, so its work may not be done. That was killed"
+    fix = (
+        "Run the training in the foreground: remove the `&` at the end of its line, or add `wait $!` after it. Let the "
+        "script end any helper that it starts, for example with `kill $!`."
+    )
+    return _place(Failure("worker-error", None, None, message, fix, retry=False), state)
+
+
+def failed_script_save(ranks: list[RankState]) -> Failure | None:
+    """Return the failure if a script was stopped, and then failed or had to be killed."""
+    lost = "the job was stopped, and the script's save did not complete"
+    signalled = [state for state in ranks if ended_by(state.exit_code, signal.SIGTERM, signal.SIGINT)]
+    failures = [_place(state.failure, state) for state in ranks if state.failure and state not in signalled]
+    causes = [failure for failure in failures if not failure.echo]
+    if not causes and (late := next((state for state in ranks if state.exit_code is None or state.left_running), None)):
+        fix = "Raise recovery.stop_timeout, and the scheduler's grace period with it. Let every rank save and exit."
+        message = f"{lost}: {late.left_running or 'this rank'} still ran when the time was up, and was killed"
+        return _place(Failure("save-failed", None, None, message, fix), late)
+    # If the signal simply ends the ranks, the script has no save, and the slower ones may see their peers go.
+    if cause := next(iter(causes if signalled else causes + failures), None):
+        return replace(cause, code="save-failed", message=f"{lost}; this rank: {cause.message}")
+    return None

@@ -39,7 +39,7 @@ class WorkerInspector:
 
     def _own_failure(self, worker: Activity) -> Failure | None:
         child, error = worker.child, worker.error
-        if child.exit_code == 0:
+        if child.work_exit_code == 0:
             return None
         if error:
             code = error.code if error.code in CODES else "worker-error"
@@ -49,14 +49,14 @@ class WorkerInspector:
         lines = child.excerpts.lines()
         if child.exit_code is None and not is_dying(lines):
             return None
-        return classify(lines, child.exit_code, self._memory.oom_kills() > self._oom_kills)
+        return classify(lines, child.work_exit_code, self._memory.oom_kills() > self._oom_kills)
 
     def state_of(self, worker: Activity) -> RankState:
         return RankState(
             self._writer.node_rank,
             worker.child.rank,
             host_name(),
-            worker.child.exit_code,
+            worker.child.work_exit_code,
             self.failure_of(worker),
             worker.step,
             worker.phase,

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from typing import Any
 import psutil
 
 from harness.diagnosis.excerpts import Excerpts
+from harness.diagnosis.first_cause import ended_by
 from harness.protocol.events import PIPE_PLACE_VARIABLE, PIPE_VARIABLE, Event, parse_event
 from netprobe.records.inventory import Card
 from netprobe.support.decoding import ProtocolError
@@ -25,6 +27,9 @@ from netprobe.support.waiting import cancel, first_of
 TAIL_LINES = 400
 KILL_TIMEOUT_S = 20.0
 """A process that is still alive this long after SIGKILL is stuck in a driver or a mount."""
+CLEAN_UP_S = 1.0
+"""A process that dies of a `kill` this soon after its worker's end is a helper that the script has ended."""
+_KILLS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE, signal.SIGKILL)
 _CHUNK_BYTES = 2**16
 _PARTIAL_LINE_S = 0.2
 
@@ -43,10 +48,18 @@ class Child:
     """The card that the process tests before it starts its work."""
     pid: int | None = None
     exit_code: int | None = None
+    orphan_exit_code: int = 0
+    """Of the first process that outlived this one, and then failed."""
     tail: deque[str] = field(default_factory=lambda: deque(maxlen=TAIL_LINES))
     lines_printed: int = 0
     excerpts: Excerpts = field(default_factory=lambda: Excerpts(TAIL_LINES))
     """The end of its output, and the lines around earlier errors."""
+
+    @property
+    def work_exit_code(self) -> int | None:
+        """If a wrapper ends before the work that it started, by `&` or by a stop, the orphan's code counts."""
+        left_first = self.exit_code == 0 or ended_by(self.exit_code, signal.SIGTERM)
+        return self.orphan_exit_code if left_first and self.orphan_exit_code else self.exit_code
 
     def processes(self) -> list[psutil.Process]:
         """Return the process and its descendants. With a wrapper script, the descendants do the real work."""
@@ -133,7 +146,7 @@ class Children:
             raise self.bug.result()
 
     def survivors(self) -> list[int]:
-        """After `kill`, list the processes that are still alive. The keeper ends only when none is left."""
+        """List the children and their descendants that are still alive. The keeper ends only when none is left."""
         with contextlib.suppress(psutil.Error):
             if self._keeper and self._keeper.returncode is None:
                 return [process.pid for process in psutil.Process(self._keeper.pid).children(recursive=True)]
@@ -155,12 +168,16 @@ class Children:
     async def _follow_keeper(self, keeper: asyncio.subprocess.Process) -> None:
         assert keeper.stdout
         running = set(range(len(self._children)))
+        ended_at: dict[int, float] = {}
         async for line in keeper.stdout:
             index, what, number = json.loads(line)
             if what == "pid":
                 self._children[index].pid = number
+            elif what == "orphan":
+                self._note_orphan(index, number, ended_at)
             else:
                 running.discard(index)
+                ended_at[index] = time.monotonic()
                 self._tasks.append(self._spawn(self._report_exit(index, number)))
         await keeper.wait()
         for index in running:  # the keeper was killed, and the kernel then killed its children
@@ -168,6 +185,12 @@ class Children:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
             await self._report_exit(index, -signal.SIGKILL)
+
+    def _note_orphan(self, session: int, exit_code: int, ended_at: dict[int, float]) -> None:
+        """A daemon has a session of its own, and counts as the first child's."""
+        index = next((index for index, child in enumerate(self._children) if child.pid == session), 0)
+        if index in ended_at and not (time.monotonic() - ended_at[index] < CLEAN_UP_S and ended_by(exit_code, *_KILLS)):
+            self._children[index].orphan_exit_code = self._children[index].orphan_exit_code or exit_code
 
     async def _report_exit(self, index: int, exit_code: int) -> None:
         await asyncio.wait(self._pumps[index], timeout=0.5)  # a grandchild may keep the pipes open

@@ -4,7 +4,7 @@ The agent runs this file by its path, so it may import only the standard library
 the parent of every orphan below it, so it can kill even a daemon that has started a new session.
 
 Standard input: a line with the processes to start, then lines `[index, signal, whole_group]`. At EOF, all are killed.
-Standard output: lines `[index, "pid" | "exit", number]`.
+Standard output: lines `[index, "pid" | "exit", number]`, and `[session, "orphan", exit code]`.
 """
 
 import contextlib
@@ -54,11 +54,16 @@ def _own_children() -> list[int]:
 
 
 def _reap(workers: dict[int, int]) -> bool:
-    """Collect the children that have exited, and report the workers among them. Return whether any child is left."""
+    """Collect the children that have exited, and report them. Return whether any child is left."""
     try:
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] in workers:
-                _tell(workers.pop(ended[0]), "exit", os.waitstatus_to_exitcode(ended[1]))
+        # An orphan is reported before it is collected: only until then is its session known, and it counts as alive.
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            code = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+            if ended.si_pid in workers:
+                _tell(workers.pop(ended.si_pid), "exit", code)
+            else:
+                _tell(os.getsid(ended.si_pid), "orphan", code)
+            os.waitpid(ended.si_pid, 0)
     except ChildProcessError:
         return False
     return True
@@ -82,7 +87,8 @@ def main() -> None:
     workers = {_spawn(spec): index for index, spec in enumerate(specs)}
     for descriptor in descriptors:
         os.close(descriptor)
-    for pid, index in workers.items():
+    pids = list(workers)
+    for index, pid in enumerate(pids):
         _tell(index, "pid", pid)
 
     woken, wake = os.pipe2(os.O_NONBLOCK)
@@ -92,8 +98,10 @@ def main() -> None:
         _reap(workers)
         *lines, pending = pending.split(b"\n")
         for index, number, whole_group in map(json.loads, lines):
-            for pid in (pid for pid in workers if workers[pid] == index):
-                with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(ProcessLookupError):
+                pid = pids[index]
+                # A group may outlive its worker. Once it is empty, its number may become a stranger's.
+                if pid in workers or (whole_group and pid in map(os.getpgid, _own_children())):
                     os.kill(-pid if whole_group else pid, number)
         ready = select.select([0, woken], [], [])[0]
         if woken in ready:

@@ -62,8 +62,8 @@ class CommandWorkload(TrainingWorkload):
             return Outcome(failure)
         self._record.record_start(job)
         self._announce_start(job)
-        learns = recovery.hang_timeout == "auto"
-        rules = Rules(job.shape.device == "cpu", recovery.hang_limit_s, recovery.stop_timeout, learns_hang_limit=learns)
+        on_cpu, learns = job.shape.device == "cpu", recovery.hang_timeout == "auto"
+        rules = Rules(on_cpu, recovery.hang_limit_s, recovery.stop_timeout, is_script=True, learns_hang_limit=learns)
         return await self._supervise(current, self._command, rules, [], share_cards=True)
 
     async def _test_cards_on_all_nodes(self, current: Round) -> Failure | None:
