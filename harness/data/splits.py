@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import re
+from collections.abc import Iterable
 from itertools import groupby
 
 from harness.data.files import expand, fixed_part
@@ -18,6 +19,7 @@ _SPLITS = {
 _WORD = re.compile(r"(?:训练|验证|测试)集?|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _HELD_OUT = ("validation", "test")
 _MOST_LISTED = 3
+_MOST_FILES_OF_A_SET = 20
 
 
 def mixed_splits(data: Data) -> list[str]:
@@ -50,12 +52,17 @@ def _root(entry: DataFile) -> str:
 
 def _splits(entry: DataFile) -> dict[str, str | None]:
     """Map each file to the split that its name says, or else the name of a folder that the search went through."""
-    root, splits = _root(entry), {}
-    for file in expand([entry]):
-        names = reversed(os.path.relpath(file.path, root).split(os.sep))
-        named = (_SPLITS.get(word.lower()) for name in names for word in _WORD.findall(name))
-        splits[file.path] = next(filter(None, named), None)
-    return splits
+    root = _root(entry)
+    names = {file.path: os.path.relpath(file.path, root).split(os.sep)[::-1] for file in expand([entry])}
+    splits = {path: _first_split(_WORD.findall("/".join(each))) for path, each in names.items()}
+    if len(splits) <= _MOST_FILES_OF_A_SET or "train" in splits.values():
+        return splits
+    # In a corpus of many documents, "blood test.txt" is no test set. Only a whole name counts, as in test-01.txt.
+    return {path: _first_split(re.sub(r"[-_]*\d.*|\..*", "", name) for name in each) for path, each in names.items()}
+
+
+def _first_split(words: Iterable[str]) -> str | None:
+    return next(filter(None, (_SPLITS.get(word.lower()) for word in words)), None)
 
 
 def _shortest(paths: list[str]) -> list[str]:

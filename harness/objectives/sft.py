@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain, groupby
 from typing import TYPE_CHECKING, Any
 
 from harness.data.readers import RecordFile, read_conversations
@@ -24,12 +25,14 @@ if TYPE_CHECKING:
     from harness.data.writer import ExampleWriter
     from harness.models.tokenizers.chat import ChatTokenizer
 
+_BATCH_CHARACTERS = 1 << 22
+
 
 def _tokenise(file: RecordFile, tokenizer: ChatTokenizer, writer: ExampleWriter) -> dict[str, Any]:
     render = partial(tokenizer.render, enough=enough_characters(writer.limit))
     rendered = parse_all(file.path, file.wanted(read_conversations(file)), render, may_be_empty=True)
     for chunk in chunks(file, rendered, lambda record: sum(map(len, chain.from_iterable(record[1])))):
-        examples = iter(encode_examples([text for _, texts in chunk for text in texts], tokenizer, writer))
+        examples = _encode([text for _, texts in chunk for text in texts], tokenizer, writer)
         writer.summary["records"] += len(chunk)
         for line, texts in chunk:
             # A record may give several examples, and is counted once.
@@ -38,6 +41,14 @@ def _tokenise(file: RecordFile, tokenizer: ChatTokenizer, writer: ExampleWriter)
                 writer.note(what, line)
         writer.flush()
     return {"stop_ids": stop_ids(tokenizer)}
+
+
+def _encode(texts: list[list[str]], tokenizer: ChatTokenizer, writer: ExampleWriter) -> Iterator[ChatExample]:
+    """Work in batches: if the template rewrites earlier turns, one long record gives hundreds of long examples."""
+    ends = accumulate(sum(map(len, text)) for text in texts)
+    for _, batch in groupby(zip(ends, texts, strict=True), lambda item: item[0] // _BATCH_CHARACTERS):
+        yield from encode_examples([text for _, text in batch], tokenizer, writer)
+        writer.flush()
 
 
 def _add(writer: ExampleWriter, example: ChatExample) -> str | None:

@@ -1,6 +1,7 @@
 """Choose a classifier's list of classes, and check the data's labels against it."""
 
 from harness.data.files import class_names
+from harness.data.readers.classes import refuse_look_alikes
 from harness.data.readers.labelled import label_name
 from harness.data.readers.records import list_names
 from harness.models.config import ModelShape
@@ -25,6 +26,10 @@ def choose_classes(
     elif seen <= set(model.labels):
         labels, source = model.labels, "the model's labels"
     else:
+        places = {
+            name: f"{file.file.path}:{at['line']}" for file in train for name, at in file.summary["labels"].items()
+        }
+        refuse_look_alikes(places, set())
         numbered = all(label.removeprefix("-").isdecimal() and len(label) < 20 for label in seen)
         labels, source = sorted(seen, key=int if numbered else str), "the training data's labels"
     if len(seen) < 2 and not trained:

@@ -121,8 +121,4 @@ def _label_warnings(data: PreparedData) -> list[str]:
             if counts[label] == 1
         ]
         warnings += lone[:5]
-    first_spelling: dict[str, str] = {}
-    for label in counts:
-        if (other := first_spelling.setdefault(label.casefold(), label)) != label:
-            warnings.append(f"The labels {other!r} and {label!r} differ only in case, and count as two classes.")
     return warnings

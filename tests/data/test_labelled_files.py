@@ -64,6 +64,7 @@ BROKEN = {
     ":1: 'stars' is no other row's label.*data.columns": "body,stars\na,1\nb,2\n",
     ":1: two columns are named 'label'": "text,label,label\na,1,0\n",
     ":1: the label is a list": '{"text": "a", "label": [1, 2]}',
+    ":4: this is a spreadsheet's row of totals": "text,label\na,1\nb,1\nTotal,2\n",
     "no records": "text,label\n",
 }
 
@@ -87,13 +88,13 @@ def test_classes_are_in_numeric_order_unless_the_recipe_lists_them(tmp_path, enc
 
 
 def test_an_evaluation_label_that_training_lacks_is_refused(tmp_path, encoder):
-    (tmp_path / "dev.tsv").write_text("text\tlabel\na\tyes\nb\tYes\n")
+    (tmp_path / "dev.tsv").write_text("text\tlabel\na\tno\nb\tYes\n")
     with pytest.raises(InputError, match=r"dev\.tsv:3: the label 'Yes' is not among"):
         classify(tmp_path, encoder, "text\tlabel\na\tyes\nb\tno\n", eval="dev.tsv")
 
 
-def test_a_total_row_and_an_empty_text_are_reported(tmp_path, encoder, warnings):
-    classify(tmp_path, encoder, "text\tlabel\n" + "a\t0\nb\t1\n" * 20 + "\t1\nTotal\t21\n")
+def test_a_lone_label_and_an_empty_text_are_reported(tmp_path, encoder, warnings):
+    classify(tmp_path, encoder, "text\tlabel\n" + "a\t0\nb\t1\n" * 20 + "\t1\nc\t21\n")
     assert len(warnings) == 2
     assert "skipped: no text (line 42)" in warnings[0]
     assert "train.tsv:43: no other record has the label '21'" in warnings[1]

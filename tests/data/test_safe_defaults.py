@@ -171,6 +171,14 @@ def test_a_folder_of_one_split_and_names_that_only_look_held_out_are_allowed(tmp
     assert len(picked(train=str(tmp_path / "all"), eval=str(tmp_path / "all"))[1]) == 3
 
 
+def test_in_a_corpus_only_a_whole_name_marks_a_held_out_file(tmp_path):
+    for name in ("blood test", *range(30)):
+        (tmp_path / f"{name}.txt").touch()
+    assert len(picked(train=str(tmp_path))[0]) == 31
+    (tmp_path / "test-01.txt").touch()
+    assert "such as test-01.txt" in refusal(picked, train=str(tmp_path))
+
+
 @pytest.mark.parametrize(("evaluated", "shared"), [("abc", 3), ("cxy", 1), ("xyz", 0)])
 def test_records_that_are_in_both_sets_are_counted(tmp_path, chat_model, warnings, evaluated, shared):
     write_records(tmp_path / "train.jsonl", [chat(text, "b") for text in "abcc"])
@@ -201,6 +209,24 @@ def test_an_id_is_no_text_and_a_third_text_is_no_class():
     [line] = suggested(refusal(read_file, CASES / "id-text-label.tsv", read_labelled))
     assert read_file(CASES / "id-text-label.tsv", read_labelled, **line)[0][1] == ("good film number 1", None, "1")
     assert "no column looks like a label" in refusal(read_file, CASES / "triplets.tsv", read_labelled)
+
+
+@pytest.mark.parametrize(("inside", "separator"), [(",", ";"), (";", ","), (",", "|")])
+def test_a_mark_that_every_text_has_is_not_the_separator(tmp_path, inside, separator):
+    rows = [(f"room {n} was clean{inside} really", None, str(n % 2)) for n in range(14)]
+    (tmp_path / "table.txt").write_text("".join(f"{text}{separator}{label}\n" for text, _, label in rows))
+    assert read_file(tmp_path / "table.txt", read_labelled)[0] == rows
+
+
+@pytest.mark.parametrize("other", ["GOOD", "good."])
+@pytest.mark.parametrize("same_file", [True, False])
+def test_another_spelling_of_a_label_is_no_class_unless_listed(tmp_path, encoder, other, same_file):
+    records = [{"text": "a", "label": label} for label in ("good", "bad", other)]
+    write_records(tmp_path / "a.jsonl", records if same_file else records[:2])
+    write_records(tmp_path / "b.jsonl", records[1:])
+    data = {"train": ["a.jsonl", "b.jsonl"]}
+    assert f"{other!r} looks like 'good'" in refusal(prepared_job, tmp_path, encoder, data=data)
+    prepared_job(tmp_path, encoder, data=data | {"labels": ["good", "bad", other]})
 
 
 def test_a_clear_table_of_pairs_needs_no_header(tmp_path):

@@ -18,6 +18,8 @@ pytestmark = [pytest.mark.paddle, pytest.mark.slow, pytest.mark.extended]
 def test_a_demo_learns_the_capitals(tmp_path, name, learned):
     assert run_module("harness", "init", name, cwd=tmp_path).returncode == 0
     result = run_module("harness.run", f"{name}.yaml", cwd=tmp_path)
-    assert result.returncode == 0 and learned in result.stdout and "warning" not in result.stdout, result.stdout
+    assert result.returncode == 0 and learned in result.stdout, result.stdout
+    # The pretraining demo evaluates on a part of its training text, and is told so.
+    assert result.stdout.count("warning") == result.stdout.count("are in data.train too"), result.stdout
     run_dir = tmp_path / "runs" / name
     assert evaluations_of(run_dir)[-1][1] < steps_of(run_dir)[0]["loss"] / 3

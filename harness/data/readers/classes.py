@@ -21,20 +21,23 @@ def check_labels(file: RecordFile, first_lines: dict[str, int], listed: set[str]
                 f"{file.path}:{line}: the label {label[:40]!r} lists several classes. This is multi-label data, but a "
                 "record can have only one class. If each combination is a class of its own, list them in data.labels."
             )
+    refuse_look_alikes({label: f"{file.path}:{line}" for label, line in first_lines.items()}, listed)
+
+
+def refuse_look_alikes(places: dict[str, str], listed: set[str]) -> None:
+    """`places` has the file and the line where each label first occurs."""
     spellings: dict[str, str] = {}
-    for label, line in first_lines.items():
-        other = spellings.setdefault(_appearance(label).casefold(), label)
+    for label, place in places.items():
+        other = spellings.setdefault(_appearance(label), label)
         if other != label and not {label, other} <= listed:
             # Two spellings of an accent look the same in print.
             show = ascii if unicodedata.normalize("NFC", label) == unicodedata.normalize("NFC", other) else repr
-            message = (
-                f"{file.path}:{line}: the label {show(label[:40])} looks like {show(other[:40])} "
-                f"(line {first_lines[other]}), but is another class. Spell them alike, or list both in data.labels."
+            path, _, line = places[other].rpartition(":")
+            where = f"line {line}" if place.startswith(f"{path}:") else places[other]
+            raise InputError(
+                f"{place}: the label {show(label[:40])} looks like {show(other[:40])} ({where}), but is another class. "
+                "Spell them alike, or list all classes in data.labels."
             )
-            if _appearance(label) == _appearance(other):
-                raise InputError(message)
-            file.warnings.append(message)  # Upper and lower case may be meant.
-            break
 
 
 def _parts(label: str) -> set[str]:
@@ -42,6 +45,6 @@ def _parts(label: str) -> set[str]:
 
 
 def _appearance(label: str) -> str:
-    """The label without full-width forms, invisible characters and repeated spaces."""
+    """The label without case, full-width forms, invisible characters, repeated spaces and a full stop."""
     visible = (letter for letter in unicodedata.normalize("NFKC", label) if unicodedata.category(letter) != "Cf")
-    return " ".join("".join(visible).split())
+    return " ".join("".join(visible).split()).casefold().rstrip(".。")

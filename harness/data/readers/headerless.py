@@ -19,15 +19,22 @@ Column = list[str]
 
 def widest_agreement(sample: list[str]) -> tuple[str, list[list[str]]]:
     """Return the separator that gives the most rows of the same width, and those rows."""
-    best: tuple[str, list[list[str]]] = ("\t", [])
+    found = {}
     for delimiter in DELIMITERS:
         by_width = defaultdict(list)
         for row in map(without_empty_end, readable_rows(sample, delimiter)):
             if len(row) > 1:
                 by_width[len(row)].append(row)
-        if len(rows := max(by_width.values(), key=len, default=[])) > len(best[1]):
-            best = delimiter, rows
-    return best
+        if by_width:
+            found[delimiter] = max(by_width.values(), key=len)
+    # Every text may have a comma. The true separator is then the one that leaves the label alone in its cell.
+    most = max(map(len, found.values()), default=0)
+    close = [(delimiter, rows) for delimiter, rows in found.items() if len(rows) >= 0.8 * most]
+    return min(close, key=lambda each: _length_of_shorter_end(each[1]), default=("\t", []))
+
+
+def _length_of_shorter_end(rows: list[list[str]]) -> float:
+    return min(sum(len(row[side]) for row in rows) for side in (0, -1)) / len(rows)
 
 
 def column_number(name: str | None) -> int | None:

@@ -35,6 +35,8 @@ _SERIOUS = re.compile(r"text_(b|pair)|(text|sentence|question)_?2|hypothesis")
 _MOST_CHECKED_LABELS = 100_000
 _LONGEST_CHECKED_LABEL = 200
 _NO_VALUE = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)|NaN|nan|-?inf|NULL|null|n/a|N/A|\\N")
+_TOTAL = re.compile(r"((grand )?totals?|sum|合计|总计)[:：]?", re.IGNORECASE)
+_NUMBER = re.compile(r"[\d.,]+")
 _FLOAT = re.compile(r"-?\d{1,15}(\.\d+|(\.\d+)?[eE][-+]\d\d?)")
 
 
@@ -62,7 +64,12 @@ def read_labelled(file: RecordFile) -> Iterator[tuple[int, Labelled]]:
         if len(first_lines) < _MOST_CHECKED_LABELS:
             first_lines.setdefault(record.label[:_LONGEST_CHECKED_LABEL], line)
         yield line, record
+        last_line, last = line, record
     check_labels(file, first_lines, set(listed))
+    # `parse_all` has refused a file without records.
+    is_new_number = first_lines.get(last.label) == last_line and _NUMBER.fullmatch(last.label)
+    if is_new_number and _TOTAL.fullmatch(last.text) and last.label not in listed:
+        raise InputError(f"{file.path}:{last_line}: this is a spreadsheet's row of totals, not a record. Remove it.")
 
 
 def _class_name(name: str) -> str:
