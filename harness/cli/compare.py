@@ -144,6 +144,7 @@ def plan_card_runs(recipe: Recipe) -> list[CardRun]:
     # Paddle multiplies float32 matrices in TF32 unless it finds XPU_PADDLE_FC_LOCAL_INT16, which despite its name
     # selects float32. Other variables of that family would win over it (`FCCalcType` in xpu_api_wrapper.h).
     rivals = [name for name in (*os.environ, *recipe.env) if name.startswith("XPU_PADDLE_FC_")]
+    rivals += ["XPU_AUTO_BF16_TF32", "XPU_AUTO_BF16_TF32_RADIO"]  # what these do is not published
     full_precision = [*(f"env.{name}=null" for name in rivals), "env.XPU_PADDLE_FC_LOCAL_INT16=1"]
     runs = [CardRun("float32", ["cluster.device=xpu", *_in_float32(recipe), *full_precision])]
     dtype = dtype_of(recipe, Shape(device="xpu", nnodes=1, nproc_per_node=1))
@@ -158,7 +159,7 @@ def _in_float32(recipe: Recipe) -> list[str]:
 def _on_cpu(recipe: Recipe) -> list[str]:
     """Build the overrides for the reference, which has none of the recipe's faster kernels."""
     assert recipe.model
-    faster = [key for key in recipe.model.config if "fus" in key or key == "use_filtered_label_loss"]
+    faster = [key for key in recipe.model.config if "fus" in key]
     return [
         "cluster.device=cpu",
         *_ONE_WORKER,

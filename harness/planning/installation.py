@@ -94,6 +94,14 @@ def check_installation(engine: str | None, device: str) -> list[str]:
     return warnings
 
 
+def untested_release(fault: str) -> InputError:
+    """Build the error for libraries that do not behave as the tested releases do."""
+    installed = {name: version for name in (*_PADDLES, *_ENGINE_VERSIONS) if (version := _version(name))}
+    extras = ["xpu" if "paddlepaddle-xpu" in installed else "cpu", *(e for e in _ENGINE_VERSIONS if e in installed)]
+    releases = " and ".join(f"{name} {version}" for name, version in installed.items())
+    return InputError(f"With {releases}, {fault}. Install the tested releases:\n  {pip_line(*extras)}")
+
+
 def check_protobuf() -> None:
     """Refuse a Paddle and a protobuf with which fleet cannot start."""
     protobuf = _version("protobuf") or ""

@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass
 
 from harness.models.config import ModelShape
 from harness.objectives import objective_of
-from harness.planning.engines.paddleformers_settings import attention_of, stage_layers
+from harness.planning.engines.paddleformers_settings import LOGIT_BYTES, attention_of, logits_part, stage_layers
 from harness.planning.layout import as_overrides, nearest, workable
 from harness.protocol.job import Shape, data_parallel, replicas
 from harness.recipe.schema import Recipe
@@ -64,8 +64,7 @@ def host_bytes(recipe: Recipe, shape: Shape, model: ModelShape) -> float:
     trained = max(_parameters(recipe, model, stage, layers)[1] for stage, layers in stages)
     offloaded = trained * _state_width(recipe, model) / recipe.parallel.sharding * recipe.train.offload_optimizer
     # Loading and export hold one whole tensor at a time, as read and as converted.
-    largest = model.hidden * max(model.vocabulary, 2 * model.ffn)
-    return shape.nproc_per_node * (WORKER_HOST_BYTES + offloaded + 2 * largest * _width(recipe, model))
+    return shape.nproc_per_node * (WORKER_HOST_BYTES + offloaded + 2 * _largest_weight(model) * _width(recipe, model))
 
 
 def save_copy_bytes(recipe: Recipe, shape: Shape, model: ModelShape) -> float:
@@ -94,6 +93,10 @@ def _state_width(recipe: Recipe, model: ModelShape) -> int:
     return (2 if _width(recipe, model) == _FLOAT32 else 3) * _FLOAT32
 
 
+def _largest_weight(model: ModelShape) -> int:
+    return model.hidden * max(model.vocabulary, 2 * model.ffn)
+
+
 def _expert_ranks(recipe: Recipe) -> int:
     """Count the ranks over which the experts are split. Without sequence parallelism, each rank has them all."""
     return recipe.parallel.tp if recipe.parallel.sequence_parallel else 1
@@ -113,13 +116,16 @@ def _parameters(recipe: Recipe, model: ModelShape, stage: int, layers: range) ->
     if not recipe.model.lora:
         return held, held
     adapters = sum(adapter_size(model, layer) for layer in layers)
-    return held, recipe.model.lora.rank * share(adapters, 2 * model.hidden + 3 * model.expert_ffn)
+    trained = recipe.model.lora.rank * share(adapters, 2 * model.hidden + 3 * model.expert_ffn)
+    return held + trained, trained
 
 
 def _stage(recipe: Recipe, shape: Shape, model: ModelShape, stage: int, layers: range) -> Estimate:
     parallel, train, width = recipe.parallel, recipe.train, _width(recipe, model)
     parameters, trained = _parameters(recipe, model, stage, layers)
-    state = 0 if train.offload_optimizer else _state_width(recipe, model)
+    updated = trained / parallel.sharding
+    if train.offload_optimizer:  # each weight's state comes to the card for its own update
+        updated = min(updated, _largest_weight(model) / parallel.tp)
 
     tokens = train.micro_batch_size * _longest_sequence(recipe, model)
     whole = [tokens * _activations_per_token(recipe, shape, model, layer) for layer in layers]
@@ -131,13 +137,14 @@ def _stage(recipe: Recipe, shape: Shape, model: ModelShape, stage: int, layers: 
     in_flight = min(parallel.pp - stage, micro_batches)
     activations = kept * in_flight + (max(whole, default=0) if train.recompute else 0)
     if stage == parallel.pp - 1 and model.engine == "paddleformers":
-        activations += tokens * model.vocabulary / parallel.tp * (width + 2 * _FLOAT32)  # logits, softmax, gradient
+        at_once = min(tokens, logits_part(recipe, model.vocabulary) or tokens)
+        activations += at_once * model.vocabulary / parallel.tp * LOGIT_BYTES
     expert_layers = len(model.expert_layers.intersection(layers))
     dispatching = min(expert_layers, 1) if train.recompute else expert_layers * in_flight
     return Estimate(
         weights=parameters * width / (parallel.sharding if parallel.sharding_stage == 3 else 1),
         gradients=trained * _FLOAT32 / (parallel.sharding if parallel.sharding_stage >= 2 else 1),
-        optimizer=trained * state / parallel.sharding,
+        optimizer=updated * _state_width(recipe, model),
         activations=activations,
         dispatch=dispatching * tokens * _dispatched_rows_per_token(recipe, model) * model.hidden * width,
     )
@@ -192,12 +199,26 @@ def suggest(recipe: Recipe, shape: Shape, model: ModelShape) -> str | None:
 
 
 def memory_warnings(recipe: Recipe, shape: Shape, model: ModelShape) -> list[str]:
-    """Warn if the job does not seem to fit. It is not refused, because the estimate may be wrong."""
-    if shape.device != "xpu" or (needed := estimate(recipe, shape, model)).fits:
+    """Warn if the job does not seem to fit, or offloads without need. An estimate is no reason to refuse."""
+    if shape.device != "xpu":
         return []
+    if (needed := estimate(recipe, shape, model)).fits:
+        return _needless_offload(recipe, shape, model)
     better = suggest(recipe, shape, model)
     advice = f"This should fit: {better}." if better else "Lower data.max_length or train.micro_batch_size."
     return [f"By estimate, a card needs {needed.total / GIB:.0f} GiB, and a P800 has {CARD_BYTES // GIB}. {advice}"]
+
+
+def _needless_offload(recipe: Recipe, shape: Shape, model: ModelShape) -> list[str]:
+    train = recipe.train.model_copy(update={"offload_optimizer": False})
+    without = estimate(recipe.model_copy(update={"train": train}), shape, model)
+    if not recipe.train.offload_optimizer or not without.fits:
+        return []
+    return [
+        f"By estimate, the job fits without offload: a card needs {without.total / GIB:.0f} of its {CARD_BYTES // GIB} "
+        f"GiB. Offload moves {2 * without.optimizer / GIB:.1f} GiB for each card over PCIe at every step. Try "
+        "train.offload_optimizer=false."
+    ]
 
 
 def host_memory_warnings(recipe: Recipe, shape: Shape, model: ModelShape, limit_bytes: int) -> list[str]:

@@ -9,7 +9,7 @@ import traceback
 from harness.checkpoints.folder import DamagedCheckpoint
 from harness.protocol.events import Fatal, Phase, emit
 from harness.protocol.job import Job
-from harness.training import card_test, stopping
+from harness.training import card_test, stopping, vendor_layers
 from harness.training.failure import TrainingFailure
 from netprobe.support.errors import Exit, InputError
 
@@ -25,6 +25,7 @@ def run(job: Job) -> Exit:
             card_test.run_on_card()
             emit(Phase("load"))
         cpu_shims.install()
+        vendor_layers.hide()
         engine = importlib.import_module(f"harness.training.{job.prepared['engine']}_engine")
         store.connect(job.shape.world_size)
         engine.train(job)

@@ -11,6 +11,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.nn.clip import _squared_l2_norm
 
+from harness.training import hooks
 from harness.training.ranks import Ranks
 from harness.training.state import SLICE_PREFIX, wrappers
 
@@ -29,7 +30,7 @@ class GlobalNormClip:
     def attach(self, optimizer: Any) -> None:
         """Make the optimizer use this clipping. Call it after fleet has wrapped the optimizer."""
         self._optimizer = wrappers(optimizer)[-1]
-        self._optimizer._grad_clip = self
+        hooks.replace("update", self._optimizer, "_grad_clip", "gradients would not be clipped", lambda _: self)
 
     def take_norm(self) -> float | None:
         """Return the last update's norm before clipping, or None if there was no update since the last call."""

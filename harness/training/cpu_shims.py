@@ -21,6 +21,7 @@ from paddle.distributed.fleet.meta_parallel.pp_utils import p2p_communication
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_optimizer_stage2, group_sharded_stage3
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_storage import ParamStorage
 from paddle.distributed.fleet.utils import hybrid_parallel_util
+from paddle.nn.functional import activation
 
 from harness.training.store import send_at_once
 from netprobe.probe.reservations import Reservations
@@ -45,8 +46,16 @@ def _device_calls() -> None:
     dist.ParallelEnv._device_id = 0
 
 
+def _finite_silu() -> None:
+    """The CPU's gradient of `silu` divides infinity by infinity below -88. Its twin `swish` does not."""
+    activation._C_ops = Overlay(paddle._C_ops, silu=paddle._C_ops.swish)
+
+
 def _tensor_parallel_operators() -> None:
-    """Replace the `c_*` operators, which have no CPU kernels, and the calculation stream, which gloo lacks."""
+    """Replace the `c_*` operators, which have no CPU kernels, and the calculation stream, which gloo lacks.
+
+    As in the XPU's c_softmax_with_cross_entropy_kernel.cc, an ignored label has a loss of 0.
+    """
 
     def all_reduce(self: Any, tensor: Any, op: Any = core.ReduceOp.SUM) -> Any:
         return self.all_reduce(tensor, op, True)
@@ -165,7 +174,11 @@ def _missing_collectives() -> None:
 def _dispatch(
     tokens: Any, weights: Any, expert_ids: Any, k: int, capacity: int, experts: int, pad: bool, **local: int
 ) -> tuple[Any, ...]:
-    """Sort this rank's tokens by expert, as `moe_gate_dispatch_partial_nosoftmaxtopk` does without padding."""
+    """Sort this rank's tokens by expert, as `moe_gate_dispatch_partial_nosoftmaxtopk` does without padding.
+
+    As in Paddle's paddle/phi/kernels/xpu/moe_ops_partial_nosoftmaxtopk_kernel.cc, a rank without tokens gets a 0-d
+    index and one row of no use. That kernel does not write the row, so it is NaN here.
+    """
     ids = expert_ids.numpy().ravel()
     counts = np.bincount(ids, minlength=experts)
     if pad or counts.max() > capacity:
@@ -174,9 +187,9 @@ def _dispatch(
     order = np.flatnonzero(here)[np.argsort(ids[here], kind="stable")]
     rows = np.zeros(len(ids), "int32")
     rows[order] = np.arange(len(order))
-    sources = paddle.to_tensor((order // k).astype("int32"))
+    sources = paddle.to_tensor((order // k).astype("int32")) if len(order) else paddle.empty([], "int32")
     return (
-        paddle.gather(tokens, sources) if len(order) else tokens[:1] * 0,
+        paddle.gather(tokens, sources) if len(order) else tokens[:1] * 0 + float("nan"),
         weights * paddle.to_tensor(here.reshape(-1, k), weights.dtype),
         paddle.to_tensor(rows.reshape(-1, k).T.copy()),
         sources,
@@ -186,11 +199,13 @@ def _dispatch(
 
 
 def _expert_of_each_row(_: Any, counts: list[int], local_experts: int) -> list[Any]:
+    """As build_src_rank_and_local_expert_id_kernel.cc, which returns int32 whatever it gets."""
     experts = np.repeat(np.arange(len(counts), dtype="int32"), counts)
     return [paddle.to_tensor(part) for part in np.divmod(experts, local_experts)]
 
 
 def _combine(outputs: Any, weights: Any, rows: Any) -> Any:
+    """As moe_combine_kernel.cc, which may read a row whose weight is 0."""
     return (paddle.gather(outputs, rows.flatten()).reshape([*rows.shape, -1]) * weights.unsqueeze(-1)).sum(1)
 
 
@@ -225,6 +240,7 @@ def install() -> None:
         return
     _missing_collectives()
     _device_calls()
+    _finite_silu()
     _tensor_parallel_operators()
     _pipeline_transfers()
     _sharding_stages_2_and_3()

@@ -15,6 +15,7 @@ from harness.data.batches import EvaluationBatches, Sequence
 from harness.data.store import Array
 from harness.objectives import Objective
 from harness.protocol.events import Phase, emit
+from harness.training import hooks
 from harness.training.clipping import GlobalNormClip
 from harness.training.evaluation import Scores, Sums, evaluate
 from harness.training.judge import StepJudge
@@ -113,13 +114,20 @@ class Loop(ABC):
     def _do_task(self, kind: str) -> None:
         emit(Phase(kind))
         if kind == "predict":
-            write_predictions(self._session, self._predict)
+            write_predictions(self._session, self._checked_predictions)
         elif scores := self._evaluate():
             self._session.refuse_if_not_finite(scores.figures)
             write_scores(self._session, self._objective, scores)
 
+    def _checked_predictions(self, prompts: list[Array]) -> Iterator[dict[int, dict[str, Any]]]:
+        for batch in self._predict(prompts):
+            hooks.check("forward", self._session.ranks)
+            yield batch
+
     def _evaluate(self) -> Scores | None:
-        return evaluate(self._session, self._evaluation, self._objective, self._measure)
+        scores = evaluate(self._session, self._evaluation, self._objective, self._measure)
+        hooks.check("forward", self._session.ranks)
+        return scores
 
     def _before_steps(self) -> None:
         trainer = self._trainer
@@ -139,7 +147,15 @@ class Loop(ABC):
         # A checkpoint comes before its step's evaluation, which may not have been reached.
         self._evaluate_or_end()
 
+    def _check_hooks(self) -> None:
+        """An overflow in float16 skips the update, and the check of its hooks then waits for a later step."""
+        trainer, ranks = self._trainer, self._session.ranks
+        hooks.check("forward", ranks)
+        if not hooks.is_checked("update") and not (trainer.do_grad_scaling and trainer.scaler._found_inf):
+            hooks.check("update", ranks)
+
     def _after_step(self) -> None:
+        self._check_hooks()
         session, step, grad_norm = self._session, self._last_step(), self._take_grad_norm()
         figures = session.end_step(step.shares, step.learning_rate, grad_norm, step.tokens, self._saver.clock_is_due)
         self._log(**figures, learning_rate=step.learning_rate, grad_norm=grad_norm or 0.0)

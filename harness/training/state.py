@@ -15,8 +15,10 @@ import paddle
 
 from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX
 from harness.checkpoints.pieces import WEIGHT, Piece, PieceReader, Split
-from harness.models.tensor_files import TAGS, Array, numpy_type
+from harness.models.tensor_files import Array, numpy_type
 from harness.protocol.events import Alive, emit
+from harness.training import hooks
+from harness.training.cards import move, tag_of
 from harness.training.ranks import Ranks
 
 MASTER = "master"
@@ -43,10 +45,6 @@ class Weight:
         return Piece(self.name, WEIGHT, self.split, self.shape, 0, math.prod(self.shape))
 
 
-def tag_of(tensor: Any) -> str:
-    return TAGS[str(tensor.dtype).removeprefix("paddle.")]
-
-
 def assign(tensor: Any, values: Array) -> None:
     """Copy `values` into the tensor. If sharding has padded the tensor, the padding becomes zero."""
     flat = np.ascontiguousarray(values, numpy_type(tag_of(tensor))).reshape(-1)
@@ -59,10 +57,7 @@ def assign_without_moving(tensor: Any, values: Array) -> None:
     """Like `assign`, but keep the tensor on its device. Some of AdamW's state must stay on the host."""
     place = tensor.place
     assign(tensor, values)
-    if str(tensor.place) != str(place):
-        # The copy needs a name: `get_tensor()` does not keep it alive, and would point at freed memory.
-        copy = tensor._copy_to(place, True)
-        tensor.value().get_tensor()._share_data_with(copy.value().get_tensor())
+    move(tensor, place)
 
 
 def wrappers(optimizer: Any) -> list[Any]:
@@ -78,7 +73,12 @@ def decay_by_name(optimizer: Any, weights: list[Weight]) -> None:
     nothing does that stage 3 has sliced.
     """
     decaying = {weight.parameter.name for weight in weights if "norm" not in weight.name and "bias" not in weight.name}
-    wrappers(optimizer)[-1]._apply_decay_param_fun = lambda name: name.removeprefix(SLICE_PREFIX) in decaying
+
+    def decays(name: str) -> bool:
+        return name.removeprefix(SLICE_PREFIX) in decaying
+
+    harm = "weight decay would depend on the layout"
+    hooks.replace("update", wrappers(optimizer)[-1], "_apply_decay_param_fun", harm, lambda _: decays)
 
 
 class TrainingState:
@@ -126,21 +126,31 @@ class TrainingState:
         if scaler and self._reader and self._reader.has(LOSS_SCALE.name, LOSS_SCALE.slot):
             assign(scaler._scale, self._reader.read(LOSS_SCALE))
         self._optimizers = wrappers(optimizer)
-        inner = self._optimizers[-1]
-        create_accumulators, first_update = inner._create_accumulators, True
+        harm = "checkpoints would lack the optimizer's state"
+        hooks.replace("update", self._optimizers[-1], "_create_accumulators", harm, self._creating_and_restoring)
+
+    def _creating_and_restoring(self, create_state: hooks.Function) -> hooks.Function:
+        first_update = True
 
         def create_and_restore(block: Any, parameters: list[Any]) -> None:
             nonlocal first_update
-            create_accumulators(block, parameters)
-            for name in [parameter.name for parameter in parameters if parameter.name not in self._updated]:
-                self._updated[name] = self._weights[name.removeprefix(SLICE_PREFIX)]
+            for parameter in [parameter for parameter in parameters if parameter.name not in self._updated]:
+                create_state(block, [parameter])
+                self._updated[parameter.name] = self._weights[parameter.name.removeprefix(SLICE_PREFIX)]
+                self._put_master_with_moments(parameter.name)
                 if self._reader:
-                    self._restore(self._reader, name)
+                    self._restore(self._reader, parameter.name)
             if first_update and self._reader:
                 self._ranks.meet()
             first_update = False
 
-        inner._create_accumulators = create_and_restore
+        return create_and_restore
+
+    def _put_master_with_moments(self, name: str) -> None:
+        """Offload moves the moments as they are made, but would leave all master weights on the card until updated."""
+        optimizer = self._optimizers[-1]
+        if (master := optimizer._master_weights.get(name)) is not None:
+            move(master, optimizer._accumulators["moment1"][master.name].place)
 
     def _restore(self, reader: PieceReader, name: str) -> None:
         for piece, tensor in self._optimizer_state(name):

@@ -27,6 +27,10 @@ ERNIE_XPU_DEFAULTS = {
     "BKCL_RING_HOSTID_USE_RANK": "1",
     "XPU_PADDLE_L3_SIZE": "0",
     "FLAGS_use_stride_kernel": "1",  # as paddleformers' own command line sets it
+    # The mode for matrix products that both of the vendor's launchers set.
+    "XPU_PADDLE_FC_LOCAL_INT16": "1",
+    "XPU_AUTO_BF16_TF32": "1",
+    "XPU_AUTO_BF16_TF32_RADIO": "10",
 }
 _FIRST_ENDPOINT_PORT = 6070
 """Paddle uses the endpoints only to tell ranks apart. Nothing listens on these ports."""

@@ -122,8 +122,8 @@ def _setting_problems(recipe: Recipe, shape: Shape) -> list[str]:
         for key in ("amp_master_grad", "split_param")
         if float32 and train.extra.get(key)
     ]
-    if model.config.get("use_filtered_label_loss") and train.micro_batch_size > 1:
-        problems.append("model.config.use_filtered_label_loss: it picks the wrong tokens unless micro_batch_size is 1")
+    if not isinstance(model.config.get("loss_subbatch_sequence_length") or 0, int):
+        problems.append("model.config.loss_subbatch_sequence_length: it must be a whole number of tokens")
     return problems
 
 

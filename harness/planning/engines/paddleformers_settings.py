@@ -31,6 +31,9 @@ _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "r
 _ARCHITECTURE_DEFAULTS = {"rms_norm_eps": 1e-5, "tie_word_embeddings": True, "max_position_embeddings": 131072}
 _MOE_DEFAULTS = {"moe_num_experts": 64, "moe_k": 6, "moe_intermediate_size": 1536}
 _ROPE_THETA = 500000.0
+LOGIT_BYTES = 10
+"""One logit's memory at the peak: in 16 bits, and twice in float32, as itself or its gradient and as a probability."""
+_MOST_LOGITS_BYTES = 4 << 30
 
 
 def trainer_arguments(recipe: Recipe, shape: Shape, total_steps: int, origin_step: int = 0) -> dict[str, Any]:
@@ -98,6 +101,20 @@ def attention_of(recipe: Recipe, shape: Shape) -> str:
     return "flashmask" if shape.device == "xpu" and dtype_of(recipe, shape) != "float32" else "eager"
 
 
+def logits_part(recipe: Recipe, vocabulary: int) -> int | None:
+    """Return the most tokens whose logits exist at once, or None for all of a micro-batch.
+
+    The two keys of `model.config` are the library's, as in the vendor's recipes.
+    """
+    assert recipe.model
+    config = recipe.model.config
+    if (asked := config.get("loss_subbatch_sequence_length") or 0) > 0:
+        return asked
+    if not config.get("use_fused_head_and_loss_fn", True):
+        return None
+    return max(_MOST_LOGITS_BYTES // (vocabulary // recipe.parallel.tp * LOGIT_BYTES) // 1024, 1) * 1024
+
+
 def model_settings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> dict[str, Any]:
     """Return the model's config.json with this run's settings added."""
     assert recipe.model
@@ -132,7 +149,9 @@ def model_settings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> dict
     if is_moe(config):
         settings = _MOE_DEFAULTS | settings
         settings |= _moe_settings(settings["moe_num_experts"], sequence_parallel)
-    return settings | recipe.model.config | {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
+    # The harness has a head of its own for logits in parts.
+    fixed = {"use_fused_head_and_loss_fn": False, "rope_parameters": rope, "rope_theta": rope["rope_theta"]}
+    return settings | recipe.model.config | fixed
 
 
 def _moe_settings(experts: int, sequence_parallel: bool) -> dict[str, Any]:

@@ -26,8 +26,10 @@ class AttentionCache:
         """Prepare for a forward pass with this many new tokens in each row, and return their positions."""
         self._start, self._stop = self._stop, self._stop + length
         queries, keys = np.arange(self._start, self._stop), np.arange(-(-self._stop // BLOCK) * BLOCK)
-        visible = (keys <= queries[:, None]) & (keys >= self._padding[:, None, None])
-        self._mask = paddle.to_tensor(np.where(visible, 0, _HIDDEN).astype(np.float32)[:, None])
+        # The mask is made on the card: for a long prompt, the masks of all its parts are gigabytes.
+        row, query, key = map(paddle.to_tensor, (self._padding.reshape(-1, 1, 1, 1), queries[:, None], keys))
+        with paddle.amp.auto_cast(enable=False):
+            self._mask = ((key > query).astype("float32") + (row > key).astype("float32")) * _HIDDEN
         return np.maximum(queries - self._padding[:, None], 0)
 
     def keep(self, rows: Array) -> None:

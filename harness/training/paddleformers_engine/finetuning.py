@@ -9,7 +9,6 @@ from typing import Any
 
 import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
-from paddleformers.nn.moe import utils as moe_utils
 from paddleformers.trainer import set_seed
 
 from harness.checkpoints.folder import start_checkpoint
@@ -22,13 +21,14 @@ from harness.planning.engines import paddleformers_settings
 from harness.protocol.events import Caution, emit
 from harness.protocol.job import Job, dtype_of
 from harness.recipe.encoding import read_text
-from harness.training import cpu_shims
 from harness.training.clipping import GlobalNormClip
 from harness.training.evaluation import Sums
 from harness.training.loop import Loop, Step
 from harness.training.paddleformers_engine import model as models
+from harness.training.paddleformers_engine.experts import prepare_experts
 from harness.training.paddleformers_engine.feeding import Feeder
 from harness.training.paddleformers_engine.final_model import write_final_model
+from harness.training.paddleformers_engine.head import LossHead, heads_of
 from harness.training.paddleformers_engine.loss import ObjectiveLoss
 from harness.training.paddleformers_engine.predictions import PredictionQueue
 from harness.training.paddleformers_engine.reference_scores import ReferenceScores
@@ -46,9 +46,6 @@ class DecoderTraining(Loop):
         assert recipe.model
         self._job, self._objective = job, objective_of(recipe, job.prepared["engine"])
         paddle.set_device(job.shape.device)
-        cpu_shims.install_experts()
-        # Without hybrid parallelism, the MoE layer reads this global variable, which the library never defines.
-        vars(moe_utils).setdefault("async_loader", None)
         arguments = make_arguments(
             paddleformers_settings.trainer_arguments(recipe, job.shape, job.prepared["total_steps"], job.origin_step)
         )
@@ -65,6 +62,7 @@ class DecoderTraining(Loop):
             recipe, job.shape, {**source.config, "head_dim": source.head_dim}
         )
         model = models.build_model(models.make_config(model_settings, ranks.place.tp))
+        prepare_experts(model)
         # A finished model has its adapters merged in.
         self._exported = SourceModel(job.prepared["exported"]) if "exported" in job.prepared else None
         if recipe.model.lora and not self._exported:
@@ -88,7 +86,10 @@ class DecoderTraining(Loop):
         self._clip = GlobalNormClip(
             recipe.train.max_grad_norm, ranks, recipe.parallel.sharding_stage, models.on_two_stages(model)
         )
-        self._feeder, self._queue = Feeder(job, ranks, model.config), PredictionQueue(model.config)
+        self._feeder, self._queue = Feeder(job, ranks, model.config), PredictionQueue()
+        part_tokens = paddleformers_settings.logits_part(recipe, model.config.vocab_size)
+        for head in heads_of(model):
+            head.forward = LossHead(head, self._queue.next_labels, part_tokens)
         self._loss = ObjectiveLoss(self._queue, self._objective, recipe.train)
         self._has_dropout = bool(recipe.model.lora and recipe.model.lora.dropout) or any(
             value for key, value in model_settings.items() if "dropout" in key

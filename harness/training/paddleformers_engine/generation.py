@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import paddle
 from paddleformers.nn.attention.interface import ALL_ATTENTION_FUNCTIONS
-from paddleformers.nn.lm_head import LMHead
 
 from harness.data.store import Array
 from harness.training.failure import TrainingFailure
 from harness.training.paddleformers_engine.attention_cache import AttentionCache
-from harness.training.paddleformers_engine.predictions import logits_of
+from harness.training.paddleformers_engine.head import heads_of
+from harness.training.paddleformers_engine.predictions import output_of_head
 from harness.training.paddleformers_engine.trainer import HarnessTrainer
 from harness.training.session import StepTracker
 
@@ -34,7 +34,7 @@ class _BestToken(paddle.nn.Layer):
         self.best: Array | None = None
 
     def forward(self, outputs: Any, labels: Any) -> Any:
-        if (logits := logits_of(outputs)).ndim > 1:
+        if (logits := output_of_head(outputs)).ndim > 1:
             logits = logits.reshape([labels.shape[0], -1]).astype("float32")
             tokens = logits.argmax(-1).numpy() + self._tp_rank * logits.shape[-1]
             self.best = np.stack([logits.max(-1).numpy(), tokens], -1)
@@ -50,7 +50,7 @@ class Generator:
         self._chooser = _BestToken(self._ranks.place.tp)
         layers = trainer.model.sublayers()
         self._attentions = [layer for layer in layers if hasattr(layer, "attn_implementation")]
-        self._heads = [layer for layer in layers if isinstance(layer, LMHead)]
+        self._heads = heads_of(trainer.model)
 
     def replies(self, prompts: Sequence[Any]) -> Iterator[dict[int, list[int]]]:
         """Yield each batch's replies, by their prompts' positions. A reply of `most_tokens` tokens has not ended."""
@@ -139,7 +139,7 @@ class Generator:
         self._trainer.use_criterion(self._chooser)
         with (
             _replaced(self._attentions, "attn_implementation", _CACHED),
-            _replaced([self._config], "use_fused_head_and_loss_fn", False),
+            _replaced(self._heads, "forward", self._heads[0].forward.logits if self._heads else None),
         ):
             yield
         self._trainer.use_criterion(criterion)

@@ -1,4 +1,4 @@
-"""What the last layer's logits become: the objective's loss."""
+"""What the tokens' losses become: the objective's loss."""
 
 from typing import Any
 

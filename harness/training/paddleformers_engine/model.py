@@ -16,6 +16,7 @@ from harness.models.base_weights import EMBEDDING, HEAD, SourceModel
 from harness.planning.engines.paddleformers_limits import is_moe
 from harness.protocol.events import Alive, emit
 from harness.recipe.training import Lora
+from harness.training import hooks
 from harness.training.ranks import Ranks
 from harness.training.state import Weight, assign
 from netprobe.support.errors import InputError, nearest_hint
@@ -28,10 +29,14 @@ class RotaryEmbedding(dense.Ernie4_5RotaryEmbedding):
         super().__init__(config)
         # Mixed precision would round the frequencies to 8 bits, which turns far positions by whole radians.
         self._cast_to_low_precision = False
+        hooks.expect("forward", "_cast_to_low_precision", "the rotary frequencies would be rounded")
 
     @dynamic_rope_update  # type: ignore[untyped-decorator]
     def forward(self, x: Any, position_ids: Any) -> tuple[Any, Any]:
         """Return the cosines and sines of the positions' angles, each [batch, length, head_dim], in `x`'s dtype."""
+        hooks.note_call("_rotary_emb_cls")
+        if self.inv_freq.dtype == paddle.float32:
+            hooks.note_call("_cast_to_low_precision")
         with paddle.amp.auto_cast(enable=False):
             # The library takes a matrix product here. A P800 computes that in TF32, which rounds the frequencies,
             # and every position above 2,048, to 11 bits.
@@ -76,6 +81,7 @@ def unknown_settings(overrides: dict[str, Any], config: dict[str, Any]) -> list[
 def build_model(config: Any) -> Any:
     """Build this rank's part of the model, without loading its weights."""
     experts, pipeline = config.model_type == "ernie4_5_moe", config.pipeline_model_parallel_size > 1
+    hooks.expect("forward", "_rotary_emb_cls", "far positions would be wrong")
     with no_init_weights():
         if pipeline:
             return (MoePipe if experts else DensePipe)._from_config(config)

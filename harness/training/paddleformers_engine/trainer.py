@@ -2,16 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import paddle
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 
 from harness.planning.engines.known_arguments import refuse_unknown
+from harness.training import hooks
 from harness.training.cards import drain
 from harness.training.passes import PassCounter
 
 MicroBatch = dict[str, Any]
+_SCALED = "float16's gradients would keep their loss scale"
+_NO_LOSS = "a pipeline would use the library's loss"
+_NO_BLAME = "a hang could not be traced to its pipeline stage"
 
 
 def make_arguments(arguments: dict[str, Any]) -> Any:
@@ -50,16 +55,22 @@ class HarnessTrainer(Trainer):
         self._micro_batches, self.before_steps, self.after_step = micro_batches, before_steps, after_step
         self.pipeline = arguments.pipeline_model_parallel_size > 1
         self._passes = PassCounter()
+        if arguments.fp16:
+            hooks.expect("update", "_wrap_amp_model", _SCALED)
+        if self.pipeline:
+            hooks.expect("forward", "_inner_training_loop", _NO_LOSS)
         super().__init__(model=model, args=arguments, criterion=criterion, callbacks=[_Hooks(self)])
 
     def get_train_dataloader(self, dense_tensor_idx: Any = None) -> Iterable[MicroBatch]:
         return self._micro_batches
 
     def _wrap_amp_model(self, args: Any, model: Any) -> None:
+        hooks.note_call("_wrap_amp_model")
         super()._wrap_amp_model(args, model)
         # Fleet gives the loss scaler a method of its own in other layouts. The plain one misses float32 gradients.
         if args.fp16 and args.amp_master_grad and "_unscale" not in vars(self.scaler):
-            self.scaler._unscale = self._unscale_float32_gradients
+            hooks.original(self.scaler, "_found_inf", "an overflow in float16 would not be noticed")
+            hooks.replace("update", self.scaler, "_unscale", _SCALED, lambda _: self._unscale_float32_gradients)
 
     def _unscale_float32_gradients(self, optimizer: Any) -> None:
         """Unscale the gradients and look for an overflow. They are averaged by now, so all ranks find the same."""
@@ -68,11 +79,12 @@ class HarnessTrainer(Trainer):
         _, self.scaler._found_inf = paddle._C_ops.check_finite_and_unscale_(present, self.scaler._scale)
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        hooks.note_call("_inner_training_loop")
         self.use_criterion(self.criterion)
         if self.pipeline:
-            stage = self.model_wrapped
-            stage._forward_step = _counted(stage._forward_step, self._passes.count_forward)
-            stage._backward_step = _counted(stage._backward_step, self._passes.count_backward)
+            stage, passes = self.model_wrapped, self._passes
+            hooks.replace("forward", stage, "_forward_step", _NO_BLAME, partial(_counted, passes.count_forward))
+            hooks.replace("update", stage, "_backward_step", _NO_BLAME, partial(_counted, passes.count_backward))
         return super()._inner_training_loop(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: MicroBatch, step_control: int = 0) -> Any:
@@ -99,7 +111,7 @@ class HarnessTrainer(Trainer):
     def use_criterion(self, criterion: Any) -> None:
         self.criterion = criterion
         if self.pipeline:
-            self.model_wrapped._layers._loss_fn = [criterion]
+            self.model_wrapped._layers._loss_fn = [hooks.watched("forward", "_loss_fn", _NO_LOSS, criterion)]
 
     def forward_only(self, micro_batches: Iterable[MicroBatch]) -> None:
         """Run the model and the criterion without gradients or dropout. The next step turns dropout on again."""
@@ -117,7 +129,7 @@ class HarnessTrainer(Trainer):
             model.accumulate_steps = accumulate_steps
 
 
-def _counted(run_pass: Callable[..., Any], count: Callable[[], None]) -> Callable[..., Any]:
+def _counted(count: Callable[[], None], run_pass: Callable[..., Any]) -> Callable[..., Any]:
     on_card = paddle.get_device() != "cpu"
 
     def counted(*args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from harness.models.tensor_files import Array
 from harness.objectives import objective_of
 from harness.planning.engines import paddlenlp_settings
 from harness.protocol.job import Job
+from harness.training.cards import flat_values
 from harness.training.clipping import GlobalNormClip
 from harness.training.evaluation import Sums
 from harness.training.failure import TrainingFailure, writing
@@ -132,7 +133,7 @@ class ClassifierFinetuning(Loop):
 
     def _whole(self, weight: Weight) -> Array:
         if not hasattr(weight.parameter, "fw_storage"):
-            return weight.parameter.astype("float32").numpy()
+            return flat_values(weight.parameter.astype("float32")).reshape(weight.shape).copy()
         slices: list[paddle.Tensor] = []  # Sharding stage 3 keeps a padded slice on each rank.
         dist.all_gather(slices, weight.parameter.fw_storage.astype("float32"), self._trainer.sharding_group)
         return paddle.concat(slices).numpy()[: math.prod(weight.shape)].reshape(weight.shape)
