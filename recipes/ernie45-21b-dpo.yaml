@@ -37,6 +37,5 @@ train:
   weight_decay: 0.1
   adam_beta2: 0.95
   recompute: true
-  offload_optimizer: true
   save_steps: 200
   eval_steps: 200

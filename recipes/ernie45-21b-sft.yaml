@@ -1,19 +1,16 @@
-# ERNIE 4.5 21B-A3B, all weights, on two nodes of eight P800 cards, with the vendor's tp 4.
+# ERNIE 4.5 21B-A3B, all weights, on one node of eight P800 cards, with the vendor's tp 4.
 # It has not been run on a P800. See the plan with --dry-run, then run the same line on each node:
 #   python -m harness.run ernie45-21b-sft.yaml data.train=TRAIN.jsonl data.eval=EVAL.jsonl
 name: ernie45-21b-sft
 
 cluster:
   device: xpu
-  nnodes: 2
+  nnodes: 1
   nproc_per_node: 8
-
-network:
-  rdma: required
 
 parallel:
   tp: 4
-  sharding: 4
+  sharding: 2
   sequence_parallel: true
 
 model:
@@ -33,6 +30,5 @@ train:
   weight_decay: 0.1
   adam_beta2: 0.95
   recompute: true
-  offload_optimizer: true
   save_steps: 200
   eval_steps: 200
