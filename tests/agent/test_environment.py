@@ -129,6 +129,13 @@ def test_the_vendors_settings_are_defaults_and_only_on_xpu():
     assert not node_environment({}, {}, "cpu", "paddleformers").keys() & XPU_DEFAULTS.keys()
 
 
+def test_ernie_45_gets_the_vendors_mode_for_matrix_products():
+    """As paddleformers' own command line sets them, in cli/cli.py."""
+    mode = {"XPU_PADDLE_FC_LOCAL_INT16": "1", "XPU_AUTO_BF16_TF32": "1", "XPU_AUTO_BF16_TF32_RADIO": "10"}
+    assert node_environment({}, {}, "xpu", "paddleformers").items() >= mode.items()
+    assert not node_environment({}, {}, "xpu", None).keys() & mode.keys()
+
+
 def test_secrets_reach_the_worker_but_no_file_and_no_console(tmp_path):
     script = "import os; print(os.environ['HF_TOKEN'], os.environ['MY_API_KEY'], os.environ['https_proxy']); 1 / 0"
     env = {"HF_TOKEN": "hf_inherited1", "https_proxy": "http://me:inherited2@127.0.0.1:9"}

@@ -128,7 +128,6 @@ def assert_nothing_is_lost(folder, faults, steps, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_a_run_that_is_killed_at_random_steps_ends_as_the_undisturbed_one(tmp_path):
     job = assert_nothing_is_lost(tmp_path, ["kill", "kill-in-save", "replace-pod", "evict"], steps=64, seed=3)
     status = run_module("harness", "status", job.folder, cwd=tmp_path).stdout

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.rigs import card
+from tests.rigs.commands import ROOT, read_json_lines
 from tests.rigs.p800_host import NICS, P800Host
 from tests.rigs.pods import Pods
 from tests.training.rig import evaluations_of, logs, steps_of
@@ -14,10 +15,15 @@ BFLOAT16_TOLERANCE = 1e-2
 """How far a loss may be from the same step's in float32."""
 
 
-def train_on_cards(folder, arguments, *, cards, python=sys.executable, code=0):
-    """Run `harness.run` on one pod with that many cards, into `folder/run`. Returns the console's text."""
+def train_on_cards(folder, arguments, *, cards, python=sys.executable, code=0, patches=()):
+    """Run `harness.run` on one pod with that many cards, into `folder/run`. Returns the console's text.
+
+    `patches` names functions of tests/training/patches.py.
+    """
     folder.mkdir(exist_ok=True)
     env = card.environment(folder, python=python) | {"PPNLP_HOME": folder / "ppnlp"}
+    if patches:
+        env |= {"PYTHONPATH": f"{ROOT}/tests/training/patched:{env['PYTHONPATH']}", "WORKER_PATCH": " ".join(patches)}
     host = P800Host(folder / f"host-{len(list(folder.glob('host-*')))}", given=range(cards))
     command = host.wrap([python, "-m", "harness.run", *arguments, f"output_dir={folder / 'run'}", "cluster.device=xpu"])
     with Pods(1, folder, nics=NICS) as pods:
@@ -32,3 +38,13 @@ def check_against_cpu(run_dir, cpu_run_dir):
         assert ours["loss"] == pytest.approx(theirs["loss"], abs=BFLOAT16_TOLERANCE), (ours, theirs)
         assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=5 * BFLOAT16_TOLERANCE), (ours, theirs)
     assert evaluations_of(run_dir)[-1] == pytest.approx(evaluations_of(cpu_run_dir)[-1], abs=BFLOAT16_TOLERANCE)
+
+
+def counted(folder, figure, step):
+    """Each rank's figure after that step, from the patch `counting_on_the_card`."""
+    ranks = map(read_json_lines, folder.glob("card-*.jsonl"))
+    return [next(line[figure] for line in lines if line["step"] == step) for lines in ranks]
+
+
+def figures(run_dir):
+    return [(step["step"], step["loss"], step["grad_norm"], step["learning_rate"]) for step in steps_of(run_dir)]

@@ -1,4 +1,7 @@
-"""Each shipped P800 recipe's settings on a tiny model: its losses, its export, and the kernels that it asks for."""
+"""Each shipped P800 recipe's settings on a tiny model: its losses, saves, resume, export and kernels.
+
+A launch of four ranks is what costs the time. So each layout has two, and one test asks all questions of them.
+"""
 
 import math
 import shutil
@@ -7,101 +10,127 @@ import pytest
 import yaml
 
 from tests.card.kernels import check_kernels
-from tests.card.rig import BFLOAT16_TOLERANCE, MARKS, check_against_cpu, train_on_cards
+from tests.card.rig import BFLOAT16_TOLERANCE, MARKS, check_against_cpu, counted, figures, train_on_cards
 from tests.paddlenlp.rig import needs_paddlenlp, run
 from tests.rigs.commands import PADDLENLP_PYTHON, ROOT, run_module
-from tests.training.objectives_rig import ObjectiveJob
-from tests.training.rig import BATCH, LORA, SETTINGS, WITH_LORA, evaluations_of, steps_of
+from tests.training.objectives_rig import PIECE_LENGTH, ObjectiveJob
+from tests.training.rig import BATCH, LORA, SETTINGS, evaluations_of
 
 pytestmark = MARKS
-MAIN_RECIPES = ("ernie45-0.3b-sft", "ernie45-300b-sft", "ernie45-21b-dpo", "ernie45-0.3b-pretrain")
-
+MAIN_LAYOUTS = (
+    "ernie45-0.3b-sft",
+    "ernie45-21b-sft+offload",
+    "ernie45-21b-dpo",
+    "ernie45-21b-lora-128k",
+    "ernie45-21b-sft-32k",
+)
 DEGREES = ("tp", "pp", "sharding")
+LONG = 32768
 
 
 def read_shipped(name):
     return yaml.safe_load((ROOT / f"recipes/{name}.yaml").read_text())
 
 
-def shipped_for(objective):
-    names = sorted(path.stem for path in (ROOT / "recipes").glob("ernie45-*.yaml"))
-    names = [name for name in names if read_shipped(name)["train"].get("objective", "sft") == objective]
-    return [pytest.param(name, marks=[] if name in MAIN_RECIPES else pytest.mark.extended) for name in names]
-
-
-def shrink(shipped, task):
-    """Keep what chooses the code that runs. The model, the data and the numbers become the task's, and degrees 2."""
-    model = shipped["model"] | {"path": str(task.folder / "base")}
+def shrink(name):
+    """Keep what chooses the code that runs. The numbers become the tests', and every degree 2."""
+    name, _, offload = name.partition("+")
+    shipped = read_shipped(name)
+    model = shipped["model"] | {"path": "dense" if "0.3B" in shipped["model"]["path"] else "moe"}
     if "lora" in model:
         model["lora"] |= LORA
-    files = {name: str(task.folder / f"{name}.jsonl") for name in ("train", "eval")}
+    if shipped["data"]["max_length"] >= LONG:  # such a recipe computes its logits in parts, and a tiny model would not
+        model["config"] = {"loss_subbatch_sequence_length": 48}
     train = {key: value for key, value in shipped["train"].items() if key not in ("epochs", "warmup_steps")}
+    train |= {"global_batch_size": BATCH, "micro_batch_size": 2, "save_steps": 2, "offload_optimizer": bool(offload)}
     return {
         "parallel": {key: min(value, 2) if key in DEGREES else value for key, value in shipped["parallel"].items()},
         "model": model,
-        "data": {**files, "packing": False, "shuffle": False},
-        "train": {**train, **SETTINGS, "global_batch_size": BATCH, "micro_batch_size": 2},
+        "data": {"packing": False, "shuffle": False},
+        "train": train | SETTINGS,
         "recovery": {"max_restarts": 0},
     }
 
 
-def files_of(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+def layouts():
+    """One name for each job that the recipes shrink to. The vendor's layout for 21B also offloads."""
+    shipped = sorted(path.stem for path in (ROOT / "recipes").glob("*.yaml"))
+    names = [name for name in shipped if "ERNIE-4.5" in read_shipped(name)["model"]["path"]]
+    distinct = {}
+    for name in [*MAIN_LAYOUTS, *names]:
+        distinct.setdefault(yaml.safe_dump(shrink(name)), name)
+    return [
+        pytest.param(name, marks=[] if name in MAIN_LAYOUTS else pytest.mark.extended) for name in distinct.values()
+    ]
 
 
-def write_shrunk(name, dense, moe, folder):
-    """Write `folder/recipe.yaml`, and return its task, its content and its number of cards."""
-    shipped = read_shipped(name)
-    task = dense if "0.3B" in shipped["model"]["path"] else moe
-    recipe = shrink(shipped, task)
+def files_of(folder, pattern="*"):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob(pattern) if path.is_file()}
+
+
+def tensor_bytes(path):
+    """Without the header, which is a large share of a tiny model's file."""
+    content = path.read_bytes()
+    return len(content) - 8 - int.from_bytes(content[:8], "little")
+
+
+def write_job(recipe, task, folder):
+    """Return the arguments of `harness.run`, and for an objective other than SFT its comparison with PyTorch."""
+    recipe["model"]["path"] = str(task.folder / "base")
+    recipe["data"] |= {name: str(task.folder / f"{name}.jsonl") for name in ("train", "eval")}
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    return task, recipe, math.prod(recipe["parallel"].get(degree, 1) for degree in DEGREES)
+    match recipe["train"].get("objective"):
+        case "dpo":
+            job = ObjectiveJob.dpo(task, folder, **recipe["train"]["dpo"])
+        case "pretrain":
+            job = ObjectiveJob.pretrain(task, folder)
+        case _:
+            return ["recipe.yaml"], None
+    return ["recipe.yaml", *job.overrides], job
 
 
-@pytest.mark.parametrize("name", shipped_for("sft"))
-def test_ernie_45(name, dense, moe, reference, tmp_path):
-    run_dir = tmp_path / "run"
-    task, recipe, cards = write_shrunk(name, dense, moe, tmp_path)
-    train_on_cards(tmp_path, ["recipe.yaml"], cards=cards)
+def stop_and_resume(folder, arguments, cards):
+    """Step 2 is saved in the background. Step 3 is mostly filling, and ends with SIGTERM and a blocking save."""
+    run_dir = folder / "run"
+    train_on_cards(folder, arguments, cards=cards, code=143, patches=["sigterm_in_step_3", "counting_on_the_card"])
+    for step in (2, 3):
+        moved = sum(counted(folder, "to_host", step))
+        written = sum(map(tensor_bytes, run_dir.glob(f"checkpoint-{step}/*.safetensors")))
+        print(f"the save of step {step} moved {moved / written:.2f} times what it wrote")
+        assert 0 < moved <= 1.1 * written
 
-    if "lora" in recipe["model"]:
-        # The reference puts no adapters on experts.
-        task.run(tmp_path / "cpu", *WITH_LORA, "cluster.device=cpu")
-        check_against_cpu(run_dir, tmp_path / "cpu")
+    # The resume repeats step 3, and must arrive at the very bytes that were saved on SIGTERM.
+    unbroken, on_sigterm = figures(run_dir), files_of(run_dir / "checkpoint-3", "*.safetensors")
+    # Without its cache, DPO loads the checkpoint late, into the fused buffers of `split_param`.
+    for lost in ("checkpoint-3", "cache"):
+        shutil.rmtree(run_dir / lost)
+    assert "resuming from checkpoint-2" in train_on_cards(folder, [*arguments, "train.save_steps=3"], cards=cards)
+    assert figures(run_dir)[:3] == unbroken
+    assert files_of(run_dir / "checkpoint-3", "*.safetensors") == on_sigterm
+
+
+@pytest.mark.parametrize("name", layouts())
+def test_ernie_45(name, request, reference, tmp_path):
+    recipe, run_dir = shrink(name), tmp_path / "run"
+    task = request.getfixturevalue(recipe["model"]["path"])
+    arguments, job = write_job(recipe, task, tmp_path)
+    stop_and_resume(tmp_path, arguments, math.prod(recipe["parallel"].get(degree, 1) for degree in DEGREES))
+
+    model, last_loss = run_dir / "model", pytest.approx(evaluations_of(run_dir)[-1][1], abs=BFLOAT16_TOLERANCE)
+    if not job:
+        reference.check_steps(task, run_dir, lora="lora" in recipe["model"], tolerance=BFLOAT16_TOLERANCE)
+        assert reference.ask("evaluate", model=model, data=task.folder / "eval.jsonl") == last_loss
     else:
-        reference.check_steps(task, run_dir, tolerance=BFLOAT16_TOLERANCE)
-    loaded = reference.ask("evaluate", model=run_dir / "model", data=task.folder / "eval.jsonl")
-    assert loaded == pytest.approx(evaluations_of(run_dir)[-1][1], abs=BFLOAT16_TOLERANCE)
+        job.check(reference, run_dir, tolerance=BFLOAT16_TOLERANCE, names=("loss", "grad_norm"))
+    if recipe["train"].get("objective") == "pretrain":
+        assert (
+            reference.ask("evaluate_documents", model=model, data=job.files["eval"], max_length=PIECE_LENGTH)
+            == last_loss
+        )
     export = run_module("harness", "export", run_dir, "exported", cwd=tmp_path)
     assert export.returncode == 0, export.stdout
-    assert files_of(tmp_path / "exported") == files_of(run_dir / "model")
+    assert files_of(tmp_path / "exported") == files_of(model)
     check_kernels(tmp_path)
-
-
-@pytest.mark.parametrize("name", shipped_for("pretrain"))
-def test_pretraining(name, dense, moe, reference, tmp_path):
-    task, _, cards = write_shrunk(name, dense, moe, tmp_path)
-    job = ObjectiveJob.pretrain(task, tmp_path)
-    train_on_cards(tmp_path, ["recipe.yaml", *job.overrides], cards=cards)
-    job.check(reference, tmp_path / "run", tolerance=BFLOAT16_TOLERANCE)
-    check_kernels(tmp_path)
-
-
-@pytest.mark.parametrize("name", shipped_for("dpo"))
-def test_dpo(name, dense, moe, reference, tmp_path):
-    task, recipe, cards = write_shrunk(name, dense, moe, tmp_path)
-    job = ObjectiveJob.dpo(task, tmp_path, **recipe["train"]["dpo"])
-    arguments = ["recipe.yaml", *job.overrides, "train.save_steps=2"]
-    train_on_cards(tmp_path, arguments, cards=cards)
-    job.check(reference, tmp_path / "run", tolerance=BFLOAT16_TOLERANCE, names=("loss", "grad_norm"))
-    check_kernels(tmp_path)
-    if task is dense:
-        # Without its cache, the resume loads the checkpoint late, into the fused buffers of `split_param`.
-        unbroken = [(step["loss"], step["grad_norm"]) for step in steps_of(tmp_path / "run")]
-        for lost in ("cache", "checkpoint-4", "model"):
-            shutil.rmtree(tmp_path / "run" / lost)
-        assert "resuming from checkpoint-2" in train_on_cards(tmp_path, arguments, cards=cards)
-        assert [(step["loss"], step["grad_norm"]) for step in steps_of(tmp_path / "run")] == unbroken
 
 
 @needs_paddlenlp

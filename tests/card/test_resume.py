@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from tests.card.rig import MARKS, train_on_cards
+from tests.card.rig import MARKS, figures, train_on_cards
 from tests.rigs import card
 from tests.rigs.commands import clean_env
-from tests.training.rig import SETTINGS, steps_of
+from tests.training.rig import SETTINGS
 
 pytestmark = MARKS
 
@@ -22,10 +22,6 @@ for tensor in (paddle.zeros([3]), paddle.to_tensor([0.0] * 3, place=paddle.CPUPl
     assign_without_moving(tensor, numpy.arange(3))
     print(tensor.place, tensor.tolist())
 """
-
-
-def figures(run_dir):
-    return [(step["step"], step["loss"], step["grad_norm"], step["learning_rate"]) for step in steps_of(run_dir)]
 
 
 def train_then_repeat_from_step_2(task, folder, settings, cards):
@@ -44,7 +40,6 @@ def train_then_repeat_from_step_2(task, folder, settings, cards):
         # With one worker fleet has no groups, and the library's MoE layer takes a path of its own.
         pytest.param("moe", 1, [], id="moe"),
         pytest.param("dense", 1, ["train.offload_optimizer=true", "model.dtype=float16"], id="offload-in-float16"),
-        pytest.param("dense", 2, ["train.offload_optimizer=true", "parallel.sharding=2"], id="offload-on-two-ranks"),
     ],
 )
 def test_a_resumed_run_repeats_the_unbroken_one(request, tmp_path, model, cards, settings):

@@ -7,10 +7,8 @@ import subprocess
 
 import pytest
 
-from tests.card.rig import MARKS, train_on_cards
-from tests.card.test_resume import figures
-from tests.rigs import card
-from tests.rigs.commands import ROOT, read_json_lines
+from tests.card.rig import MARKS, figures, train_on_cards
+from tests.rigs.commands import read_json_lines
 
 pytestmark = MARKS
 KILLS = 3
@@ -44,10 +42,10 @@ def test_saves_survive(dense, tmp_path, cards, settings):
         assert [path.name for path in run_dir.glob("checkpoint-*")] == ["checkpoint-1"]
 
         subprocess.run(["mount", "-o", "remount,size=64M", run_dir], check=True)
-        path = f"{ROOT}/tests/training/patched:{card.environment(folder)['PYTHONPATH']}"
-        env = {"PYTHONPATH": path, "WORKER_PATCH": "killed_at_random_moments_of_saves"}
-        env |= {"KILL_SEED": cards, "KILL_BEFORE_ATTEMPT": KILLS}
-        console = train_on_cards(folder, [*arguments, *(f"env.{k}={v}" for k, v in env.items())], cards=cards)
+        kills = [f"env.KILL_SEED={cards}", f"env.KILL_BEFORE_ATTEMPT={KILLS}"]
+        console = train_on_cards(
+            folder, [*arguments, *kills], cards=cards, patches=["killed_at_random_moments_of_saves"]
+        )
         assert len(re.findall(r"error \[worker-signal\].*SIGKILL", console)) == KILLS, console
         assert "checkpoint-damaged" not in console
 

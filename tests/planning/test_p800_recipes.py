@@ -26,6 +26,9 @@ RECIPES = {
     "ernie45-21b-dpo": (4, 1, 21.8),
     "ernie45-21b-pretrain": (4, 1, 21.8),
     "ernie45-21b-lora": (4, 1, 21.8),
+    "ernie45-21b-sft-32k": (4, 2, 21.8),
+    "ernie45-21b-lora-128k": (4, 1, 21.8),
+    "ernie45-300b-sft-32k": (8, 14, 300),
     "ernie45-300b-sft": (8, 14, 300),
     "ernie45-300b-lora": (8, 2, 300),
     "ernie3-base-zh": (1, 1, 0.116),
@@ -66,7 +69,7 @@ def test_bytes_for_each_parameter_under_sharding(stage, each):
 
 @pytest.mark.parametrize(
     ("name", "too_little"),
-    [("ernie45-21b-sft", "parallel.tp=1 parallel.sharding=16"), ("ernie45-300b-sft", "cluster.nnodes=2 parallel.pp=2")],
+    [("ernie45-21b-sft", "parallel.tp=1 parallel.sharding=8"), ("ernie45-300b-sft", "cluster.nnodes=2 parallel.pp=2")],
 )
 def test_a_job_that_does_not_fit_gets_a_warning_with_one_that_does(name, too_little):
     recipe, shape, model = load(name, *too_little.split())
@@ -116,6 +119,33 @@ def test_offload_moves_the_optimizer_of_all_eight_cards_to_the_host():
     kept, offloaded = (load("ernie45-21b-sft", f"train.offload_optimizer={value}") for value in ("false", "true"))
     moved = memory.host_bytes(*offloaded) - memory.host_bytes(*kept)
     assert moved == pytest.approx(8 * memory.estimate(*kept).optimizer)
+    assert memory.estimate(*offloaded).optimizer == 12 * 103424 * 2560 / 4, "the embedding's state, during its update"
+
+
+def test_a_job_that_fits_without_offload_is_told_so():
+    def warnings(*overrides):
+        return memory.memory_warnings(*load("ernie45-300b-sft", "train.offload_optimizer=true", *overrides))
+
+    (warning,) = warnings()
+    assert "fits without offload" in warning and "train.offload_optimizer=false" in warning
+    assert warnings("cluster.nnodes=4", "parallel.pp=4") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "tokens_at_once"),
+    [
+        ("ernie45-21b-lora-128k", [], 16384),
+        ("ernie45-21b-lora-128k", ["use_fused_head_and_loss_fn=true", "loss_subbatch_sequence_length=2048"], 2048),
+        ("ernie45-21b-lora", ["use_fused_head_and_loss_fn=true"], 8192),
+    ],
+)
+def test_logits_are_counted_in_parts(name, settings, tokens_at_once):
+    whole, parts = (
+        memory.estimate(*load(name, *(f"model.config.{each}" for each in config)))
+        for config in (["use_fused_head_and_loss_fn=false"], settings)
+    )
+    saved_tokens = load(name)[0].data.max_length - tokens_at_once
+    assert whole.total - parts.total == pytest.approx(saved_tokens * 103424 / 4 * 10)
 
 
 def test_the_copy_for_background_saves_is_one_checkpoint_over_all_nodes():
@@ -125,7 +155,7 @@ def test_the_copy_for_background_saves_is_one_checkpoint_over_all_nodes():
     assert "Training would wait for each save" in warning
 
 
-@pytest.mark.parametrize(("limit_gib", "warned"), [(128, True), (1024, False)])
+@pytest.mark.parametrize(("limit_gib", "warned"), [(24, True), (1024, False)])
 def test_a_host_that_is_too_small_gets_a_warning(monkeypatch, limit_gib, warned):
     monkeypatch.setattr(checks, "check_installation", lambda *_: [])
     monkeypatch.setattr(checks, "memory_limit_bytes", lambda: limit_gib * memory.GIB)
@@ -143,5 +173,5 @@ def test_a_containers_limit_counts_before_the_hosts_memory(tmp_path, name):
 
 
 def test_the_estimate_counts_both_sides_of_a_pair_and_no_second_model():
-    pairs = memory.estimate(*load("ernie45-21b-dpo", "data.max_length=4096"))
+    pairs = memory.estimate(*load("ernie45-21b-dpo", "data.max_length=4096", "cluster.nnodes=1", "parallel.sharding=2"))
     assert pairs == memory.estimate(*load("ernie45-21b-sft", "data.max_length=8192"))

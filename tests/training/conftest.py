@@ -1,6 +1,8 @@
 import json
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.training.rig import Reference, Task
 
@@ -25,7 +27,15 @@ def dense(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def moe(tmp_path_factory):
-    return Task.write(tmp_path_factory.mktemp("moe"), num_hidden_layers=3, moe_k=2, tie_word_embeddings=False)
+    """In a micro-batch of filling, the first of two ranks gets no token in layer 1, and the second none in layer 2."""
+    task = Task.write(tmp_path_factory.mktemp("moe"), num_hidden_layers=3, moe_k=2, tie_word_embeddings=False)
+    weights = load_file(path := task.folder / "base/model.safetensors")
+    weights["model.embed_tokens.weight"][0] = 0  # so for filling, the router's bias alone chooses the experts
+    for layer, sign in ((1, 1), (2, -1)):
+        name = f"model.layers.{layer}.mlp.moe_statics.e_score_correction_bias"
+        weights[name] = sign * np.sort(weights[name])
+    save_file(weights, path, {"format": "pt"})
+    return task
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Changes to a worker: a signal at a known step, a stand-in for a card's bfloat16, and each guard taken away."""
 
+import json
 import os
 import random
 import signal
@@ -14,25 +15,45 @@ from paddleformers.trainer import TrainingArguments
 from harness.checkpoints.pieces import Split
 from harness.planning.engines import arguments, paddleformers_settings
 from harness.protocol.events import PartWritten, emit
-from harness.training import loop, results, stopping
-from harness.training.paddleformers_engine import feeding, finetuning, model, trainer
+from harness.training import hooks, loop, results, state, stopping
+from harness.training.paddleformers_engine import experts, feeding, finetuning, model, trainer
 from harness.training.saving import commit, saver
 from tests.rigs.commands import wait_until
 
 
-def sigterm_in_step_2():
+def sigterm_in_step_2(step=2):
     """The last rank has its own agent terminated, as a scheduler would, and goes on once the agent has passed it on."""
     after_step = finetuning.DecoderTraining._after_step
 
     def signalled(self):
         ranks = self._session.ranks
-        if self._session.step == 1 and ranks.rank == ranks.count - 1:
+        if self._session.step == step - 1 and ranks.rank == ranks.count - 1:
             agent = next(parent for parent in psutil.Process().parents() if "harness.run" in parent.cmdline())
             agent.send_signal(signal.SIGTERM)
             wait_until(stopping.requested, "the agent's SIGTERM")
         after_step(self)
 
     finetuning.DecoderTraining._after_step = signalled
+
+
+def sigterm_in_step_3():
+    sigterm_in_step_2(step=3)
+
+
+def counting_on_the_card():
+    """After each step, add a line to `card-<rank>.jsonl`: the bytes that its save moved, and the peak memory so far."""
+    from stand_in_card import counters
+
+    save_if_due = loop.Loop._save_if_due
+
+    def counted(self):
+        before, session = counters.to_host(), self._session
+        save_if_due(self)
+        line = {"step": session.step, "to_host": counters.to_host() - before, "peak": counters.peak()}
+        with open(session.job.recipe.run_dir.parent / f"card-{session.ranks.rank}.jsonl", "a") as file:
+            print(json.dumps(line), file=file)
+
+    loop.Loop._save_if_due = counted
 
 
 def killed_after_step_3():
@@ -139,12 +160,35 @@ def librarys_sharding_defaults():
 
 def librarys_pipeline_rope():
     make_config = model.make_config
-    model.DensePipe._rotary_emb_cls = None
+    model.DensePipe._rotary_emb_cls, hooks.check = None, lambda *_: None
     model.make_config = lambda values, rank: make_config({k: v for k, v in values.items() if k != "rope_theta"}, rank)
 
 
 def librarys_weight_decay():
     loop.decay_by_name = lambda *_: None
+
+
+def row_without_a_token_is_not_zeroed():
+    experts._with_zeros_for_no_token = lambda dispatch: dispatch
+
+
+def master_weights_stay_on_the_card():
+    state.TrainingState._put_master_with_moments = lambda *_: None
+
+
+def library_has_new_names():
+    """As a later release might: the old names can be read and assigned, and the library uses others."""
+
+    def renamed(owner, name):
+        def keep_the_first(self, value):
+            vars(self).setdefault(f"{name}_2", value)
+
+        setattr(owner, name, property(lambda self: vars(self).get(f"{name}_2"), keep_the_first))
+
+    renamed(paddle.optimizer.AdamW, "_grad_clip")
+    renamed(paddle.optimizer.AdamW, "_apply_decay_param_fun")
+    create = paddle.optimizer.AdamW._create_accumulators
+    paddle.optimizer.AdamW._create_accumulators = property(lambda self: create.__get__(self), lambda *_: None)
 
 
 def stage_3_slices_not_averaged():

@@ -18,9 +18,10 @@ from paddleformers.transformers.ernie4_5.modeling import Ernie4_5RotaryEmbedding
 
 from harness.planning.engines import paddleformers_settings
 from harness.protocol.job import Job
-from harness.training import cpu_shims
+from harness.training import cpu_shims, hooks
 from harness.training.paddleformers_engine import model
 from harness.training.paddleformers_engine.trainer import make_arguments
+from netprobe.support.errors import InputError
 from tests.training import patches
 
 STEPS = 100
@@ -72,6 +73,24 @@ def rotary_errors(config):
         return {"ours": in_float32, "library in TF32": error(library), "ours in TF32": error(ours)}
 
 
+def silu_gradients():
+    def gradient():
+        inputs = paddle.to_tensor([-1e4, -100.0, 1.0], stop_gradient=False)
+        paddle.nn.Silu()(inputs).backward()
+        return inputs.grad.tolist()
+
+    plain = gradient()
+    cpu_shims.install()
+    return {"plain": plain, "ours": gradient()}
+
+
+def missing_hook():
+    try:
+        hooks.replace("forward", object(), "_forward_step", "stages go uncounted", lambda old: old)
+    except InputError as error:
+        return str(error)
+
+
 def shims_touch_an_xpu_build():
     before = paddle.device.synchronize, model.moe.Ernie4_5_MoeSparseMoeBlock.forward
     with mock.patch.object(paddle, "is_compiled_with_xpu", return_value=True):
@@ -86,4 +105,7 @@ if __name__ == "__main__":
     answer["rotary"] = rotary_types(model.dense.Ernie4_5Config())
     answer["rotary errors"] = rotary_errors(model.dense.Ernie4_5Config())
     answer["shimmed"] = shims_touch_an_xpu_build()
+    answer["missing hook"] = missing_hook()
+    cpu_shims.install.cache_clear()
+    answer["silu"] = silu_gradients()
     print("\n" + json.dumps(answer, default=str))

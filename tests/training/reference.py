@@ -18,9 +18,9 @@ FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj", "gate
 FUSED["up_proj"] = "up_gate_proj"
 
 
-def load(folder):
+def load(folder, attention="eager"):
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder, dtype=torch.float32, attn_implementation=attention, output_loading_info=True
     )
     assert not any(report.values()), report
     return model, AutoTokenizer.from_pretrained(folder)
@@ -73,18 +73,30 @@ def add_lora(model, rank, alpha, seed):
     """As in the harness, projections that Paddle fuses share their first matrix, which is drawn from its name."""
     model.requires_grad_(False)
     downs = {}
+
+    def draw(key, inputs):
+        bound = 1 / math.sqrt(inputs)
+        start = np.random.RandomState([seed, *f"{key}.lora_A".encode()]).uniform(-bound, bound, (inputs, rank))
+        return torch.tensor(start.T, dtype=torch.float32)
+
+    def adapt(layer, name, down):
+        up = torch.nn.Parameter(torch.zeros(*getattr(layer, name).shape[:-1], rank))
+        parametrize.register_parametrization(layer, name, LowRank(down, up, alpha / rank))
+
     for name, layer in list(model.named_modules()):
         parent, _, kind = name.rpartition(".")
         if kind.endswith("_proj"):
-            key, bound = f"{parent}.{FUSED.get(kind, kind)}.lora_A", 1 / math.sqrt(layer.in_features)
-            start = np.random.RandomState([seed, *key.encode()]).uniform(-bound, bound, (layer.in_features, rank))
-            down = downs.setdefault(key, torch.nn.Parameter(torch.tensor(start.T, dtype=torch.float32)))
-            up = torch.nn.Parameter(torch.zeros(layer.out_features, rank))
-            parametrize.register_parametrization(layer, "weight", LowRank(down, up, alpha / rank))
+            key = f"{parent}.{FUSED.get(kind, kind)}"
+            adapt(layer, "weight", downs.setdefault(key, torch.nn.Parameter(draw(key, layer.in_features))))
+        elif kind == "experts":  # transformers stacks the experts' matrices
+            for theirs, ours in (("gate_up_proj", "up_gate_proj"), ("down_proj", "down_proj")):
+                count, _, inputs = getattr(layer, theirs).shape
+                each = [draw(f"{name}.{expert}.{ours}", inputs) for expert in range(count)]
+                adapt(layer, theirs, torch.nn.Parameter(torch.stack(each)))
 
 
-def finetune(model, train, eval, batch, settings, lora=None):
-    model, tokenizer = load_trainable(model, settings, lora)
+def finetune(model, train, eval, batch, settings, lora=None, attention="eager"):
+    model, tokenizer = load_trainable(model, settings, lora, attention)
     records = read(tokenizer, train)
     batches = [records[start : start + batch] for start in range(0, len(records), batch)]
     result = optimise(model, lambda some: {"loss": mean_loss(model, some)}, batches, read(tokenizer, eval), settings)
@@ -142,8 +154,8 @@ def evaluate_documents(model, data, max_length):
     return document_loss(model, read_pieces(tokenizer, data, max_length))["loss"].item()
 
 
-def load_trainable(folder, settings, lora):
-    model, tokenizer = load(folder)
+def load_trainable(folder, settings, lora, attention="eager"):
+    model, tokenizer = load(folder, attention)
     if lora:
         add_lora(model, lora["rank"], lora["alpha"], settings["seed"])
     return model, tokenizer

@@ -31,7 +31,8 @@ def test_the_first_recipe_is_cut_to_fit_one_card_and_learns_from_step_1(monkeypa
     shape = Shape(device="xpu", nnodes=1, nproc_per_node=recipe.cluster.nproc_per_node)
     assert memory.estimate(recipe, shape, published_shape(recipe.model.path, {})).total < 20 * memory.GIB
     assert (shape.world_size, recipe.train.warmup_steps, recipe.train.learning_rate) == (1, 0, 1e-5)
-    assert recipe.env == {"XPU_PADDLE_FC_INT32": None, "XPU_PADDLE_FC_LOCAL_INT16": "1"}
+    unset = dict.fromkeys(["XPU_PADDLE_FC_INT32", "XPU_AUTO_BF16_TF32", "XPU_AUTO_BF16_TF32_RADIO"])
+    assert recipe.env == unset | {"XPU_PADDLE_FC_LOCAL_INT16": "1"}
 
 
 def test_a_classifier_is_compared_without_dropout():

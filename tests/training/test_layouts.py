@@ -16,6 +16,7 @@ pytestmark = pytest.mark.paddle
 slow = pytest.mark.slow
 
 TP, PP, RECOMPUTE = "parallel.tp=2", "parallel.pp=2", "train.recompute=true"
+IN_PARTS = "model.config.loss_subbatch_sequence_length=48"
 SEQUENCE = (TP, "parallel.sequence_parallel=true")
 
 
@@ -61,7 +62,7 @@ def test_experts_split_over_tp(moe, reference, run_dir):
 
 @slow
 def test_sharding_stage_3_then_stage_2(wide, reference, run_dir):
-    console = in_two_layouts(wide, run_dir, sharding(3), sharding(2), [WITH_SAMPLES])
+    console = in_two_layouts(wide, run_dir, sharding(3), sharding(2), [WITH_SAMPLES, IN_PARTS])
     reference.check(wide, run_dir)
     reference.check_samples(wide, run_dir, console)
 
@@ -76,17 +77,6 @@ def test_bfloat16_with_split_param_then_a_pipeline(dense, reference, run_dir):
 
 
 @slow
-@pytest.mark.extended
-def test_bfloat16_resumes_exactly_in_the_vendors_layout(dense, tmp_path):
-    layout = [*SEQUENCE, *sharding(1), RECOMPUTE, "train.offload_optimizer=true"]
-    dense.run(tmp_path / "whole", *layout, *patched("bfloat16_card"), workers=4)
-    in_two_layouts(dense, tmp_path / "halves", [], [], layout, ["bfloat16_card"], workers=(4, 4))
-    weights = [(tmp_path / run / "model/model.safetensors").read_bytes() for run in ("whole", "halves")]
-    assert weights[0] == weights[1]
-
-
-@slow
-@pytest.mark.extended
 def test_experts_in_a_pipeline_then_on_one_worker(moe, reference, run_dir):
     in_two_layouts(moe, run_dir, [*SEQUENCE, PP, RECOMPUTE], ["model.attention=sdpa"], workers=(4, 1))
     reference.check(moe, run_dir)

@@ -11,7 +11,7 @@ from tests.rigs.pods import Pods
 from tests.rigs.smollm2 import convert_smollm2
 from tests.training.rig import evaluations_of, logs
 
-pytestmark = [pytest.mark.paddle, pytest.mark.pods, pytest.mark.slow, pytest.mark.extended]
+pytestmark = [pytest.mark.paddle, pytest.mark.pods, pytest.mark.slow]
 
 # Model-written. The model knows the capitals; what it has to learn is the form of the reply.
 TRAIN = "France Paris,Japan Tokyo,Italy Rome,Egypt Cairo,Spain Madrid,China Beijing,Peru Lima,Kenya Nairobi"

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import subprocess
 import sys
 
@@ -113,6 +114,13 @@ class TestInTheLibrary:
         assert errors["library in TF32"] > 1
         assert errors["ours"] == errors["ours in TF32"] == 0
 
+    def test_silu_has_a_finite_gradient_far_below_zero(self, library):
+        assert math.isnan(library["silu"]["plain"][1])
+        assert library["silu"]["ours"] == pytest.approx([0, 0, library["silu"]["plain"][2]])
+
+    def test_a_private_name_that_is_gone_is_refused_with_the_versions(self, library):
+        assert "and paddleformers 1.2.0, there is no `_forward_step`, so stages go uncounted" in library["missing hook"]
+
     def test_the_cpu_shims_leave_an_xpu_build_alone(self, library):
         assert library["shimmed"] is False
 
@@ -137,6 +145,7 @@ MOE = {"model_type": "ernie4_5_moe", "moe_num_experts": 6, "num_hidden_layers": 
         ({"model": {"dtype": "bfloat16"}}, "on CPU"),
         ({"model": {"attention": "flashmask"}}, "no CPU kernel"),
         ({"device": "xpu", "model": {"attention": "flashmask", "dtype": "float32"}}, "no float32 kernel"),
+        ({"model": {"config": {"loss_subbatch_sequence_length": "2k"}}}, "a whole number of tokens"),
         ({"model": {"config": {"moe_group": "dp"}}}, "model.config.moe_group"),
         ({"train": {"extra": {"gradient_accumulation_steps": 2}}}, "set train.global_batch_size"),
         ({"train": {"extra": {"split_param": True}}}, "needs model.dtype bfloat16"),

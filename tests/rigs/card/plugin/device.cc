@@ -1,7 +1,6 @@
-// The plug-in's entry point: cards whose memory is the host's, and whose work is done when its call returns.
+// The plug-in's entry point: cards whose work is done when its call returns.
 
 #include <cstdlib>
-#include <cstring>
 #include <sstream>
 
 #include "plugin.h"
@@ -23,8 +22,6 @@ const std::vector<int>& VisibleCards() {
 
 namespace {
 
-constexpr size_t kAlignmentBytes = 64;
-constexpr size_t kReportedMemoryBytes = size_t{4} << 30;
 int selected_device = 0;
 
 template <typename... Arguments>
@@ -60,36 +57,6 @@ C_Status GetSelectedDevice(C_Device device) {
   return C_SUCCESS;
 }
 
-C_Status AllocateMemory(C_Device, void** memory, size_t bytes) {
-  *memory = std::aligned_alloc(kAlignmentBytes, (bytes / kAlignmentBytes + 1) * kAlignmentBytes);
-  return *memory ? C_SUCCESS : C_FAILED;
-}
-
-C_Status FreeMemory(C_Device, void* memory, size_t) {
-  std::free(memory);
-  return C_SUCCESS;
-}
-
-C_Status CopyMemory(C_Device, void* target, const void* source, size_t bytes) {
-  std::memmove(target, source, bytes);
-  return C_SUCCESS;
-}
-
-C_Status FillMemory(C_Device, void* target, unsigned char value, size_t bytes) {
-  std::memset(target, value, bytes);
-  return C_SUCCESS;
-}
-
-C_Status ReportMemory(C_Device, size_t* total_bytes, size_t* free_bytes) {
-  *total_bytes = *free_bytes = kReportedMemoryBytes;
-  return C_SUCCESS;
-}
-
-C_Status ReportSmallestChunk(C_Device, size_t* bytes) {
-  *bytes = kAlignmentBytes;
-  return C_SUCCESS;
-}
-
 C_Status ReportSupported(C_Device, bool* supported) {
   *supported = true;
   return C_SUCCESS;
@@ -114,17 +81,6 @@ void AddDevice(C_DeviceInterface* device) {
   device->record_event = Succeed;
   device->query_event = Succeed;
   device->synchronize_event = Succeed;
-
-  device->device_memory_allocate = AllocateMemory;
-  device->device_memory_deallocate = FreeMemory;
-  device->host_memory_allocate = AllocateMemory;
-  device->host_memory_deallocate = FreeMemory;
-  device->memory_copy_h2d = CopyMemory;
-  device->memory_copy_d2h = CopyMemory;
-  device->memory_copy_d2d = CopyMemory;
-  device->device_memory_set = FillMemory;
-  device->device_memory_stats = ReportMemory;
-  device->device_min_chunk_size = ReportSmallestChunk;
 }
 
 }  // namespace
@@ -136,6 +92,7 @@ void InitPlugin(CustomRuntimeParams* params) {
   params->device_type = const_cast<char*>(stand_in::kDeviceType);
   params->sub_device_type = const_cast<char*>("stand-in");
   stand_in::AddDevice(params->interface);
+  stand_in::AddMemory(params->interface);
   stand_in::AddCollectives(params->interface);
   stand_in::RegisterKernels();
 }

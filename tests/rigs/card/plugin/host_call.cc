@@ -21,6 +21,29 @@ struct Alias : phi::Allocation {
   const Memory owner;
 };
 
+// Memory that a CPU kernel has allocated for its result, and that now counts as the card's.
+struct Adopted : Alias {
+  Adopted(const Memory& owner, phi::Place card) : Alias(owner, card) { CountUse(size()); }
+  ~Adopted() override { CountUse(-static_cast<int64_t>(size())); }
+};
+
+// While this lives, all memory that a CPU kernel allocates is poisoned, as the card's own is.
+class PoisoningAllocator : public phi::Allocator {
+ public:
+  PoisoningAllocator() { context_->SetAllocator(this); }
+  ~PoisoningAllocator() override { context_->SetAllocator(plain_); }
+
+  AllocationPtr Allocate(size_t bytes) override {
+    AllocationPtr memory = plain_->Allocate(bytes);
+    Poison(memory->ptr(), memory->size());
+    return memory;
+  }
+
+ private:
+  phi::DeviceContext* const context_ = phi::DeviceContextPool::Instance().Get(phi::CPUPlace());
+  phi::Allocator* const plain_ = const_cast<phi::Allocator*>(&context_->GetAllocator());
+};
+
 void ReplaceMemory(DenseTensor* tensor, Memory memory) {
   tensor->MoveMemoryHolder();  // `ResetHolder` checks sizes otherwise, and an output's memory may be too small
   tensor->ResetHolder(memory);
@@ -46,7 +69,7 @@ class MovedToHost {
       const Memory memory = tensor->Holder();
       if (!memory) continue;
       Memory& restored = back_[memory];
-      if (!restored) restored = std::make_shared<Alias>(memory, card_);
+      if (!restored) restored = std::make_shared<Adopted>(memory, card_);
       ReplaceMemory(tensor, restored);
     }
   }
@@ -132,6 +155,7 @@ void UpdateMasterWeight(const HostCall& call) {
 void RunOnHost(const HostCall& call, const std::function<void()>& run) {
   std::set<DenseTensor*> tensors(call.inputs.begin(), call.inputs.end());
   tensors.insert(call.outputs.begin(), call.outputs.end());
+  const PoisoningAllocator allocator;
   const MovedToHost moved(tensors, call.card);
   const Widened widened(call);
   if (call.kernel == "adamw" && call.widen_outputs) UpdateMasterWeight(call);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
@@ -15,6 +16,13 @@ inline constexpr char kDeviceType[] = "xpu";
 
 // device.cc: the numbers of the cards that this process sees. Paddle's device id is a position in this list.
 const std::vector<int>& VisibleCards();
+
+// memory.cc
+void AddMemory(C_DeviceInterface* device);
+// Fills new memory so that reading it shows: as NaN in every floating-point type, and as -1 in every integer.
+void Poison(void* memory, size_t bytes);
+// Counts memory that the card takes, or with a negative number gives back.
+void CountUse(int64_t bytes);
 
 // collectives.cc
 void AddCollectives(C_DeviceInterface* device);

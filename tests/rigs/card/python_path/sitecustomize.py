@@ -46,4 +46,6 @@ def _hide_cpu_package(metadata):
 
 # Otherwise a kernel that the stand-in lacks would run on the CPU, and stay out of the log.
 os.environ["FLAGS_enable_api_kernel_fallback"] = "0"  # noqa: SIM112
+# Paddle must not keep freed blocks for later. Only a block that comes from the plug-in is poisoned and counted.
+os.environ["FLAGS_free_idle_chunk"] = "1"  # noqa: SIM112
 sys.meta_path[:0] = [_AfterImport("paddle", _pose_as_xpu_build), _AfterImport("importlib.metadata", _hide_cpu_package)]

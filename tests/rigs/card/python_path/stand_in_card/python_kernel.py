@@ -7,7 +7,7 @@ import os
 
 import paddle
 
-_PLUGIN = ctypes.CDLL(os.path.join(os.environ["CUSTOM_DEVICE_ROOT"], "libstand_in_card.so"))
+PLUGIN = ctypes.CDLL(os.path.join(os.environ["CUSTOM_DEVICE_ROOT"], "libstand_in_card.so"))
 
 
 @functools.cache
@@ -20,12 +20,18 @@ def _log(kernel, dtype):
 def as_one_kernel(name, dtype):
     """Log `name`, and none of the kernels that run inside."""
     _log(name, dtype)
-    _PLUGIN.ChangeLogPauses(1)
+    PLUGIN.ChangeLogPauses(1)
     try:
         with paddle.amp.auto_cast(enable=False):
             yield
     finally:
-        _PLUGIN.ChangeLogPauses(-1)
+        PLUGIN.ChangeLogPauses(-1)
+
+
+def require(condition, kernel, what):
+    """Refuse what the real kernel refuses."""
+    if not condition:
+        raise ValueError(f"(InvalidArgument) {kernel} needs {what}")
 
 
 def _float32_leaf(tensor):

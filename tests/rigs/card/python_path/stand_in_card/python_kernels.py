@@ -1,40 +1,26 @@
-"""The XPU kernels that have no CPU kernel to borrow. Each takes the arguments of its function in `paddle._C_ops`."""
+"""The XPU kernels that have no CPU kernel to borrow. Each takes the arguments of its function in `paddle._C_ops`.
 
-import math
+Each names its source in Paddle's paddle/phi/kernels/xpu/.
+"""
 
 import paddle
 from paddle.distributed.fleet.layers.mpu import mp_ops
 
 from stand_in_card import expert_kernels
-from stand_in_card.python_kernel import as_one_kernel, run_kernel
+from stand_in_card.flashmask import flashmask_attention
+from stand_in_card.python_kernel import as_one_kernel, require, run_kernel
 
 
 def fused_rms_norm_ext(x, scale, epsilon):
+    """Source: the file that registers `RMSLnFwd` for XPU. It computes in float32, and refuses mixed dtypes."""
+    require(x.dtype == scale.dtype, "fused_rms_norm_ext", f"one dtype, and got {x.dtype} and {scale.dtype}")
+    require(scale.shape == x.shape[-1:], "fused_rms_norm_ext", "one scale for each column")
+
     def normalise(x, scale):
         return x / paddle.sqrt((x * x).mean(axis=-1, keepdim=True) + epsilon) * scale
 
     # The second result is for the gradient kernel alone.
     return run_kernel("fused_rms_norm_ext", normalise, x, scale), None
-
-
-def flashmask_attention(query, key, value, row_indices, _seed, dropout, causal, *_):
-    """Queries from `row_indices[batch, head, key, 0]` on miss that key. The rest are [batch, row, head, width]."""
-    if dropout or not causal or row_indices.shape[-1] != 1:
-        raise NotImplementedError(
-            "the stand-in card has only causal flashmask with one index for a key, and no dropout"
-        )
-
-    def attend(query, key, value):
-        _, length, heads, width = query.shape
-        shared_head = paddle.arange(heads) // (heads // key.shape[2])
-        key, value = paddle.index_select(key, shared_head, axis=2), paddle.index_select(value, shared_head, axis=2)
-        scores = query.transpose([0, 2, 1, 3]) @ key.transpose([0, 2, 3, 1]) / math.sqrt(width)
-        rows = paddle.arange(length, dtype=row_indices.dtype).unsqueeze(1)
-        visible = paddle.logical_and(rows >= rows.T, rows < row_indices.squeeze(-1).unsqueeze(2))
-        weights = paddle.nn.functional.softmax(scores + (visible.astype("float32") - 1) * 1e30)
-        return (weights @ value.transpose([0, 2, 1, 3])).transpose([0, 2, 1, 3])
-
-    return run_kernel("flashmask_attention", attend, query, key, value), None, None, None
 
 
 def c_identity(x, *_):
@@ -44,7 +30,13 @@ def c_identity(x, *_):
 
 
 def c_softmax_with_cross_entropy(logits, label, group=None, return_softmax=False, ignore_index=-100):
-    """Each rank has a slice of the vocabulary. Paddle's own for custom devices has no gradient for ignored labels."""
+    """Each rank has a slice of the vocabulary. Paddle's own for custom devices has no gradient for ignored labels.
+
+    Source: c_softmax_with_cross_entropy_kernel.cc. It has no float16, and an ignored label has a loss of 0.
+    """
+    name = "c_softmax_with_cross_entropy"
+    require(logits.dtype in (paddle.float32, paddle.bfloat16), name, "float32 or bfloat16 logits")
+    require(label.dtype in (paddle.int32, paddle.int64), name, "whole numbers as labels")
 
     def cross_entropy(own):
         slices = []
@@ -56,7 +48,7 @@ def c_softmax_with_cross_entropy(logits, label, group=None, return_softmax=False
 
     if return_softmax:
         raise NotImplementedError("the stand-in card's parallel cross entropy returns no softmax")
-    return run_kernel("c_softmax_with_cross_entropy", cross_entropy, logits)
+    return run_kernel(name, cross_entropy, logits)
 
 
 def install():
