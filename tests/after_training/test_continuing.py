@@ -37,6 +37,7 @@ def test_other_data_gets_its_own_epochs_and_schedule_and_then_needs_no_source(tm
     folder = shutil.copytree(Path(__file__).parents[1] / "formats/version-1", tmp_path / "old")
     write_conversations(folder / "other.jsonl", 3, seed=5)
     line = ["recipe.yaml", "output_dir=new", "train.continue_from=run/checkpoint-2", "data.train=other.jsonl"]
+    line += ["data.max_length=256"]
     line += ["train.max_steps=null", "train.epochs=1", "train.global_batch_size=1", "train.micro_batch_size=1"]
     line += ["data.packing=false", "train.lr_schedule=linear", "train.learning_rate=0.003", "train.save_steps=2"]
     assert "for 3 more steps" in run_module("harness.run", *line, cwd=folder).stdout
