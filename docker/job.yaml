@@ -1,7 +1,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: ernie45-21b-sft-19db6d
+  name: ernie45-21b-sft-6d6f94
   labels:
     app.kubernetes.io/name: fleet-harness
     app.kubernetes.io/instance: ernie45-21b-sft
@@ -28,7 +28,6 @@ data:
       - path: /shared/data/eval.jsonl
     train:
       recompute: true
-      offload_optimizer: true
       save_steps: 200
     monitor:
       port: 9464
@@ -200,7 +199,7 @@ spec:
       volumes:
       - name: harness-recipe
         configMap:
-          name: ernie45-21b-sft-19db6d
+          name: ernie45-21b-sft-6d6f94
           defaultMode: 365
       - name: harness-shm
         emptyDir:

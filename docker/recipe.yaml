@@ -8,7 +8,7 @@ network: {rdma: required}
 parallel: {tp: 4, sharding: 4, sequence_parallel: true}
 model: {path: /shared/models/ERNIE-4.5-21B-A3B-PT}
 data: {train: /shared/data/train.jsonl, eval: /shared/data/eval.jsonl}
-train: {recompute: true, offload_optimizer: true, save_steps: 200}
+train: {recompute: true, save_steps: 200}
 monitor: {port: 9464}
 
 kubernetes:

@@ -31,6 +31,23 @@ print(moved_by(view.numpy), moved_by(lambda: flat_values(view)), end=" ")
 paddle.XPUPinnedPlace = no_pinned_memory
 print(moved_by(lambda: flat_values(view)))
 """
+SUM_PACKED_REPLIES = """
+import numpy, paddle
+from harness.data.batches import Sequence
+from harness.data.store import MARK
+from harness.data.tokenise import Fork
+from harness.training.paddleformers_engine.predictions import TokenPredictions
+from stand_in_card import counters
+
+paddle.set_device("xpu")
+pairs, pair = 1024, numpy.full(32, MARK + 5)
+packed = Sequence((pair,) * pairs, 32 * pairs, members=tuple(range(pairs)), forks=(Fork(4, 12),) * pairs)
+losses = paddle.ones([1, packed.length + 128])
+losses.stop_gradient = False
+chosen, rejected, _ = TokenPredictions(losses, [packed], None).pairs()
+(chosen.log_probability - rejected.log_probability).sum().backward()
+print(*{*chosen.log_probability.tolist()}, *{*rejected.log_probability.tolist()}, counters.peak() // packed.length)
+"""
 IMPORT_LAYERS = """
 from harness.training import vendor_layers
 
@@ -59,6 +76,12 @@ def test_a_rank_without_tokens_would_make_the_gradient_nan(moe, tmp_path):
 
 def test_only_a_views_own_bytes_leave_the_card(tmp_path):
     assert run_script(FETCH_A_VIEW, tmp_path).split() == ["16384", "8", "8"]
+
+
+def test_the_replies_of_a_packed_sequence_are_summed_in_linear_memory(tmp_path):
+    chosen, rejected, bytes_a_token = map(float, run_script(SUM_PACKED_REPLIES, tmp_path).split()[-3:])
+    assert (chosen, rejected) == (-12, -20)
+    assert bytes_a_token < 256, "a mask for each of the 1,024 pairs takes over 4,096"
 
 
 @pytest.mark.extended
