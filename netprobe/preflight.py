@@ -21,13 +21,12 @@ from netprobe.probe.rdma import run_rdma_tests
 from netprobe.probe.reservations import Reservations
 from netprobe.probe.tcp import DIAL_TIMEOUT_S, dial_all, node_tag
 from netprobe.records.inventory import Node
-from netprobe.records.probes import Path, RdmaPlan, RdmaTest, Target
+from netprobe.records.probes import Path, RdmaPlan, RdmaTest, StorageTrial, Target
 from netprobe.records.settings import Settings
 from netprobe.renumbering import renumber_report
 from netprobe.report import Report, build_report, own_entry
 from netprobe.support.decoding import ProtocolError
 from netprobe.support.redact import Redactor
-from netprobe.support.waiting import in_thread
 
 STAGGER_S = 0.01
 """In a large job, each node starts its probes this long after the previous one, because all probe node 0."""
@@ -67,7 +66,9 @@ async def run_preflight(
     coordinator, ranks = _Coordinator(settings), session.seated
     node = replace(node, rank=ranks.index(node.rank))
     async with contextlib.AsyncExitStack() as held:
-        listeners = Listeners(node_tag(session.job_id, node.rank), reservations)
+        listeners = Listeners(
+            node_tag(session.job_id, node.rank), reservations, await _needs_only_loopback(session, node)
+        )
         held.callback(listeners.close)
         if node.rank == 0 and settings.any_store_port and not settings.store_port:
             await listeners.open_any_store()
@@ -114,12 +115,22 @@ async def run_preflight(
     return PreflightResult(renumber_report(report, ranks), verdict, exports, ranks)
 
 
+async def _needs_only_loopback(session: Session, node: Node) -> bool:
+    """Return whether no probe will go to another NIC: the nodes are on one machine, and none needs such a NIC."""
+    if len(session.seated) == 1:
+        return True
+    wants_nic = node.cards.visible or node.rdma or node.wishes.pinned_nic or node.wishes.preferred_nic
+    machine = node.network_id if session.place.loopback_address == "127.0.0.1" and not wants_nic else ""
+    return await session.agree("one machine", machine, bool, lambda all_: all(all_) and len(set(all_)) == 1)
+
+
 async def _gather_evidence(session: Session, node: Node, settings: Settings, plan: _Plan, pauses: Pauses) -> Evidence:
     """Run this node's TCP probes and storage check. Repeat timed-out probes if any node was paused meanwhile."""
-    looking = None
-    if node.rank and settings.output_dir and plan.storage_mark:
-        looking = in_thread(storage.sees_mark, settings.output_dir, plan.storage_mark)
-    paths = await session.unless_ended(_dial(session, node, plan.targets))
+
+    async def try_both() -> tuple[list[Path], StorageTrial]:
+        return await asyncio.gather(_dial(session, node, plan.targets), _try_storage(node, settings, plan))
+
+    paths, trial = await session.unless_ended(try_both())
     # Dialling all pairs of a large job takes time in proportion to its size.
     timeout_s = EXCHANGE_TIMEOUT_S + session.place.nnodes
     timed_out = await session.agree("time-outs", any(path.timed_out for path in paths), bool, any, timeout_s)
@@ -128,7 +139,13 @@ async def _gather_evidence(session: Session, node: Node, settings: Settings, pla
         if any(path.timed_out for path in paths):
             paths = await session.unless_ended(_dial(session, node, plan.targets))
         await session.agree("second dials", True, bool, all, timeout_s)
-    return Evidence(paths, await session.unless_ended(looking) if looking else True)
+    return Evidence(paths, trial)
+
+
+async def _try_storage(node: Node, settings: Settings, plan: _Plan) -> StorageTrial:
+    if not (settings.output_dir and plan.storage_mark):
+        return StorageTrial()
+    return await storage.try_storage(settings.output_dir, plan.storage_mark, is_own_mark=not node.rank)
 
 
 async def _dial(session: Session, node: Node, targets: list[Target]) -> list[Path]:

@@ -18,7 +18,7 @@ from harness.agent.health.stalls import read_inputs
 from harness.agent.options import Options
 from harness.agent.outcome import Outcome
 from harness.agent.preflight_policy import Past, count_rails, faulty_node, probe_patiently
-from harness.agent.preflight_settings import preflight_settings
+from harness.agent.preflight_settings import credentials_of, preflight_settings, with_identity
 from harness.agent.reporter import NodeReporter
 from harness.agent.restart_policy import Decision, History
 from harness.agent.roster import JobEnd, Roster
@@ -35,7 +35,7 @@ from harness.protocol.job import Job, resolve_shape
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.writer import Writer
-from netprobe.control.greeting import Credentials, Ending
+from netprobe.control.greeting import Ending
 from netprobe.control.membership import Membership
 from netprobe.control.place import Place
 from netprobe.control.session import Session
@@ -119,8 +119,8 @@ class Agent:
         self._record = RunRecord(self._writer, self._redactor)
         launcher = Launcher(recipe, inherited, Path(self._scratch.name), self._writer, self.console)
         self._workload = choose_workload(recipe, options)(recipe, launcher, self._record, self._writer, self.console)
-        self._settings = preflight_settings(recipe, place, options, self._redactor)
-        self._credentials = Credentials.from_env(inherited, recipe.name)
+        self._settings = preflight_settings(recipe, place, options)
+        self._credentials = credentials_of(recipe, place, options, inherited, self._redactor)
         self._roster = Roster(recipe, place, self._workload.recovers, self._writer, self.console)
         self._session = self._new_session()
         self._reservations = Reservations()
@@ -130,6 +130,7 @@ class Agent:
         self._rails = 0
         """How many rails the last attempt on several nodes had."""
         self._stop_code: int | None = None
+        self._folder_error: InputError | None = None
         self._exit_code: int = Exit.DONE
         self.state = AgentState.CHECKING
 
@@ -148,6 +149,8 @@ class Agent:
         try:
             while self.state is not AgentState.DONE:
                 self.state = await self._step()
+                if self._folder_error:
+                    raise self._folder_error
         except HubUnavailable as error:
             self._give_up_on_hub(error)
         except InputError as error:
@@ -187,9 +190,8 @@ class Agent:
         if await self._is_finished():
             return AgentState.DONE
         await read_inputs(self._recipe, self._watchers.read_past)
-        self._settings = preflight_settings(
-            self._recipe, self._place, self._options, self._redactor, self._record.identity
-        )
+        self._credentials = with_identity(self._credentials, self._record.identity, self._redactor)
+        self._session.credentials = self._credentials
         self._inventory = Inventory(self._place, self._settings, self._inherited)
         return AgentState.JOINING
 
@@ -198,7 +200,7 @@ class Agent:
         if not self._preparing and self._workload.has_work and self._cards_look_right():
             await self._start_preparing()
         await self._while_preparing(self._session.join(self._recipe.cluster.join_timeout))
-        await self._session.unless_ended(in_thread(self._take_lock, self._place.nnodes > 1))
+        await self._session.unless_ended(self._take_lock(wait_for_own=self._place.nnodes > 1))
         if self._session.job_has_run:
             self._record.history = replace(self._record.history, started=True)
         return AgentState.PREFLIGHT if self._session.is_seated else AgentState.STANDING_BY
@@ -215,6 +217,8 @@ class Agent:
         self._preflight = await probe_patiently(self._session, probe, past, patience_s, self.reporter.waiting)
         report = self._preflight.report
         self._record_preflight(report)
+        if report.ok:
+            await self._session.require_folder_key()
         if not report.ok and self._record.history.started and self._recipe.cluster.is_elastic:
             return await self._leave_out(faulty_node(report), exit_code(report.findings))
         return AgentState.PREPARING if report.ok and self._workload.has_work else self._done(exit_code(report.findings))
@@ -354,7 +358,7 @@ class Agent:
             self._preparing.result()
         if codes:
             with contextlib.suppress(InputError):  # the folder of another job is left alone
-                self._take_lock()
+                await self._take_lock()
             self._record_preflight(unjoined_report(self._place.rank, host_name(), ending.findings))
         return self._done(ending.exit_code)
 
@@ -443,9 +447,14 @@ class Agent:
         finally:
             await cancel(task)
 
-    def _take_lock(self, wait_for_own: bool = False) -> None:
+    async def _take_lock(self, wait_for_own: bool = False) -> None:
         job = f"{self._credentials.job_id} at {self._place.master}"
-        self.reporter.take_folder(job, wait_for_own)
+        await self.reporter.take_folder(job, wait_for_own, self._lose_folder)
+
+    def _lose_folder(self, error: InputError) -> None:
+        """End the job at once, and without a save."""
+        self._folder_error = error
+        self._session.interrupt(shutdown.bad_input(self._place.rank, str(error)))
 
     def _record_preflight(self, report: Report) -> None:
         self._hostnames |= {node.rank: node.hostname for node in report.nodes}
@@ -474,5 +483,6 @@ class Agent:
         telling = asyncio.create_task(self._watchers.close(code, mode, self.reporter.failure_text, had_work=had_work))
         if code or self._workload.has_report:
             await self.reporter.write_report()
+        await self.reporter.release_folder()
         await telling
         self._scratch.cleanup()

@@ -6,12 +6,15 @@ import os
 import signal
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 
 from harness.agent import shutdown
 from harness.agent.agent import Agent
 from harness.agent.options import Options
 from harness.recipe.schema import Recipe
-from netprobe.control.greeting import Credentials
+from netprobe.control.folder_key import FolderKey
+from netprobe.control.greeting import TOKEN_VARIABLE, Credentials
 from netprobe.control.place import Place
 from netprobe.control.session import Session
 from netprobe.observe.host import raise_soft_limits
@@ -39,12 +42,15 @@ async def run_local_nodes(recipe: Recipe, options: Options) -> int:
             name: value for name, value in recipe.env.items() if not (shares[0] and name in VISIBILITY_VARIABLES)
         }
         recipe = recipe.model_copy(update={"env": own_env})
-        return await _run([Agent(recipe, place, options, {**os.environ, **shares[place.rank]}) for place in places])
+        env = {**os.environ, TOKEN_VARIABLE: os.urandom(16).hex()}  # other users of this machine can reach loopback
+        return await _run([Agent(recipe, place, options, {**env, **shares[place.rank]}) for place in places])
 
 
-async def tell_peers(place: Place, job_id: str, problem: str) -> None:
+async def tell_peers(place: Place, job_id: str, run_dir: Path, problem: str) -> None:
     """Tell the other nodes that this node cannot read its recipe, so that they do not wait for it."""
-    session = Session(place, Credentials.from_env(os.environ, job_id), lambda text: None)
+    # Without a recipe it has no content to show, so node 0 believes it only for the token or the folder's key.
+    credentials = replace(Credentials.from_env(os.environ, job_id), folder_key=FolderKey(run_dir, place))
+    session = Session(place, credentials, lambda text: None)
     session.leave(shutdown.bad_input(place.rank, problem))
     await session.close()
 

@@ -1,15 +1,19 @@
-"""Turn a recipe into the preflight's settings, including the values that all nodes must have alike."""
+"""Turn a recipe into the preflight's settings, and into the credentials with which its nodes join."""
 
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from harness.agent.options import Options
 from harness.recipe.schema import Recipe
+from netprobe.control.folder_key import FolderKey
+from netprobe.control.greeting import Credentials
 from netprobe.control.place import Place
 from netprobe.records.settings import Settings
+from netprobe.support.digests import digest
 from netprobe.support.redact import Redactor
 
 _MAY_DIFFER_BETWEEN_NODES: dict[str, Any] = {
@@ -21,11 +25,8 @@ _MAY_DIFFER_BETWEEN_NODES: dict[str, Any] = {
 }
 
 
-def preflight_settings(
-    recipe: Recipe, place: Place, options: Options, redactor: Redactor, identity: dict[str, str] | None = None
-) -> Settings:
+def preflight_settings(recipe: Recipe, place: Place, options: Options) -> Settings:
     network, nproc = recipe.network, recipe.cluster.nproc_per_node
-    alike = {"the mode": options.mode, **dict(_recipe_values(recipe)), **(identity or {})}
     return Settings(
         socket_ifname=None if network.socket_ifname == "auto" else network.socket_ifname,
         rdma=network.rdma,
@@ -40,12 +41,32 @@ def preflight_settings(
         env=recipe.env,
         output_dir=recipe.run_dir,
         needs_shared_storage=recipe.cluster.is_elastic and not recipe.command,
-        agreed={key: _brief(redactor.comparable(value)) for key, value in alike.items()},
+        saves_checkpoints=not (recipe.command or options.file),
         store_relay=network.store_relay,
         skip_probes=options.skip_preflight,
         report_only=options.mode == "preflight-only",
         sysroot=options.sysroot,
     )
+
+
+def credentials_of(
+    recipe: Recipe, place: Place, options: Options, env: Mapping[str, str], redactor: Redactor
+) -> Credentials:
+    """Build the credentials from the recipe alone. `with_identity` completes them, once the files have been read."""
+    flags = {"the mode": options.mode, "--skip-preflight": str(options.skip_preflight)}
+    content = _comparable(flags | dict(_recipe_values(recipe)), redactor)
+    paths = recipe.model_dump(mode="json", include={"model": {"path"}, "data": {"train"}})
+    key = FolderKey(recipe.run_dir, place) if place.nnodes > 1 else None
+    own = Credentials.from_env(env, recipe.name)
+    return replace(own, content=content, origin=digest([content, paths]), folder_key=key)
+
+
+def with_identity(credentials: Credentials, identity: dict[str, str] | None, redactor: Redactor) -> Credentials:
+    return replace(credentials, content=credentials.content | _comparable(identity or {}, redactor))
+
+
+def _comparable(values: dict[str, str], redactor: Redactor) -> dict[str, str]:
+    return {key: _brief(redactor.comparable(value)) for key, value in values.items()}
 
 
 def _recipe_values(recipe: Recipe) -> Iterator[tuple[str, str]]:

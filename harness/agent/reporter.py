@@ -1,21 +1,25 @@
 """Tell the operator what happened on this node: on the console, and in the run's folder."""
 
+import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from typing import BinaryIO
 
 from harness.agent import shutdown
 from harness.agent.console import Console
 from harness.agent.run_record import RunRecord
 from harness.diagnosis.failure import Failure, render_failure
-from harness.runfolder.lock import lock_node_folder
+from harness.runfolder.lock import FolderLock
 from harness.runfolder.state import Stage
 from harness.runfolder.writer import Writer
 from netprobe.render import render_findings, render_verdict
 from netprobe.report import Report
-from netprobe.support.errors import Exit
+from netprobe.support.errors import Exit, InputError
 from netprobe.support.terminal import printable
+from netprobe.support.waiting import first_of, in_thread
+
+_LAST_WAIT_S = 2.0
+"""How long a node that is about to exit waits for the folder's lock."""
 
 
 class NodeReporter:
@@ -23,7 +27,8 @@ class NodeReporter:
 
     def __init__(self, writer: Writer, console: Console) -> None:
         self._writer, self._console = writer, console
-        self._lock: BinaryIO | None = None
+        self._lock: FolderLock | None = None
+        self._locking: asyncio.Future[FolderLock] | None = None
         self._started = round(time.time(), 3)
         self.failure_text = ""
         """Why the job failed, without colours."""
@@ -32,9 +37,30 @@ class NodeReporter:
     def has_folder(self) -> bool:
         return self._lock is not None
 
-    def take_folder(self, job: str, wait_for_own: bool) -> None:
+    async def take_folder(self, job: str, wait_for_own: bool, on_lost: Callable[[InputError], None]) -> None:
         """Lock this node's part of the folder. Raise InputError if another job has it."""
-        self._lock = self._lock or lock_node_folder(self._writer.folder, self._writer.node_rank, job, wait_for_own)
+        loop, writer = asyncio.get_running_loop(), self._writer
+
+        def lose(error: InputError) -> None:
+            self._lock, writer.folder_is_gone = None, True
+            on_lost(error)
+
+        def tell_loop(error: InputError) -> None:
+            loop.call_soon_threadsafe(lose, error)
+
+        def keep(locking: "asyncio.Future[FolderLock]") -> None:
+            self._lock = None if locking.exception() else locking.result()
+
+        if not self._locking:  # it goes on even if this call is cancelled, so a later call must not lock again
+            self._locking = in_thread(FolderLock, writer.folder, writer.node_rank, job, wait_for_own, tell_loop)
+            self._locking.add_done_callback(keep)
+        elif not (wait_for_own or await first_of(self._locking, timeout_s=_LAST_WAIT_S)):
+            raise InputError(f"output_dir: the node that this one replaces still holds {writer.folder.root}")
+        await asyncio.shield(self._locking)
+
+    async def release_folder(self) -> None:
+        if self._lock:
+            await first_of(in_thread(self._lock.release), timeout_s=_LAST_WAIT_S)
 
     def preflight(self, report: Report, text_if_passed: str) -> None:
         writer, colour = self._writer, self._console.colour

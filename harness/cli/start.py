@@ -12,7 +12,7 @@ from harness.agent.options import Options
 from harness.recipe.data import DataFile
 from harness.recipe.document import MAX_BYTES, Document
 from harness.recipe.encoding import decode
-from harness.recipe.load import assemble, validate
+from harness.recipe.load import assemble, default_output_dir, validate
 from harness.recipe.place import node_count_of, place_of
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Train
@@ -37,11 +37,11 @@ def start(path: str | None, overrides: list[str], command: list[str], options: O
         if options.local_nodes:
             return asyncio.run(main.run_local_nodes(recipe, options))
     except InputError as error:
-        return _refuse(error, document, path, alone=dry or bool(options.local_nodes))
+        return _refuse(error, document, path, overrides, options, alone=dry or bool(options.local_nodes))
     try:
         place = place_of(document, os.environ)
     except InputError as error:
-        return _refuse(error, document, path, alone=True)
+        return _refuse(error, document, path, overrides, options, alone=True)
     return asyncio.run(main.run_node(recipe, place, options))
 
 
@@ -61,19 +61,24 @@ def _for_task(recipe: Recipe, options: Options) -> Recipe:
     )
 
 
-def _refuse(error: InputError, document: Document | None, path: str | None, alone: bool) -> int:
+def _refuse(
+    error: InputError, document: Document | None, path: str | None, overrides: list[str], options: Options, alone: bool
+) -> int:
     problem = Redactor(os.environ, inputs=[sys.argv, document and document.values]).text(str(error))
     show(f"error: {problem}", sys.stderr)
     shutdown.write_termination_message(os.environ, f"error: {problem}")
     with contextlib.suppress(InputError):
         if not alone and (place := place_of(document or Document(""), os.environ)).nnodes > 1:
-            asyncio.run(main.tell_peers(place, str(document.values["name"]) if document else _name_in(path), problem))
+            given = document.values if document else _guess_values(path, overrides)
+            name = str(given.get("name") or (Path(path).stem if path else "job"))
+            run_dir = Path(os.path.expanduser(str(given.get("output_dir") or default_output_dir(name))))
+            asyncio.run(main.tell_peers(place, name, run_dir / options.mode if options.file else run_dir, problem))
     return Exit.BAD_INPUT
 
 
-def _name_in(path: str | None) -> str:
-    """Find the job's name in a recipe that is not valid YAML."""
+def _guess_values(path: str | None, overrides: list[str]) -> dict[str, str]:
+    """Find the job's name and folder in a recipe that is not valid YAML."""
+    found = []
     with contextlib.suppress(OSError, UnicodeError), open(path or "", "rb") as file:
-        if found := re.search(r"""^name: +["']?([^"'#\r\n]+)""", decode(file.read(MAX_BYTES))[0], re.M):
-            return found[1].strip()
-    return Path(path).stem if path else "job"
+        found = re.findall(r"""^(name|output_dir): +["']?([^"'#\r\n]+)""", decode(file.read(MAX_BYTES))[0], re.M)
+    return {key: value.strip() for key, value in [*found, *(each.partition("=")[::2] for each in overrides)]}

@@ -19,6 +19,8 @@ from netprobe.support.ports import port_holder
 from netprobe.support.terminal import printable
 from netprobe.support.version import VERSION
 
+_MOST_SCRAPERS = 32
+"""Further callers are hung up on, because each takes a thread and one of the agent's open files."""
 _OWN_NAMES = {
     "step": "The last step that is done.",
     "loss": "The loss of the last step.",
@@ -41,6 +43,19 @@ _GAUGES = {
 
 class _Server(ThreadingMixIn, WSGIServer):
     daemon_threads = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._scrapers = threading.Semaphore(_MOST_SCRAPERS)
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._scrapers.acquire(blocking=False)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            super().finish_request(request, client_address)
+        finally:
+            self._scrapers.release()
 
     def server_bind(self) -> None:
         """HTTPServer's own looks up the host's name, which takes long where DNS is broken."""

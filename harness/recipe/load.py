@@ -46,8 +46,12 @@ def assemble(path: Path | str | None, overrides: Iterable[str] = (), command: Se
     if isinstance(cluster := values.get("cluster"), dict) and cluster.get("hosts") is not None:
         cluster["hosts"] = read_hosts(cluster["hosts"], document.place(("cluster", "hosts")))
     name = values.setdefault("name", Path(path).stem if path else "job")
-    values.setdefault("output_dir", "runs/" + (re.sub(r"[/\0]", "-", str(name)).strip(".")[:80] or "job"))
+    values.setdefault("output_dir", default_output_dir(str(name)))
     return document
+
+
+def default_output_dir(name: str) -> str:
+    return "runs/" + (re.sub(r"[/\0]", "-", name).strip(".")[:80] or "job")
 
 
 def _refuse_other_tools_config(document: Document) -> None:

@@ -1,47 +1,167 @@
-"""Lock a run folder, so that only one job writes to it. The kernel releases the lock when its process ends."""
+"""Lock a node's part of a run folder, so that only one job writes to it.
 
+The kernel's lock answers at once, and is released when its process ends. But many network mounts have no locks, or
+keep them on one machine. So the holder also names itself in a file, which it rewrites every second. Another job takes
+the folder only if that file stays the same for LEASE_S. If the holder was only frozen, it then finds that it has lost.
+"""
+
+import contextlib
 import errno
 import fcntl
+import json
 import os
 import socket
+import threading
 import time
-from typing import BinaryIO
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from harness.runfolder.paths import RunFolder
+from netprobe.observe.storage import CHANGE_SEEN_S
 from netprobe.observe.sysfs import read
+from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import InputError
 
 DEAD_HOLDER_S = 120.0
 """How long to wait for a dead node's lock. NFS keeps it until the lease ends, after 90 s by default."""
+LEASE_S = 2 * CHANGE_SEEN_S
+RENEW_S = 1.0
+OWNER_VERSION = 1
+_POLL_S = 0.2
 
 
-def lock_node_folder(folder: RunFolder, node_rank: int, job: str, wait_for_own: bool = False) -> BinaryIO:
-    """Lock this node's folder, and return the open file that holds the lock.
+@dataclass(frozen=True)
+class _Owner:
+    version: int
+    claim: str
+    """A random id of this holder."""
+    job: str
+    process: str
+    lock_scope: str
+    """The kernel and the file system in which it holds the kernel's lock. Empty if it got none."""
+    renewals: int = 0
 
-    Raise InputError if another job holds it. Every job has a node 0, so two jobs always conflict on that lock.
 
-    With `wait_for_own`, wait for a lock that the same `job` holds: it belongs to the node that this one replaces.
-    """
-    path = folder.lock(node_rank)
+def _parse(text: str) -> _Owner | None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
-    except OSError as error:
-        raise InputError(f"output_dir: cannot write in {folder.root}: {error.strerror}; choose another") from None
-    deadline = time.monotonic() + DEAD_HOLDER_S
-    while True:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            file.truncate()
-            file.write(f"{job}\npid {os.getpid()} on {socket.gethostname()}\n".encode(errors="replace"))
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                holder, _, process = read(path).rpartition("\n")
-                if wait_for_own and holder == job and time.monotonic() < deadline:
-                    time.sleep(0.2)
-                    continue
-                file.close()
+        return decode(_Owner, json.loads(text))
+    except (ValueError, ProtocolError):
+        return None  # it is being rewritten
+
+
+class FolderLock:
+    """Every job has a node 0, so two jobs always conflict on that node's lock."""
+
+    def __init__(
+        self, folder: RunFolder, node_rank: int, job: str, wait_for_own: bool, on_lost: Callable[[InputError], None]
+    ) -> None:
+        """Take the lock. Raise InputError if another job holds it.
+
+        With `wait_for_own`, wait for a lock that the same `job` holds: it belongs to the node that this one replaces.
+        A thread calls `on_lost` if another job takes the folder later.
+        """
+        self._root, self._on_lost, self._released = folder.root, on_lost, threading.Event()
+        lock = folder.lock(node_rank)
+        self._path = lock.with_name(".owner")
+        self._own = _Owner(OWNER_VERSION, os.urandom(8).hex(), job, f"pid {os.getpid()} on {socket.gethostname()}", "")
+        self._deadline = time.monotonic() + (DEAD_HOLDER_S if wait_for_own else 0)
+        with contextlib.ExitStack() as on_failure:
+            try:
+                lock.parent.mkdir(parents=True, exist_ok=True)
+                self._descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+                on_failure.callback(os.close, self._descriptor)
+                self._own = replace(self._own, lock_scope=self._take_kernels_lock())
+                self._claim()
+            except OSError as error:
                 raise InputError(
-                    f"output_dir: another job ({process}) is writing {folder.root}; stop it, or set another output_dir"
+                    f"output_dir: cannot write in {folder.root}: {error.strerror}; choose another"
                 ) from None
-        return file  # even if the file system has no locks, or no room for the holder's name
+            on_failure.pop_all()
+        self._renewing = threading.Thread(target=self._renew, daemon=True)
+        self._renewing.start()
+
+    def release(self) -> None:
+        """Let the next job have the folder at once. This waits for the storage."""
+        self._released.set()
+        self._renewing.join()
+        with contextlib.suppress(OSError):
+            if (owner := _parse(read(self._path))) and owner.claim == self._own.claim:
+                self._path.unlink()
+        with contextlib.suppress(OSError):
+            os.close(self._descriptor)
+
+    def _take_kernels_lock(self) -> str:
+        """Return the lock's scope."""
+        while True:
+            try:
+                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno not in (errno.EAGAIN, errno.EACCES):
+                    return ""
+                self._wait_or_refuse(_parse(read(self._path)))
+            else:
+                kernel = read(Path("/proc/sys/kernel/random/boot_id"))
+                return kernel and f"{kernel}/{os.fstat(self._descriptor).st_dev}"
+
+    def _claim(self) -> None:
+        until = time.monotonic() + DEAD_HOLDER_S + 2 * LEASE_S
+        while time.monotonic() < until:
+            try:
+                self._write("x")
+                return
+            except FileExistsError:
+                pass
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                return  # the preflight reports the full disk, and `_renew` fills the file in when there is room
+            if self._holder_is_gone():
+                self._path.unlink(missing_ok=True)
+        raise InputError(f"output_dir: {self._path} can be neither created nor read; check the folder's mount")
+
+    def _holder_is_gone(self) -> bool:
+        """Watch the holder's file. If the holder is alive, refuse, or return False after a pause."""
+        first, until = read(self._path), time.monotonic() + LEASE_S
+        holder = _parse(first)
+        if holder and holder.lock_scope and holder.lock_scope == self._own.lock_scope:
+            return True  # it held the very lock that we hold now
+        while time.monotonic() < until:
+            time.sleep(_POLL_S)
+            if not self._path.exists():
+                return False
+            if (now := read(self._path)) != first and (holder := _parse(now)):
+                self._wait_or_refuse(holder)
+                return False
+        return True
+
+    def _wait_or_refuse(self, holder: _Owner | None) -> None:
+        # A holder without a readable name may be in the middle of a renewal.
+        for _ in range(0 if holder else 3):
+            time.sleep(_POLL_S / 10)
+            holder = holder or _parse(read(self._path))
+        if not holder or holder.job != self._own.job or time.monotonic() > self._deadline:
+            who = f" ({holder.process})" if holder else ""
+            raise InputError(
+                f"output_dir: another job{who} is writing {self._root}; stop it, or set another output_dir"
+            )
+        time.sleep(_POLL_S)
+
+    def _renew(self) -> None:
+        while not self._released.wait(RENEW_S):
+            with contextlib.suppress(OSError):  # the storage may come back, and a mount that is gone must stay empty
+                holder = _parse(self._path.read_text(encoding="utf-8", errors="replace"))
+                if holder and holder.claim != self._own.claim:
+                    self._on_lost(
+                        InputError(
+                            f"output_dir: another job ({holder.process}) has taken {self._root} while this node did not"
+                            " answer. This job stops, so as not to damage that one's saves; run only one of them"
+                        )
+                    )
+                    return
+                self._own = replace(self._own, renewals=self._own.renewals + 1)
+                self._write("w")
+
+    def _write(self, mode: str) -> None:
+        with self._path.open(mode, encoding="utf-8") as file:  # closing it shows the change to other machines
+            json.dump(vars(self._own), file)

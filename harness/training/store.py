@@ -1,5 +1,6 @@
 """This worker's connections to Paddle's TCP store."""
 
+import contextlib
 import json
 import os
 import socket
@@ -16,10 +17,27 @@ def _address() -> tuple[str, int]:
     return host, int(port)
 
 
+def _connections() -> list[Any]:
+    process = psutil.Process()
+    return (getattr(process, "net_connections", None) or process.connections)("tcp")
+
+
+def keep_to_loopback(port: int) -> None:
+    """Close this process's store to other machines, if all ranks have come over loopback.
+
+    Paddle listens on every address, has no setting for that, and asks callers for no proof.
+    """
+    own = [each for each in _connections() if each.laddr.port == port]
+    if all(each.laddr.ip.removeprefix("::ffff:") == "127.0.0.1" for each in own if each.raddr):
+        for listener in (each for each in own if each.status == psutil.CONN_LISTEN):
+            # Before Linux 5.7, this needs CAP_NET_RAW.
+            with contextlib.suppress(OSError), socket.fromfd(listener.fd, listener.family, listener.type) as sock:
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+
+
 def send_at_once(port: int) -> None:
     """Paddle sends a request in several small writes. Without this, TCP holds the later ones back for 40 ms."""
-    process = psutil.Process()
-    for connection in (getattr(process, "net_connections", None) or process.connections)("tcp"):
+    for connection in _connections():
         if connection.raddr and connection.raddr.port == port:
             with socket.fromfd(connection.fd, connection.family, connection.type) as own:
                 own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -31,6 +49,7 @@ def connect(rank_count: int) -> None:
     if rank_count > 1:
         core.create_or_get_global_tcp_store()
         send_at_once(_address()[1])
+        keep_to_loopback(_address()[1])
 
 
 class NoticeBoard:

@@ -9,7 +9,7 @@ import struct
 from dataclasses import dataclass, replace
 from typing import Any
 
-from netprobe.control.greeting import GREETING_TIMEOUT_S, Credentials, Greeted, Hello, greet, new_nonce
+from netprobe.control.greeting import GREETING_TIMEOUT_S, Credentials, Ending, Greeted, Hello, greet, new_nonce
 from netprobe.control.link import small_segment_socket
 from netprobe.control.place import Place
 from netprobe.support.decoding import ProtocolError
@@ -46,12 +46,14 @@ async def resolve(place: Place) -> list[tuple[int, Any]]:
     return sorted({(int(family), address) for family, _, _, _, address in found})
 
 
-async def reach(addresses: list[tuple[int, Any]], hello: Hello, credentials: Credentials) -> Connection:
+async def reach(
+    addresses: list[tuple[int, Any]], hello: Hello, credentials: Credentials, leaving: Ending | None = None
+) -> Connection:
     """Connect to the hub at the first address that works. If none does, raise the first NotReached."""
     failures = []
     for family, address in addresses:
         try:
-            return await shake_hands(await _connect(family, address), hello, credentials)
+            return await shake_hands(await _connect(family, address), hello, credentials, leaving)
         except NotReached as failure:
             failures.append(failure)
     raise failures[0]
@@ -80,12 +82,14 @@ async def _connect(family: int, address: Any) -> socket.socket:
             sock.close()
 
 
-async def shake_hands(sock: socket.socket, hello: Hello, credentials: Credentials) -> Connection:
+async def shake_hands(
+    sock: socket.socket, hello: Hello, credentials: Credentials, leaving: Ending | None = None
+) -> Connection:
     """Exchange greetings on a connected socket. Raise NotReached if the other end is not a hub."""
     reader, writer = await asyncio.open_connection(sock=sock)
     greeted = None
     try:
-        greeting = greet(reader, writer, replace(hello, nonce=new_nonce()), credentials)
+        greeting = greet(reader, writer, replace(hello, nonce=new_nonce()), credentials, leaving)
         greeted = await asyncio.wait_for(greeting, GREETING_TIMEOUT_S)
         return Connection(reader, writer, greeted)
     except asyncio.TimeoutError:

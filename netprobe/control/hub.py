@@ -8,26 +8,26 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from netprobe.control import session_errors
-from netprobe.control.greeting import GREETING_TIMEOUT_S, Answer, Credentials, Ending, Hello, challenge
+from netprobe.control import admission, session_errors
+from netprobe.control.greeting import GREETING_TIMEOUT_S, Answer, Caller, Credentials, Ending, Hello, challenge
 from netprobe.control.link import BEAT_S, Link, small_segment_socket
 from netprobe.control.membership import Arrivals, Seating, Standing
 from netprobe.control.place import Place
 from netprobe.control.wire import Message, frame
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit
+from netprobe.support.lobby import ACCEPTED_AT_ONCE, Lobby, widen_queue
+from netprobe.support.terminal import printable
 from netprobe.support.waiting import NETWORK_ERRORS, cancel
 
 LINGER_S = 8.0
 """After a failed join, how long the hub waits for the next late node, to tell it the reason."""
 FAREWELL_S = 3.0
 """How long to wait for the other side to confirm the end of a session."""
-SPARE_GREETINGS = 256
-"""How many unfinished handshakes are allowed beyond one for each node. After that, the oldest is dropped."""
 
 
 @dataclass
@@ -42,15 +42,19 @@ class _Round:
     complete: "asyncio.Future[None]" = field(default_factory=lambda: asyncio.get_running_loop().create_future())
 
 
-def listen(port: int) -> socket.socket:
-    """Open the master port. It accepts IPv6 too, so that a node without IPv4 can be told that Paddle needs IPv4."""
-    dual = socket.has_dualstack_ipv6()
-    sock = small_segment_socket(socket.AF_INET6 if dual else socket.AF_INET)
+def listen(place: Place) -> socket.socket:
+    """Open the master port, on loopback alone if the job is on one machine.
+
+    Otherwise it accepts IPv6 too, so that a node without IPv4 can be told that Paddle needs IPv4.
+    """
+    address = place.loopback_address or ""
+    dual = not address and socket.has_dualstack_ipv6()
+    sock = small_segment_socket(socket.AF_INET6 if dual or ":" in address else socket.AF_INET)
     try:
         if dual:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.bind(("", port))
+        sock.bind((address, place.master_port))
         sock.listen(socket.SOMAXCONN)
     except OSError:
         sock.close()
@@ -71,7 +75,9 @@ class Hub:
         """In the order of their ranks. It is empty until the session begins."""
         self._members: dict[int, _Member] = {}
         self._rounds: dict[str, _Round] = {}
-        self._greeting: dict[asyncio.StreamWriter, None] = {}
+        self._lobby = Lobby()
+        self._differing: dict[int, dict[str, str]] = {}
+        """The content of the job's own nodes that differ from node 0, by rank. They wait without a seat."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._server: asyncio.Server | None = None
         self._ending: Ending | None = None
@@ -86,9 +92,11 @@ class Hub:
         return bool(self._seated)
 
     async def listen(self, listener: socket.socket) -> None:
-        self._server = await asyncio.start_server(self.accept, sock=listener, backlog=socket.SOMAXCONN)
+        self._server = await asyncio.start_server(self.accept, sock=listener, backlog=ACCEPTED_AT_ONCE)
+        widen_queue(listener)
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._lobby.enter(writer.transport)
         self._spawn(self._serve(reader, writer))
 
     def statuses(self) -> dict[int, Any]:
@@ -165,6 +173,9 @@ class Hub:
     def _begin_if_ready(self) -> None:
         if self._complete or self._ending or 0 not in self._members:
             return
+        if self._waiting_to_differ() and len(self._members.keys() | self._differing.keys()) == self._place.nnodes:
+            self._end_for_differences()  # only now, so that the message can say which nodes are the odd ones
+            return
         if self._seating:
             standings = {rank: member.hello.standing for rank, member in self._members.items()}
             ranks = self._seating(Arrivals(standings, time.monotonic() - self._opened_at, self._job_has_run()))
@@ -175,6 +186,15 @@ class Hub:
             joined = frame(self._joined_message())
             for member in self._members.values():
                 member.link.send(joined)
+
+    def _waiting_to_differ(self) -> dict[int, dict[str, str]]:
+        """Return the content of the nodes that differ, unless a proper node has taken the rank, or the job has run."""
+        waiting = {rank: content for rank, content in self._differing.items() if rank not in self._members}
+        return waiting if waiting and not self._job_has_run() else {}
+
+    def _end_for_differences(self) -> None:
+        alike = dict.fromkeys(self._members, self._credentials.content)
+        self.end(session_errors.different_contents(alike | self._waiting_to_differ()))
 
     def _job_has_run(self) -> bool:
         return any(member.hello.rejoining for member in self._members.values())
@@ -194,6 +214,8 @@ class Hub:
             statuses = self.statuses()
             late = [rank for rank in self._seated if any(rank not in each.values for each in self._rounds.values())]
             news = {"missing": self._missing()[:64], "late": late[:64], "master": statuses.get(0)}
+            if self._turned_away and not self._complete:
+                news["turned away"] = self._turned_away
             for member in self._members.values():
                 member.link.beat(news)
             lost = [rank for rank, member in self._members.items() if member.link.lost]
@@ -208,15 +230,19 @@ class Hub:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
-            hello, proof = await self._challenge(reader, writer)
+            caller = await self._challenge(reader, writer)
+            hello = caller.hello
 
             def answer(kind: Any, **fields: Any) -> None:
-                writer.write(frame(vars(Answer(kind, proof or "", clock=time.time(), **fields))))
+                writer.write(frame(vars(Answer(kind, clock=time.time(), **caller.proofs, **fields))))
 
             known = self._members.get(hello.rank)
-            if proof is None:
+            reconnects = known and known.hello.instance == hello.instance
+            if not caller.has_token:
                 self._turned_away = f"; {hello.hostname[:64]!r} called with another job id or token"
                 answer("stranger")
+            elif not reconnects and (refusal := admission.refusal(self._place, self._credentials, caller)):
+                self._keep_out(caller, refusal, answer)
             elif link := await self._admit(hello, answer):
                 await link.run(reader, writer, hello.received if known and known.link is link else 0)
                 member = self._members.get(hello.rank)
@@ -227,16 +253,37 @@ class Hub:
         finally:
             writer.close()
 
-    async def _challenge(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> tuple[Hello, str | None]:
-        if len(self._greeting) >= self._place.nnodes + SPARE_GREETINGS:
-            oldest = next(iter(self._greeting))
-            del self._greeting[oldest]
-            oldest.transport.abort()
-        self._greeting[writer] = None
+    async def _challenge(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Caller:
         try:
             return await asyncio.wait_for(challenge(reader, writer, self._credentials), GREETING_TIMEOUT_S)
         finally:
-            self._greeting.pop(writer, None)
+            self._lobby.leave(writer.transport)
+
+    def _keep_out(self, caller: Caller, refusal: Ending, answer: Callable[..., None]) -> None:
+        """Answer a caller that gets no seat. A mistake on one of the job's own nodes also stops the job's start."""
+        hello, shown, own = caller.hello, caller.shown, self._credentials
+        starting = not (self._complete or self._rejoining or hello.rejoining or self._job_has_run())
+        if starting and not self._ending and hello.rank not in self._members and admission.is_related(own, caller):
+            if fault := shown.leaving or session_errors.disagreement(self._place, hello):
+                self.end(fault)
+            elif shown.content == own.content:
+                self.end(refusal)
+            else:
+                self._differing[hello.rank] = shown.content
+                self._begin_if_ready()
+            if not self._ending:
+                answer("later", reason=refusal.findings[0].message)
+                return
+        if starting and self._ending:
+            self._note_arrival(hello)
+            answer("refused", ending=self._ending)
+            return
+        reason = [*(shown.leaving.findings if shown.leaving else []), *refusal.findings][0].message
+        self._turned_away = f"; a caller for rank {hello.rank} was turned away: {printable(reason)[:300]}"
+        if member := self._members.get(hello.rank):
+            conflict = session_errors.rank_conflict(member.hello, hello, self._missing())
+            refusal = replace(refusal, findings=refusal.findings + conflict.findings)
+        answer("refused", ending=refusal)
 
     async def _admit(self, hello: Hello, answer: Callable[..., None]) -> Link | None:
         """Answer a node's `Hello`. Return its link, or None if it is not admitted."""
@@ -250,11 +297,7 @@ class Hub:
         if hello.joined:
             answer("later")
             return None
-        if hello.instance not in self._arrivals and not self._complete:
-            self._arrivals.add(hello.instance)
-            self._last_arrival = time.monotonic()
-            self._expected_arrivals = max(self._expected_arrivals, hello.nnodes)
-
+        self._note_arrival(hello)
         fault = session_errors.disagreement(self._place, hello)
         if member and hello.rejoining and self._complete:
             answer("later")  # most likely our own member, which has given up this session before we did
@@ -280,6 +323,12 @@ class Hub:
             self._begin_if_ready()
             return link
         return None
+
+    def _note_arrival(self, hello: Hello) -> None:
+        if hello.instance not in self._arrivals and not self._complete:
+            self._arrivals.add(hello.instance)
+            self._last_arrival = time.monotonic()
+            self._expected_arrivals = max(self._expected_arrivals, hello.nnodes)
 
     async def _is_alive(self, member: _Member) -> bool:
         """Return whether a member still sends messages.
@@ -307,5 +356,7 @@ class Hub:
             self._broadcast({"type": "notice", "node": rank, "value": message.get("value")})
         elif kind == "end":
             self.end(decode(Ending, message.get("ending")))
+        elif kind == "expired" and not self._complete and self._waiting_to_differ():
+            self._end_for_differences()
         elif kind == "expired" and not self._complete:
             self.end(session_errors.node_missing(self._place, self._missing(), self._turned_away))

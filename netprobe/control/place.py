@@ -3,6 +3,7 @@
 They come from the command line, the environment, a platform's variables or the recipe.
 """
 
+import ipaddress
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,6 +32,18 @@ class Place:
     @property
     def master(self) -> str:
         return f"{self.master_host}:{self.master_port}"
+
+    @property
+    def loopback_address(self) -> str | None:
+        """Return the master's address if it says that all nodes are on this machine.
+
+        A host's name does not say so, even if it resolves to loopback here: many hosts files map the own name to it.
+        """
+        host = "127.0.0.1" if self.master_host == "localhost" else self.master_host
+        try:
+            return host if ipaddress.ip_address(host).is_loopback else None
+        except ValueError:
+            return None
 
 
 def split_endpoint(text: str) -> tuple[str, int | None]:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from netprobe.control import dialer, other_masters, session_errors
 from netprobe.control.dialer import Connection, NotReached
-from netprobe.control.greeting import PROTOCOL, Credentials, Ending, Hello, new_nonce
+from netprobe.control.greeting import PROTOCOL, Credentials, Ending, Hello, matches, new_nonce
 from netprobe.control.hub import FAREWELL_S, LINGER_S, Hub, listen
 from netprobe.control.link import BEAT_S, LOST_AFTER_SILENT_BEATS, Link
 from netprobe.control.membership import Seating, Standing
@@ -53,7 +53,9 @@ class Session:
 
         With `seating`, the session may begin without some nodes.
         """
-        self.place, self._credentials, self._say, self._seating = place, credentials, say, seating
+        self.place, self._say, self._seating = place, say, seating
+        self.credentials = credentials
+        """They may be replaced until the session is opened."""
         self.job_id = credentials.job_id
         self._hello = Hello(
             PROTOCOL,
@@ -105,6 +107,8 @@ class Session:
 
     async def join(self, timeout_s: float) -> None:
         """Wait until the session begins. Raise SessionEnded on a timeout or a conflict."""
+        if self.credentials.folder_key and not self.place.rank:
+            await self.credentials.folder_key.load()
         await self._open()
         started = time.monotonic()
         pause_s = 1.5
@@ -164,6 +168,22 @@ class Session:
     ) -> Reply:
         """Run an `exchange` in which all nodes get the same reply."""
         return await self.exchange(name, offer, reply_type, lambda offers: [decide(offers)] * len(offers), timeout_s)
+
+    async def require_folder_key(self) -> None:
+        """Require the folder's key of every later join, if all nodes can read it. Every seated node must call this."""
+        if not (key := self.credentials.folder_key) or len(self.seated) == 1:
+            return
+        if self.place.rank:
+            await self.unless_ended(key.load())
+        own = self.credentials.key_proof("reader")
+
+        def decide(proofs: list[str]) -> bool:
+            # The key is stored before any node relies on it, so that a replacement of node 0 knows.
+            key.required = key.required or all(matches(proof, own) for proof in proofs)
+            key.store()
+            return key.required
+
+        key.required = await self.agree("folder key", own, bool, decide)
 
     def announce(self, value: Any) -> None:
         """Send a notice to the `on_notice` callback of every node."""
@@ -239,21 +259,23 @@ class Session:
             self._tasks.append(asyncio.create_task(self._stay_connected()))
             return
         try:
-            listener = listen(self.place.master_port) if self.place.nnodes > 1 else None
+            listener = listen(self.place) if self.place.nnodes > 1 else None
         except OSError as error:
             self._tasks.append(asyncio.create_task(self._explain_busy_port(error)))
             return
-        self.hub = Hub(self.place, self._credentials, self._hello.rejoining, self._seating)
+        self.hub = Hub(self.place, self.credentials, self._hello.rejoining, self._seating)
+        if self._leaving:
+            self.hub.end(self._leaving)  # before any caller is compared with content that may be incomplete
         ours, theirs = socket.socketpair()
         self.hub.accept(*await asyncio.open_connection(sock=theirs))
-        connection = await dialer.shake_hands(ours, self._hello, self._credentials)
+        connection = await dialer.shake_hands(ours, self._hello, self.credentials)
         self._tasks.append(asyncio.create_task(self._link.run(connection.reader, connection.writer, 0)))
         if listener:
             await self.hub.listen(listener)
             self._tasks.append(asyncio.create_task(self._look_for_other_master()))
 
     async def _explain_busy_port(self, error: OSError) -> None:
-        self._end(await other_masters.explain_busy_port(self.place, self._hello, self._credentials, error))
+        self._end(await other_masters.explain_busy_port(self.place, self._hello, self.credentials, error))
 
     async def _look_for_other_master(self) -> None:
         """Check whether another node 0 answers at the master address.
@@ -261,7 +283,7 @@ class Session:
         Without this, a node that was wrongly given rank 0 would wait alone until the timeout.
         """
         while not await first_of(self._joined, self.ended, timeout_s=BEAT_S):
-            answer = await other_masters.call_master(self.place, self._hello, self._credentials)
+            answer = await other_masters.call_master(self.place, self._hello, self.credentials)
             if answer and answer.kind == "self":
                 return
             if answer and answer.ending and self.hub:
@@ -276,7 +298,7 @@ class Session:
                 if not self._joined.done():  # a reconnect does not depend on DNS
                     addresses = await dialer.resolve(self.place)
                 hello = replace(self._hello, received=self._link.received, joined=self._joined.done())
-                await self._use(await dialer.reach(addresses, hello, self._credentials))
+                await self._use(await dialer.reach(addresses, hello, self.credentials, self._leaving))
                 not_foreign_at = time.monotonic()
             except NotReached as failure:
                 self._last_failure = str(failure)
@@ -293,6 +315,8 @@ class Session:
         try:
             if self._joined.done() and answer.kind != "resumed":
                 self._end(session_errors.node_lost([0], "was restarted", self._hub_status("master")))
+            elif not self._joined.done() and self.credentials.key_is_required and not connection.greeted.hub_has_key:
+                self._last_failure = "what answers there does not have the key in this job's output_dir"
             elif answer.kind == "stranger":
                 self._end(session_errors.other_job(self.place, self.job_id))
             elif answer.ending:
@@ -308,7 +332,7 @@ class Session:
                 await self._link.run(connection.reader, writer, answer.received)
                 self._last_failure = "it closed the connection"
             else:
-                self._last_failure = "it still counts another process as this rank"
+                self._last_failure = answer.reason or "it still counts another process as this rank"
         finally:
             writer.close()
 
@@ -335,7 +359,8 @@ class Session:
             return f"waiting for node 0 at {self.place.master}: {self._last_failure}"
         missing = self._hub_status("missing")
         known = isinstance(missing, list) and missing and all(isinstance(rank, int) for rank in missing)
-        return f"waiting for {name_nodes(missing) if known else 'the other nodes'} to join {self.place.master}"
+        who = name_nodes(missing) if known else "the other nodes"
+        return f"waiting for {who} to join {self.place.master}{self._hub_status('turned away') or ''}"
 
     def _hub_status(self, key: str) -> Any:
         """Return one field of the hub's latest heartbeat."""

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from netprobe.control.folder_key import KEY_FILE
 from netprobe.control.greeting import PROTOCOL, Ending, Hello
 from netprobe.control.place import Place
-from netprobe.records.findings import Finding, exit_code, name_nodes
+from netprobe.records.findings import SAME_JOB_FIX, Finding, exit_code, mismatches, name_nodes
 
 
 class SessionEnded(Exception):
@@ -43,6 +44,8 @@ def internal_error(rank: int, bug: Exception) -> Ending:
 
 
 def node_missing(place: Place, ranks: list[int], turned_away: str) -> Ending:
+    if place.loopback_address:
+        turned_away += f"; the master address {place.master_host} admits only nodes on node 0's own machine"
     return error(
         "node-missing",
         ranks,
@@ -80,6 +83,30 @@ def other_job(place: Place, job_id: str) -> Ending:
         f"{place.master} belongs to another job than {job_id!r}, or to one with another HARNESS_TOKEN",
         "Give all nodes the same recipe name (or HARNESS_JOB_ID) and HARNESS_TOKEN. If two jobs share node 0, set"
         f" MASTER_PORT={place.master_port % 60000 + 100} on every node of one.",
+    )
+
+
+def other_content(hello: Hello, keys: list[str]) -> Ending:
+    """Build the refusal of a caller whose job differs from node 0's in these settings."""
+    named = ", ".join(keys[:5]) + (f" and {len(keys) - 5} more" if len(keys) > 5 else "")
+    message = f"node {hello.rank} ({hello.hostname}) does not run the same job as node 0: it differs in {named}"
+    fix = f"{SAME_JOB_FIX} If these are two jobs, give each its own name and MASTER_PORT."
+    return error("job-mismatch", [hello.rank], message, fix)
+
+
+def different_contents(contents: dict[int, dict[str, str]]) -> Ending:
+    """Build the ending of a start in which the job's own nodes differ."""
+    findings = mismatches(dict(sorted(contents.items())))
+    return Ending(findings, int(exit_code(findings)))
+
+
+def no_folder_key(rank: int, hostname: str) -> Ending:
+    return error(
+        "job-mismatch",
+        [rank],
+        f"node {rank} ({hostname}) cannot read output_dir/{KEY_FILE}, the key that the job's nodes share",
+        "Mount the job's output_dir on this node, and run as the user who owns it. If the nodes are no longer meant to"
+        f" share the folder, stop the job and remove {KEY_FILE} on node 0.",
     )
 
 

@@ -8,7 +8,8 @@ from netprobe.support.decoding import ProtocolError
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_GREETING_BYTES = 4096
-"""The limit for a peer that has not yet shown that it belongs to the job."""
+MAX_SHOWING_BYTES = 2**17
+"""The limits for a peer that has not yet shown that it belongs to the job."""
 
 Message = dict[str, Any]
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from netprobe.decide.nic_findings import spread
-from netprobe.records.findings import Finding, Severity
+from netprobe.records.findings import Finding, Severity, spread
 from netprobe.records.inventory import Node
 
 GIB = 2**30
@@ -20,17 +19,6 @@ def size(count: int) -> str:
     """Format a number of bytes as KiB, MiB or GiB."""
     unit, scale = ("GiB", GIB) if count >= GIB else ("MiB", 2**20) if count >= 2**20 else ("KiB", 2**10)
     return f"{count / scale:.0f} {unit}"
-
-
-def mismatches(nodes: list[Node]) -> Iterator[Finding]:
-    """Yield an error if the nodes do not run the same job. The probes are then skipped."""
-    keys = dict.fromkeys(key for node in nodes for key in node.agreed)
-    differing = {key: found for key in keys if (found := spread({n.rank: n.agreed.get(key, "unset") for n in nodes}))}
-    if differing:
-        odd = sorted({rank for ranks, _ in differing.values() for rank in ranks})
-        details = ". ".join(f"{key} is {text}" for key, (_, text) in list(differing.items())[:5])
-        fix = "Run the same command with the same recipe and files on every node."
-        yield Finding("job-mismatch", "error", odd, f"the nodes do not run the same job: {details}", fix)
 
 
 def version_drift(nodes: list[Node]) -> Iterator[Finding]:
@@ -63,13 +51,3 @@ def host_findings(node: Node, uses_rdma: bool, required: bool) -> Iterator[Findi
     if abs(node.clock_skew_s) > MAX_CLOCK_SKEW_S:
         message = f"the clock is {node.clock_skew_s:+.0f} s from node 0's, so the logs' times mislead"
         yield Finding("clock-skew", "warning", here, message, "Turn on NTP on the hosts: `timedatectl set-ntp true`.")
-
-
-def storage_findings(sees_mark: list[bool], needed: bool) -> Iterator[Finding]:
-    """Report the nodes that do not see node 0's marker file in the output folder."""
-    if apart := [rank for rank, sees in enumerate(sees_mark) if not sees]:
-        message = "output_dir is not the folder that node 0 has, so each node keeps its own part of a checkpoint"
-        fix = "Mount one shared volume there on all nodes; otherwise a replaced node cannot resume."
-        if needed:
-            fix = "Mount one shared volume there on all nodes: cluster.spares and cluster.min_nodes need it."
-        yield Finding("storage-not-shared", "error" if needed else "warning", apart, message, fix)

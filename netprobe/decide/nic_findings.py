@@ -1,12 +1,11 @@
 """Check the interfaces, hostnames and network variables, once the socket NICs have been chosen."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from netprobe.decide.cluster import Inventories
 from netprobe.decide.path_findings import HOST_NETWORK_FIX, best_working
 from netprobe.decide.sockets import Option, Quality, SocketChoice
-from netprobe.records.findings import Finding, name_nodes
+from netprobe.records.findings import Finding, spread
 from netprobe.records.inventory import Nic, Node
 
 
@@ -34,23 +33,6 @@ def nic_findings(cluster: Inventories, choice: SocketChoice, store_pinned: bool)
     if names := spread({rank: nic.name for rank, nic in nics.items()}):
         fix = "Nothing: each node gets its own name. Do not set one BKCL_SOCKET_IFNAME for all of them."
         yield Finding("nic-names-differ", "warning", names[0], f"the socket NIC is {names[1]}", fix)
-
-
-def spread(values: dict[int, str]) -> tuple[list[int], str] | None:
-    """Compare one value across the nodes, and return None if all agree.
-
-    Otherwise return the ranks outside the largest group (all ranks on a tie), and a text that says which nodes have
-    which value.
-    """
-    groups: dict[str, list[int]] = defaultdict(list)
-    for rank, value in values.items():
-        groups[value].append(rank)
-    if len(groups) < 2:
-        return None
-    ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
-    tied = len(ordered[0][1]) == len(ordered[1][1])
-    odd = sorted(rank for _, ranks in ordered[0 if tied else 1 :] for rank in ranks)
-    return odd, "; ".join(f"{value} on {name_nodes(ranks)}" for value, ranks in ordered[:4])
 
 
 def mtu_mismatch(what: str, nics: dict[int, Nic]) -> Iterator[Finding]:

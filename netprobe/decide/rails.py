@@ -7,9 +7,9 @@ from dataclasses import replace
 from netprobe.decide.blame import blame
 from netprobe.decide.cluster import Inventories
 from netprobe.decide.host_findings import MEMLOCK_FIX
-from netprobe.decide.nic_findings import mtu_mismatch, spread
+from netprobe.decide.nic_findings import mtu_mismatch
 from netprobe.decide.rail_matching import Rail
-from netprobe.records.findings import Finding, Severity
+from netprobe.records.findings import Finding, Severity, spread
 from netprobe.records.inventory import Node
 from netprobe.records.probes import Path, RdmaTest
 

@@ -11,9 +11,10 @@ from netprobe.decide.path_findings import path_findings
 from netprobe.decide.rail_matching import Rail, match_rails
 from netprobe.decide.rails import choose_rails, wanted_rails
 from netprobe.decide.sockets import Quality, SocketChoice, choose_sockets
-from netprobe.records.findings import Finding, demote, merge_alike
+from netprobe.decide.storage_findings import storage_findings
+from netprobe.records.findings import Finding, demote, merge_alike, mismatches
 from netprobe.records.inventory import Node, address_number, check_port
-from netprobe.records.probes import Path, RdmaTest
+from netprobe.records.probes import Path, RdmaTest, StorageTrial
 from netprobe.records.settings import Settings
 
 _NEVER_SKIPPED = ("job-mismatch", "xpu-not-granted")
@@ -25,7 +26,7 @@ class Evidence:
     """What one node found in the probes."""
 
     paths: list[Path] = field(default_factory=list)
-    sees_storage_mark: bool = True
+    storage: StorageTrial = field(default_factory=StorageTrial)
     spare_ports: list[int] = field(default_factory=list)
     """Free ports for the RDMA programs."""
 
@@ -69,7 +70,8 @@ class Judge:
 
     def __init__(self, nodes: list[Node], settings: Settings) -> None:
         self.cluster, self._settings = Inventories(nodes, settings.for_launcher), settings
-        self.mismatches = demote([*hosts.mismatches(nodes), *hosts.version_drift(nodes)], settings.ignore)
+        differing = mismatches({node.rank: node.agreed for node in nodes})
+        self.mismatches = demote([*differing, *hosts.version_drift(nodes)], settings.ignore)
         self.rails: list[Rail] = [] if settings.rdma == "off" else wanted_rails(self.cluster, match_rails(self.cluster))
         self.evidence: list[Evidence] = []
         self.paths: list[Path] = []
@@ -99,9 +101,7 @@ class Judge:
         findings += path_findings(cluster, self.sockets, settings.store_relay)
         findings += nic_findings(cluster, self.sockets, settings.store_port is not None)
         findings += card_findings(cluster.nodes, settings)
-        findings += hosts.storage_findings(
-            [own.sees_storage_mark for own in self.evidence], settings.needs_shared_storage
-        )
+        findings += storage_findings([own.storage for own in self.evidence], settings)
         cards_and_rails = assign_cards(cluster, live)
         starved = {test.source for test in tests if test.out_of_locked_memory}  # these have a finding already
         for node, (cards, _) in zip(cluster.nodes, cards_and_rails, strict=True):
@@ -121,7 +121,7 @@ class Judge:
         ports = self.sockets.chosen[0].ports if self.sockets.chosen[0] else master.store_ports + master.ephemeral_ports
         if settings.store_port:
             ports = [settings.store_port, *(port for port in ports if port != settings.store_port)]
-        shared = all(own.sees_storage_mark for own in self.evidence)
+        shared = all(own.storage.shared for own in self.evidence)
         qualities = [option and option.quality for option in self.sockets.chosen]
         intercepted = [rank for rank, quality in enumerate(qualities) if quality == Quality.INTERCEPTED]
         findings = merge_alike(demote(findings, settings.ignore))

@@ -10,6 +10,7 @@ from pathlib import Path
 from netprobe.observe.sysfs import read
 from netprobe.probe.reservations import Reservations
 from netprobe.probe.tcp import Responder
+from netprobe.support.lobby import ACCEPTED_AT_ONCE, Lobby, widen_queue
 from netprobe.support.ports import port_holder
 
 STORE_CANDIDATES = 2
@@ -19,7 +20,9 @@ _PRIVATE_PORTS = range(61000, 65536)
 
 
 class Listeners:
-    def __init__(self, tag: int, reservations: Reservations) -> None:
+    def __init__(self, tag: int, reservations: Reservations, loopback_only: bool) -> None:
+        self._address = "127.0.0.1" if loopback_only else "0.0.0.0"
+        self._lobby = Lobby()
         self._tag, self._reservations = tag, reservations
         self._servers: list[asyncio.Server] = []
         self._transports: set[asyncio.Transport] = set()
@@ -61,14 +64,15 @@ class Listeners:
             if len(opened) == count:
                 break
             try:
-                sock = socket.create_server(("0.0.0.0", self._reservations.take(port)))
+                sock = socket.create_server((self._address, self._reservations.take(port)))
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     self.busy_ports[str(port)] = f"the system ({error.strerror})"
                 continue
             server = await asyncio.get_running_loop().create_server(
-                lambda: Responder(self._tag, self._transports), sock=sock, backlog=socket.SOMAXCONN
+                lambda: Responder(self._tag, self._transports, self._lobby), sock=sock, backlog=ACCEPTED_AT_ONCE
             )
+            widen_queue(sock)
             self._servers.append(server)
             opened.append(port)
         return opened

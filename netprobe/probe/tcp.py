@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from netprobe.records.probes import PAYLOAD_BYTES, Outcome, Path, Target
+from netprobe.support.lobby import Lobby
 
 DIAL_TIMEOUT_S = 2.5
 """Long enough for one retransmitted SYN. A probe that times out is tried once more."""
@@ -38,17 +39,19 @@ def node_tag(job_id: str, rank: int) -> int:
 class Responder(asyncio.Protocol):
     """The server side of the probe: it answers the greeting, then sends the payload back."""
 
-    def __init__(self, tag: int, open_transports: set[asyncio.Transport]) -> None:
-        self._tag, self._open = tag, open_transports
+    def __init__(self, tag: int, open_transports: set[asyncio.Transport], lobby: Lobby) -> None:
+        self._tag, self._open, self._lobby = tag, open_transports, lobby
         self._received = b""
         self._greeted = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._open.add(self._transport)
+        self._lobby.enter(self._transport)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._open.discard(self._transport)
+        self._lobby.leave(self._transport)
 
     def data_received(self, data: bytes) -> None:
         self._received += data
@@ -58,6 +61,7 @@ class Responder(asyncio.Protocol):
             if magic != _MAGIC or not caller:
                 self._transport.abort()
                 return
+            self._lobby.leave(self._transport)
             seen = socket.inet_aton(caller[0]), caller[1], socket.inet_aton(own[0]), own[1]
             self._transport.write(_ANSWER.pack(nonce, self._tag, *seen))
             self._greeted, self._received = True, self._received[_GREETING.size :]

@@ -1,5 +1,6 @@
 """Define findings and their stable codes. docs/codes.md has a section for each code."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -43,8 +44,10 @@ CODES = (
     "xpu-variable",
     "storage-not-shared",
     "storage-low",
+    "storage-unsupported",
     "not-checked",
 )
+SAME_JOB_FIX = "Run the same command with the same recipe and files on every node."
 SIDECAR_OPT_OUT = 'Istio: the pod label `sidecar.istio.io/inject: "false"`'
 
 
@@ -70,6 +73,34 @@ def name_nodes(ranks: Iterable[int]) -> str:
             runs.append([rank, rank])
     spans = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
     return f"node {spans}" if len(ordered) == 1 else f"nodes {spans}"
+
+
+def spread(values: dict[int, str]) -> tuple[list[int], str] | None:
+    """Compare one value across the nodes, and return None if all agree.
+
+    Otherwise return the ranks outside the largest group (all ranks on a tie), and a text that says which nodes have
+    which value.
+    """
+    groups: dict[str, list[int]] = defaultdict(list)
+    for rank, value in values.items():
+        groups[value].append(rank)
+    if len(groups) < 2:
+        return None
+    ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
+    tied = len(ordered[0][1]) == len(ordered[1][1])
+    odd = sorted(rank for _, ranks in ordered[0 if tied else 1 :] for rank in ranks)
+    return odd, "; ".join(f"{value} on {name_nodes(ranks)}" for value, ranks in ordered[:4])
+
+
+def mismatches(contents: dict[int, dict[str, str]]) -> list[Finding]:
+    """Return an error if the nodes do not run the same job. `contents` has each rank's settings, by name."""
+    keys = dict.fromkeys(key for own in contents.values() for key in own)
+    values = {key: {rank: own.get(key, "unset") for rank, own in contents.items()} for key in keys}
+    if not (differing := {key: found for key in keys if (found := spread(values[key]))}):
+        return []
+    odd = sorted({rank for ranks, _ in differing.values() for rank in ranks})
+    details = ". ".join(f"{key} is {text}" for key, (_, text) in list(differing.items())[:5])
+    return [Finding("job-mismatch", "error", odd, f"the nodes do not run the same job: {details}", SAME_JOB_FIX)]
 
 
 def merge_alike(findings: Iterable[Finding]) -> list[Finding]:

@@ -1,6 +1,6 @@
 """The records that tell a node what to probe, and the records of its results."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from netprobe.records.inventory import address_number, check_port
@@ -84,3 +84,19 @@ class RdmaPlan:
     program: int = 0
     """An index into RDMA_PROGRAMS."""
     tasks: list[RdmaTask] | None = None
+
+
+@dataclass(frozen=True)
+class StorageTrial:
+    """What one node found when it tried the output folder."""
+
+    shared: bool = True
+    """Whether it sees node 0's marker file."""
+    faults: dict[str, str] = field(default_factory=dict)
+    """The error of each operation that failed: `rewrite`, `create`, `seek` or `rename`."""
+    locks: bool = True
+    """False if node 0's lock on the marker file does not hold here."""
+    sees_changes: bool = True
+    """False if neither locks nor rewritten files show another node's presence."""
+    not_tried: str = ""
+    """Why the operations could not be tried."""

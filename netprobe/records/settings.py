@@ -27,8 +27,8 @@ class Settings:
     """Variables that override the preflight's choices. None unsets a variable."""
     output_dir: Path | None = None
     needs_shared_storage: bool = False
-    agreed: dict[str, str] = field(default_factory=dict)
-    """Anything else that must be the same on all nodes, by name."""
+    saves_checkpoints: bool = True
+    """Whether the job is known to seek in files and to rename folders in `output_dir`."""
     store_relay: bool = False
     """Whether the caller runs the store relay, which restores cut connections."""
     for_launcher: bool = False

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
+from netprobe.support.lobby import ACCEPTED_AT_ONCE, Lobby, widen_queue
 from netprobe.support.waiting import NETWORK_ERRORS, cancel
 
 KNOWN_PADDLES = ((2, 6), (3, 0), (3, 1), (3, 2), (3, 3))
@@ -22,6 +23,8 @@ KNOWN_PADDLES = ((2, 6), (3, 0), (3, 1), (3, 2), (3, 3))
 _PRESENT, _ABSENT = struct.pack("<I", 2), struct.pack("<I", 3)
 _MAX_FIELD_BYTES = 2**30
 _RESENDS = 5
+_MAX_FIRST_COMMAND = 255
+_MAX_FIRST_KEY_BYTES = 2**16
 
 
 class Command(IntEnum):
@@ -62,8 +65,14 @@ def request(command: Command, key: bytes, payload: bytes = b"") -> bytes:
     return struct.pack("<I", command) + _blob(key) + payload
 
 
-async def _read_blob(reader: asyncio.StreamReader) -> bytes:
-    (size,) = struct.unpack("<Q", await reader.readexactly(8))
+async def _read_head(reader: asyncio.StreamReader) -> tuple[int, int]:
+    """Read the start of a request: its command's number, and the size of its key."""
+    return struct.unpack("<IQ", await reader.readexactly(12))
+
+
+async def _read_blob(reader: asyncio.StreamReader, size: int | None = None) -> bytes:
+    if size is None:
+        (size,) = struct.unpack("<Q", await reader.readexactly(8))
     if size > _MAX_FIELD_BYTES:
         raise _GiveUp("what came is not the store's protocol")
     return await reader.readexactly(size)
@@ -82,7 +91,7 @@ class Relay:
         self.marker = b"fleet-harness/attempt/" + os.urandom(8).hex().encode()
         self.gave_up: str | None = None
         """Why a worker's connection had to be closed."""
-        self._framed = framed
+        self._framed, self._lobby = framed, Lobby()
         self._clients: set[asyncio.Task[None]] = set()
         self._server: asyncio.Server | None = None
 
@@ -91,8 +100,10 @@ class Relay:
 
         The relay accepts connections before the store is up, because Paddle sleeps for 3 s after a refused one.
         """
-        self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
-        return self._server.sockets[0].getsockname()[1]
+        listener = socket.create_server(("127.0.0.1", 0))
+        self._server = await asyncio.start_server(self._accept, sock=listener, backlog=ACCEPTED_AT_ONCE)
+        widen_queue(listener)
+        return listener.getsockname()[1]
 
     async def close(self) -> None:
         if self._server:
@@ -100,6 +111,10 @@ class Relay:
         await cancel(*self._clients)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if self._lobby.is_full:  # the oldest must stay: a worker's connection may be idle until its first request
+            writer.transport.abort()
+            return
+        self._lobby.enter(writer.transport)
         task = asyncio.create_task(self._serve(reader, writer))
         self._clients.add(task)
         task.add_done_callback(self._clients.discard)
@@ -107,12 +122,17 @@ class Relay:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         line = _StoreConnection(self)
         try:
-            await (line.carry_requests(reader, writer) if self._framed else line.carry_bytes(reader, writer))
+            number, key_bytes = head = await _read_head(reader)
+            self._lobby.leave(writer.transport)
+            # Any program on this machine may call. What is no request, such as HTTP, is not a worker's fault.
+            if number <= _MAX_FIRST_COMMAND and key_bytes <= _MAX_FIRST_KEY_BYTES:
+                await (line.carry_requests if self._framed else line.carry_bytes)(head, reader, writer)
         except _GiveUp as reason:
             self.gave_up = self.gave_up or str(reason)
         except NETWORK_ERRORS:
             pass  # the worker closed its end
         finally:
+            self._lobby.leave(writer.transport)
             line.hang_up()
             writer.close()
 
@@ -126,12 +146,14 @@ class _StoreConnection:
         self._writer: asyncio.StreamWriter | None = None
         self._marked = False
 
-    async def carry_requests(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def carry_requests(
+        self, head: tuple[int, int], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         while True:
-            (number,) = struct.unpack("<I", await reader.readexactly(4))
+            number, key_bytes = head
             if number > max(Command):
                 raise _GiveUp(f"a worker sent the unknown command {number}; set network.store_relay=false")
-            command, key, payload = Command(number), await _read_blob(reader), b""
+            command, key, payload = Command(number), await _read_blob(reader, key_bytes), b""
             if command == Command.ADD:
                 payload = await reader.readexactly(8)
             elif command == Command.SET:
@@ -141,8 +163,11 @@ class _StoreConnection:
             writer.write(
                 await (self._add(key, payload) if command == Command.ADD else self._ask(command, key, payload))
             )
+            head = await _read_head(reader)
 
-    async def carry_bytes(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def carry_bytes(
+        self, head: tuple[int, int], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         async def copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
             while data := await source.read(2**16):
                 sink.write(data)
@@ -150,6 +175,7 @@ class _StoreConnection:
 
         await self._dial(framed=False)
         assert self._writer
+        self._writer.write(struct.pack("<IQ", *head))
         directions = [asyncio.create_task(copy(reader, self._writer)), asyncio.create_task(copy(self._reader, writer))]
         try:
             await asyncio.wait(directions, return_when=asyncio.FIRST_COMPLETED)
