@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks.preparation import WORDS, measure
 from benchmarks.targets import at_most
 from benchmarks.training_runs import MAX_LENGTH, RECORDS, TURN_TOKENS, compare, harness, race, write_job
-from harness.data.store import read_summary
+from harness.data.cache import read_summary
 from harness.examples.tiny_model import write_tiny_model
 from harness.prepare.node import prepare
 from harness.protocol.job import Job, Shape

@@ -1,12 +1,12 @@
 """This node's record of the run across attempts, which it keeps in `run.json` and the timeline."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from harness.agent.restart_policy import History
 from harness.checkpoints.origin import known_state
 from harness.protocol.job import Job
 from harness.runfolder.migrations import FORMAT
-from harness.runfolder.state import RunState, Stage, refuse_another_run
+from harness.runfolder.state import Inputs, RunState, Stage, refuse_another_run
 from harness.runfolder.writer import Writer
 from netprobe.support.redact import Redactor
 
@@ -47,6 +47,7 @@ class RunRecord:
             recipe=self._redactor.values(job.recipe.model_dump(mode="json")),
             began_in_format=job.prepared.get("began_in_format", FORMAT),
             training_nodes=self.training_nodes,
+            inputs=Inputs(**job.prepared.get("inputs", {})),
             **job.shape.model_dump(),
         )
         self._save(state)
@@ -66,7 +67,7 @@ class RunRecord:
     def _save(self, state: RunState) -> None:
         self._state = state
         if self._writer.keeps_run_files:
-            self._writer.json(self._writer.folder.state, vars(state))
+            self._writer.json(self._writer.folder.state, asdict(state))
 
 
 def merge_histories(histories: list[History]) -> History:

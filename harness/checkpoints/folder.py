@@ -14,7 +14,8 @@ from typing import Any
 
 from harness.checkpoints.best import Best
 from harness.protocol.job import Job
-from harness.runfolder.migrations import FORMAT, has_checksum, migrate
+from harness.runfolder.migrations import FORMAT, checksummed_part, has_checksum, migrate
+from harness.runfolder.state import Inputs
 from netprobe.support.digests import digest
 from netprobe.support.errors import DamagedError, InputError
 from netprobe.support.files import write_json
@@ -61,28 +62,28 @@ class Manifest:
     """This and the next are as in `Job`. With them, a run that continues another no longer needs that one."""
     origin_step: int = 0
     best: Best = field(default_factory=Best)
+    inputs: Inputs = field(default_factory=Inputs)
     version: int = FORMAT
     """The format that it was read from."""
 
     def write(self, folder: Path) -> None:
-        fields = asdict(self)
-        del fields["version"]
+        fields = asdict(self) | {"version": FORMAT}
         write_json(folder / MANIFEST, {"version": FORMAT, "checksum": _checksum(fields), **fields})
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         try:
             fields = json.loads((folder / MANIFEST).read_bytes())
-            if (version := fields.pop("version")) > FORMAT:
+            if (version := fields["version"]) > FORMAT:
                 raise InputError(
                     f"{folder} has format {version}, and this release reads up to format {FORMAT}; "
                     "upgrade fleet-harness"
                 )
-            if has_checksum(version) and fields.pop("checksum") != _checksum(fields):
+            if has_checksum(version) and fields.pop("checksum") != _checksum(checksummed_part(fields)):
                 raise DamagedError(f"{MANIFEST} has a wrong checksum")
-            fields = migrate(fields | {"version": version})
+            fields = migrate(fields)
             files, best = [SavedFile(**file) for file in fields["files"]], Best(**fields.get("best", {}))
-            return cls(**{**fields, "files": files, "best": best})
+            return cls(**{**fields, "files": files, "best": best, "inputs": Inputs(**fields.get("inputs", {}))})
         except FileNotFoundError:
             raise DamagedError(f"{MANIFEST} is missing") from None
         except (OSError, ValueError, LookupError, TypeError, AttributeError):

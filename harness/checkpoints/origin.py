@@ -37,6 +37,7 @@ def known_state(folder: RunFolder) -> RunState | None:
             nproc_per_node=manifest.layout["nproc_per_node"],
             total_steps=manifest.total_steps,
             began_in_format=manifest.began_in_format,
+            inputs=manifest.inputs,
         )
     if manifest:
         raise InputError(
@@ -47,6 +48,16 @@ def known_state(folder: RunFolder) -> RunState | None:
     if damage and (folder.holds_results() or folder.state.stat().st_size):
         raise damage
     return None
+
+
+def identity_of(checkpoint: Path, manifest: Manifest) -> dict[str, str]:
+    """A checkpoint of format 1 has none of its own."""
+    state = (
+        None
+        if manifest.identity or not RunFolder(checkpoint.parent).state.exists()
+        else known_state(RunFolder(checkpoint.parent))
+    )
+    return state.identity if state else manifest.identity
 
 
 def refuse_changed_base(manifest: Manifest | None, model_dir: Path) -> None:

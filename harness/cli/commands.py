@@ -126,7 +126,7 @@ def build_parser() -> Parser:
     add("paths", nargs="*", default=[], type=Path, metavar="RUN_DIR|LOG", help=sources)
     add = takes_run_dir(command("export", _export, "turn a checkpoint into a model folder"))
     add("out_dir", type=Path, metavar="OUT_DIR")
-    add("--step", type=int, metavar="N", help="which checkpoint (the newest complete one)")
+    add("--step", type=int, metavar="N", help="which checkpoint (that of model/, else the newest complete one)")
     add("--base", type=Path, metavar="DIR", help="the model that the run started from, if it has moved")
     add = takes_recipe(command("compare", _compare, "train a few steps on a card and on the CPU, and compare them"))
     add("--sysroot", type=Path, metavar="DIR", help="as for `python -m harness.run`")

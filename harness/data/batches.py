@@ -9,18 +9,20 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.data.store import MARK, Array, TokenFolder, map_array, read_summary
+from harness.data.cache import read_summary
+from harness.data.checked_rows import SEQUENCES, CheckedRows
+from harness.data.store import MARK, Array, TokenFolder
 from harness.data.tokenise import Fork
 from harness.protocol.job import Job
 
 NO_LOSS = -100
-MOST_OPEN_FOLDERS = 64
-"""An open token folder holds four file descriptors. A corpus may have thousands of files, and a process only 1,024."""
+MOST_OPEN_FOLDERS = 48
+"""An open token folder holds five file descriptors. A corpus may have thousands of files, and a process only 1,024."""
 
 
 @dataclass(frozen=True)
 class Sequence:
-    """One row of a batch: no example (filling), one, or several packed ones. Its tokens stay on disk until collated."""
+    """One row of a batch: no example (filling), one, or several packed ones."""
 
     examples: tuple[Array, ...] = ()
     length: int = 0
@@ -41,25 +43,26 @@ class DataSet:
         names = self.summary["token_folders"]
         self._open = lru_cache(MOST_OPEN_FOLDERS)(lambda file: TokenFolder(folder.parent / names[file]))
         self._firsts = list(accumulate(self.summary["counts"], initial=0))
-        self._members = map_array(folder / "members", "<i8")
-        self._ends = map_array(folder / "ends", "<i8")
+        self._rows = CheckedRows(folder, SEQUENCES, self.summary["sizes"])
         self.examples: int = self._firsts[-1]
         """How many the files hold. Each has a number below this."""
 
     def __len__(self) -> int:
-        return len(self._ends)
+        return len(self._rows)
 
-    def __getitem__(self, index: int) -> Sequence:
-        members = tuple(self._members[self._ends[index - 1] if index else 0 : self._ends[index]].tolist())
+    def _read(self, index: int, files_in_batch: set[int]) -> Sequence:
+        members = tuple(np.frombuffer(self._rows.read(index)[0], "<i8").tolist())
         examples, forks, targets = [], [], 0
         for member in members:
             file = bisect_right(self._firsts, member) - 1
-            folder, number = self._open(file), member - self._firsts[file]
-            example = folder.example(number)
-            # An example that is not copied keeps its file open.
-            examples.append(example.copy() if len(self.summary["counts"]) > MOST_OPEN_FOLDERS else example)
-            targets += int(folder.targets[number])
-            if fork := folder.fork(number):
+            folder = self._open(file)
+            if file not in files_in_batch:
+                files_in_batch.add(file)
+                folder.rows.check_sizes()
+            example, target, fork = folder.read(member - self._firsts[file])
+            examples.append(example)
+            targets += target
+            if fork:
                 forks.append(fork)
         length = sum(map(len, examples))
         if classes := self.summary["classes"]:
@@ -67,7 +70,9 @@ class DataSet:
         return Sequence(tuple(examples), length, reply_tokens=targets, members=members, forks=tuple(forks))
 
     def batch(self, indices: Iterable[int], size: int) -> list[Sequence]:
-        sequences = [self[index] for index in indices]
+        self._rows.check_sizes()
+        files: set[int] = set()
+        sequences = [self._read(index, files) for index in indices]
         return sequences + [Sequence()] * (size - len(sequences))
 
 

@@ -13,7 +13,15 @@ from harness.models.checksums import file_checksum
 from harness.protocol.events import Alive, emit
 from harness.runfolder.turns import take_turns
 from netprobe.support.digests import digest
+from netprobe.support.errors import InputError
 from netprobe.support.files import staged, write_json
+
+
+class DamagedCache(InputError):
+    """A folder of the cache has changed since it was built. The next preparation builds it again."""
+
+    def __init__(self, folder: Path, fault: str) -> None:
+        super().__init__(f"the data cache is damaged: in {folder}, {fault}")
 
 
 def build_once(folder: Path, build: Callable[[Path], dict[str, Any]], patience_s: float) -> dict[str, Any]:
@@ -33,7 +41,8 @@ def build_once(folder: Path, build: Callable[[Path], dict[str, Any]], patience_s
                 draft.mkdir()
                 summary = build(draft)
                 summary["sizes"] = {file.name: file.stat().st_size for file in draft.iterdir()}
-                summary["checksum"] = _checksum(draft, summary)
+                summary["checksums"] = _file_checksums(draft, summary)
+                summary["checksum"] = _summary_checksum(summary)
                 write_json(draft / "summary.json", summary)
                 if folder.exists() and _read_intact(folder) is None:
                     shutil.rmtree(folder, ignore_errors=True)
@@ -52,15 +61,27 @@ def _remove_abandoned(folder: Path, age_s: float) -> None:
                 shutil.rmtree(partial)
 
 
-def _read_intact(folder: Path) -> dict[str, Any] | None:
+def read_summary(folder: Path) -> dict[str, Any]:
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
-        return summary if summary["checksum"] == _checksum(folder, summary) else None
-    except (OSError, ValueError, LookupError, TypeError):
+        if summary["checksum"] == _summary_checksum(summary):
+            return summary
+    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
+        pass
+    raise DamagedCache(folder, "`summary.json` is missing or changed")
+
+
+def _read_intact(folder: Path) -> dict[str, Any] | None:
+    try:
+        summary = read_summary(folder)
+        return summary if summary["checksums"] == _file_checksums(folder, summary) else None
+    except (OSError, DamagedCache):
         return None
 
 
-def _checksum(folder: Path, summary: dict[str, Any]) -> str:
-    """One checksum for the summary and all the files that it lists."""
-    files = {name: file_checksum(folder / name, lambda: emit(Alive())) for name in summary["sizes"]}
-    return digest([files, json.loads(json.dumps(summary | {"checksum": None}))])
+def _file_checksums(folder: Path, summary: dict[str, Any]) -> dict[str, str]:
+    return {name: file_checksum(folder / name, lambda: emit(Alive())) for name in summary["sizes"]}
+
+
+def _summary_checksum(summary: dict[str, Any]) -> str:
+    return digest(json.loads(json.dumps(summary | {"checksum": None})))

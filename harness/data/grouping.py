@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.data.checked_rows import SEQUENCES, write_checks
 from harness.data.packing import Packing, choose, pack, pack_tightly, times_chosen
 from harness.data.store import Array, TokenFolder, count_examples, read_lengths
 from harness.protocol.events import Alive, emit
@@ -35,7 +36,7 @@ class Grouping:
 
 
 def write_data_set(folder: Path, token_folders: list[Path], grouping: Grouping) -> dict[str, Any]:
-    """Write `members` and `ends`, and return the folder's summary."""
+    """Write `members`, `ends` and `checks`, and return the folder's summary."""
     counts = list(map(count_examples, token_folders))
     totals = {"examples": 0, "sequences": 0, "tokens": 0, "longest": 0}
     file_ends = [0] * len(counts)
@@ -50,6 +51,7 @@ def write_data_set(folder: Path, token_folders: list[Path], grouping: Grouping) 
             longest = int(np.add.reduceat(lengths, np.concatenate([[0], ends[:-1]])).max())
             totals["longest"] = max(totals["longest"], longest)
             emit(Alive())
+    write_checks(folder, SEQUENCES)
     return {
         "token_folders": [path.name for path in token_folders],
         "counts": counts,

@@ -12,32 +12,25 @@ A *token folder* holds the examples of one data file:
 
 A *data set folder* names token folders, numbers their examples through, and groups them into sequences: `members`
 (int64) lists examples, and `ends` (int64) says where each sequence ends in that list.
+
+Both kinds also have `checks`: the checksum of each example or sequence.
 """
 
-import json
+import struct
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.data.cache import read_summary
+from harness.data.checked_rows import EXAMPLES, CheckedRows
 from harness.data.tokenise import MARK as MARK
 from harness.data.tokenise import Fork
-from netprobe.support.errors import InputError
 
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 Array = NDArray[Any]
-
-
-def read_summary(folder: Path) -> dict[str, Any]:
-    try:
-        return json.loads((folder / "summary.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{folder}: the data cache is damaged ({error}). Run the job again to rebuild it.") from None
-
-
-def map_array(path: Path, dtype: str) -> Array:
-    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+_TARGET, _FORK = struct.Struct("<i"), struct.Struct("<ii")
 
 
 def count_examples(token_folder: Path) -> int:
@@ -54,19 +47,28 @@ def read_lengths(token_folder: Path, start: int, stop: int) -> Array:
 class TokenFolder:
     def __init__(self, folder: Path) -> None:
         self.summary = read_summary(folder)
-        self.tokens = map_array(folder / "tokens", "<u4")
-        self.ends = map_array(folder / "ends", "<i8")
-        self.targets = map_array(folder / "targets", "<i4")
-        self._forks = map_array(folder / "forks", "<i4").reshape(-1, 2)
+        self.rows = CheckedRows(folder, EXAMPLES, self.summary["sizes"])
+        # These whole arrays are not checked. They are for the preparation, which has just checked their files.
+        self.tokens = np.frombuffer(self.rows.files["tokens"], "<u4")
+        self.ends = np.frombuffer(self.rows.files["ends"], "<i8")
+        self.targets = np.frombuffer(self.rows.files["targets"], "<i4")
 
     def __len__(self) -> int:
-        return len(self.ends)
+        return len(self.rows)
 
     def lengths(self) -> Array:
         return np.diff(self.ends, prepend=0).astype(np.int32)
 
+    def read(self, index: int) -> tuple[Array, int, Fork | None]:
+        """Return an example's tokens, target and fork. Raise DamagedCache if they have changed."""
+        row, count = self.rows.read(index)
+        target_at = count * EXAMPLES.value_bytes
+        fork_at = target_at + _TARGET.size
+        fork = Fork(*_FORK.unpack_from(row, fork_at)) if len(row) > fork_at else None
+        return np.frombuffer(row, "<u4", count), _TARGET.unpack_from(row, target_at)[0], fork
+
     def example(self, index: int) -> Array:
-        return self.tokens[self.ends[index - 1] if index else 0 : self.ends[index]]
+        return self.read(index)[0]
 
     def fork(self, index: int) -> Fork | None:
-        return Fork(*self._forks[index].tolist()) if len(self._forks) else None
+        return self.read(index)[2]

@@ -21,6 +21,8 @@ CODES = (
     "save-failed",
     "storage-stalled",
     "checkpoint-damaged",
+    "cache-damaged",
+    "model-damaged",
     "bad-input",
 )
 

@@ -52,15 +52,26 @@ def _own_path(model: Model, suffix: str) -> Path:
     return _cache_root(hub_of(model)) / ".fleet-harness" / (model.path.replace("/", "--") + suffix)
 
 
-def local_folder(model: Model) -> Path | None:
+def has_revisions(model: Model) -> bool:
+    """Only Hugging Face's client says which commit it has fetched, and keeps each in a folder of its own."""
+    return is_hub_name(model) and hub_of(model) == "huggingface"
+
+
+def revision_of(model: Model, folder: Path) -> str:
+    return folder.name if has_revisions(model) else ""
+
+
+def local_folder(model: Model, revision: str = "") -> Path | None:
     """Return the model's folder if all of it is on this node. This uses no network."""
     if not is_hub_name(model):
         return Path(model.path)
+    repository = _cache_root("huggingface") / f"models--{model.path.replace('/', '--')}"
+    if revision and has_revisions(model):
+        return next(filter(_is_whole, [repository / "snapshots" / revision]), None)
     candidates = []
     with contextlib.suppress(OSError, ValueError, KeyError):
         candidates.append(_cache_root(hub_of(model)) / json.loads(_own_path(model, ".json").read_bytes())["folder"])
     if hub_of(model) == "huggingface":
-        repository = _cache_root("huggingface") / f"models--{model.path.replace('/', '--')}"
         with contextlib.suppress(OSError):
             candidates.append(repository / "snapshots" / (repository / "refs/main").read_text().strip())
     return next(filter(_is_whole, candidates), None)
@@ -74,41 +85,44 @@ def _is_whole(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.txt"))
 
 
-def fetch_description(model: Model, patience_s: float = PATIENCE_S) -> Path:
+def fetch_description(model: Model, patience_s: float = PATIENCE_S, revision: str = "") -> Path:
     """Fetch only the config and the tokenizer, so that mistakes show before the large download."""
-    return local_folder(model) or _fetch(model, _SMALL_FILES, patience_s)
+    return local_folder(model, revision) or _fetch(model, _SMALL_FILES, patience_s, revision)
 
 
-def fetch_weights(model: Model, engine: str, patience_s: float = PATIENCE_S) -> Path:
-    return local_folder(model) or _fetch(model, _SMALL_FILES + _WEIGHT_FILES[engine], patience_s)
+def fetch_weights(model: Model, engine: str, patience_s: float = PATIENCE_S, revision: str = "") -> Path:
+    return local_folder(model, revision) or _fetch(model, _SMALL_FILES + _WEIGHT_FILES[engine], patience_s, revision)
 
 
-def _fetch(model: Model, patterns: list[str], patience_s: float) -> Path:
+def _fetch(model: Model, patterns: list[str], patience_s: float, revision: str) -> Path:
     hub = hub_of(model)
     # The lock lies in the cache, so nodes take turns only if they share that disk.
     with take_turns(_own_path(model, ".lock"), f"downloading {model.path}", DOWNLOAD_TIMEOUT_S):
-        if folder := local_folder(model):
+        if folder := local_folder(model, revision):
             return folder
         if patterns != _SMALL_FILES or hub == "paddlenlp":
             emit(Note(f"downloading {model.path} from {_HUBS[hub]} into {_cache_root(hub)}"))
         try:
             folder = Path(
-                download_patiently(model.path, lambda: _download(hub, model, patterns), patience_s)
+                download_patiently(model.path, lambda: _download(hub, model, patterns, revision), patience_s)
             ).absolute()
         except Exception as error:  # Each client, and the HTTP library under it, has exceptions of its own.
-            raise (HubUnavailable if is_passing(error) else InputError)(_explain(hub, model, error)) from None
-        with contextlib.suppress(OSError):
-            write_json(_own_path(model, ".json"), {"version": 1, "folder": os.path.relpath(folder, _cache_root(hub))})
+            raise (HubUnavailable if is_passing(error) else InputError)(_explain(hub, model, error, revision)) from None
+        if not (revision and has_revisions(model)):  # one run's revision is not the model for new runs
+            with contextlib.suppress(OSError):
+                place = os.path.relpath(folder, _cache_root(hub))
+                write_json(_own_path(model, ".json"), {"version": 1, "folder": place})
         return folder
 
 
-def _download(hub: str, model: Model, patterns: list[str]) -> str:
+def _download(hub: str, model: Model, patterns: list[str], revision: str) -> str:
     if hub == "huggingface":
-        import huggingface_hub
+        import huggingface_hub.constants
 
         # If the hub fails, `snapshot_download` hides that, and returns whatever part of the model its cache has.
-        huggingface_hub.model_info(model.path, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
-        return huggingface_hub.snapshot_download(model.path, allow_patterns=patterns)
+        timeout_s = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+        huggingface_hub.model_info(model.path, revision=revision or None, timeout=timeout_s)
+        return huggingface_hub.snapshot_download(model.path, revision=revision or None, allow_patterns=patterns)
     if hub == "modelscope":
         from modelscope.hub.snapshot_download import snapshot_download as from_modelscope
 
@@ -126,7 +140,7 @@ def _download(hub: str, model: Model, patterns: list[str]) -> str:
     return str(folder)
 
 
-def _explain(hub: str, model: Model, error: Exception) -> str:
+def _explain(hub: str, model: Model, error: Exception, revision: str) -> str:
     start = f"model.path: {model.path} is not a folder here, and could not be downloaded from {_HUBS[hub]}"
     by_hand = "download the model elsewhere, copy its folder to each node or a shared disk, and set model.path to it"
     if isinstance(error, ImportError):
@@ -135,6 +149,11 @@ def _explain(hub: str, model: Model, error: Exception) -> str:
     if is_passing(error):
         fault = f"it kept answering {status}" if status else "it did not answer in time"
         return f"{model.path} could not be downloaded from {_HUBS[hub]}: {fault}"
+    if status == 404 and revision and has_revisions(model):
+        return (
+            f"{start}: the hub no longer has the commit {revision}, which this run uses. Copy {_cache_root(hub)} from "
+            "a node that has it, or train again in a new output_dir."
+        )
     if status in (401, 403, 404):
         return (
             f"{start}: the hub answered {status}. Check the name (the owner is baidu on Hugging Face, and PaddlePaddle "

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from harness import planning
 from harness.checkpoints.folder import MANIFEST, DamagedCheckpoint, Manifest, checkpoint_dir, read_complete, saved_steps
-from harness.checkpoints.origin import newest_manifest
-from harness.prepare.other_run import classes_of, identity_of, newest_complete, refuse_other_model
+from harness.checkpoints.origin import identity_of, newest_manifest
+from harness.prepare.other_run import classes_of, refuse_other_model
 from harness.prepare.prepared_data import NEW_RUN, PreparedData, Start
+from harness.prepare.reference import choose_reference
 from harness.protocol.job import Job
 from harness.recipe.schema import Recipe
 from netprobe.support.errors import InputError
@@ -20,28 +21,30 @@ def find_start(job: Job, model_dir: Path, engine: str) -> Start:
     if not recipe.train.continue_from:
         return NEW_RUN
     if own := newest_manifest(run_dir):
-        return Start(own.first_step, own.origin_step, classes_of(checkpoint_dir(run_dir, own.step), own))
+        classes = classes_of(checkpoint_dir(run_dir, own.step), own)
+        return Start(own.first_step, own.origin_step, classes, reference=own.inputs.reference)
     checkpoint, manifest = _source(Path(recipe.train.continue_from))
     refuse_other_model(recipe.model, model_dir, engine, checkpoint, manifest)
     before, now = identity_of(checkpoint, manifest), job.identity or planning.identity(recipe)
     same_data = all(before.get(key) == now.get(key) for key in before | now if key.startswith(_DECIDE_THE_ORDER))
     origin_step = manifest.origin_step if same_data else manifest.step
-    return Start(manifest.step, origin_step, classes_of(checkpoint, manifest), checkpoint, manifest.save_id)
+    reference = choose_reference(recipe, manifest, before)
+    return Start(manifest.step, origin_step, classes_of(checkpoint, manifest), checkpoint, manifest.save_id, reference)
 
 
 def _source(path: Path) -> tuple[Path, Manifest]:
-    if (path / MANIFEST).exists():
-        try:
-            return path, read_complete(path)
-        except DamagedCheckpoint as error:
-            raise InputError(f"train.continue_from: in {path.parent}, {error}. Name an earlier one.") from None
-    if not saved_steps(path):
+    if steps := saved_steps(path):
+        path = checkpoint_dir(path, steps[-1])
+    elif not (path / MANIFEST).exists():
         fault = "holds no checkpoint" if path.exists() else "does not exist on this node"
         raise InputError(
             f"train.continue_from: {path} {fault}. Name a run's output_dir, or one of its checkpoint-<step> folders. "
             "A finished model goes in model.path."
         )
-    return newest_complete(path)
+    try:
+        return path, read_complete(path)
+    except DamagedCheckpoint as error:
+        raise InputError(f"train.continue_from: in {path.parent}, {error}. Name an earlier one.") from None
 
 
 def describe_start(recipe: Recipe, start: Start, data: PreparedData) -> str:

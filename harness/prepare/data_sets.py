@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.data.cache import build_once
+from harness.data.checked_rows import EXAMPLES, write_checks
 from harness.data.files import class_names, expand
 from harness.data.grouping import Grouping, write_data_set
 from harness.data.holdout import Side, find_threshold
@@ -168,6 +169,7 @@ class Preparation:
                 raise InputError(
                     f"{file.path}: the file changed while it was read. Run the job again once it is complete."
                 )
+            write_checks(folder, EXAMPLES)
             return summary | {"version": CACHE_VERSION, "path": file.path, "warnings": records.warnings}
 
         content = [source, side and asdict(side)]

@@ -1,22 +1,27 @@
 """The preparation of a job that will start workers."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoints.model_record import refuse_damaged_weights
 from harness.models import hub
 from harness.models.base_weights import SourceModel
 from harness.models.config import ModelShape, read_shape
 from harness.models.downloading import PATIENCE_S
-from harness.models.folder import check_weights
+from harness.models.folder import check_weights, content_digest, weight_files
 from harness.planning.checks import check_settings
 from harness.planning.installation import check_installation
 from harness.prepare.continuing import describe_start, find_start
 from harness.prepare.data_sets import Preparation
 from harness.prepare.data_warnings import data_warnings, summary_line
+from harness.prepare.recorded import recorded_inputs, refuse_other_files, refuse_other_tokens
+from harness.prepare.reference import keep_reference
 from harness.prepare.storage import storage_warnings
 from harness.prepare.tasks import prepare_task
 from harness.protocol.events import Caution, Note, emit
 from harness.protocol.job import Job
+from harness.runfolder.state import Inputs
 
 
 def prepare(job: Job) -> dict[str, Any]:
@@ -24,30 +29,41 @@ def prepare(job: Job) -> dict[str, Any]:
     recipe = job.recipe
     assert recipe.model
     patience_s = min(PATIENCE_S, recipe.cluster.join_timeout)
-    was_here = hub.local_folder(recipe.model) is not None
-    folder = hub.fetch_description(recipe.model, patience_s)
+    recorded, seen_by_agent = recorded_inputs(job), hub.local_folder(recipe.model)
+    folder = hub.fetch_description(recipe.model, patience_s, job.revision or recorded.revision)
+    revision = hub.revision_of(recipe.model, folder)  # the hub may move on before the weights are fetched
     model = read_shape(folder, recipe.model.config)
-    if not was_here:  # The agent could not see this model's config.
+    if folder != seen_by_agent:  # The agent could not see this model's config.
         check_settings(recipe, job.shape, model, folder)
         check_installation(model.engine, job.shape.device)
 
     prepared = prepare_task(job, model, folder) if job.task else _prepare_training(job, model, folder)
-    folder = hub.fetch_weights(recipe.model, model.engine, patience_s)
+    folder = hub.fetch_weights(recipe.model, model.engine, patience_s, revision)
     check_weights(folder, model.engine)
     if model.engine == "paddleformers":
         SourceModel(folder)  # refuses weights that are not ERNIE 4.5's
-    return {"engine": model.engine, "model_dir": str(folder), **prepared}
+    refuse_damaged_weights(folder)
+    content = content_digest(folder, weight_files(folder, model.engine))
+    refuse_other_files(recipe.model, folder, recorded, content)
+    inputs = Inputs(revision, content, prepared.pop("tokens"), prepared.pop("reference", recorded.reference))
+    about_model = {"engine": model.engine, "model_dir": str(folder), "revision_is_recorded": bool(recorded.revision)}
+    return {**about_model, "inputs": asdict(inputs), **prepared}
 
 
 def _prepare_training(job: Job, model: ModelShape, model_dir: Path) -> dict[str, Any]:
     recipe, start = job.recipe, find_start(job, model_dir, model.engine)
     assert recipe.model
     data = Preparation(recipe, model, model_dir, recipe.run_dir / "cache").run(start)
+    refuse_other_tokens(recipe.run_dir, data.train.tokens_digest)
     for line in filter(None, (summary_line(data), describe_start(recipe, start, data))):
         emit(Note(line))
     for warning in data_warnings(recipe, data) + storage_warnings(job, model, data.total_steps - start.first_step):
         emit(Caution(warning))
+    if start.reference:
+        keep_reference(recipe, start.reference)
     return {
+        "tokens": data.train.tokens_digest,
+        "reference": start.reference,
         "total_steps": data.total_steps,
         "first_step": start.first_step,
         "origin_step": start.origin_step,

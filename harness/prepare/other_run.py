@@ -4,11 +4,10 @@ from pathlib import Path
 
 from harness.checkpoints.export.classifier import read_description
 from harness.checkpoints.folder import DamagedCheckpoint, Manifest, checkpoint_dir, read_complete, saved_steps
-from harness.checkpoints.origin import known_state, refuse_changed_base
+from harness.checkpoints.origin import identity_of, refuse_changed_base
 from harness.planning.same_run import model_identity
 from harness.protocol.events import Caution, emit
 from harness.recipe.training import Model
-from harness.runfolder.paths import RunFolder
 from netprobe.support.errors import InputError
 
 
@@ -24,16 +23,6 @@ def newest_complete(run_dir: Path) -> tuple[Path, Manifest]:
             emit(Caution(f"checkpoint-damaged: in {run_dir}, {text}"))
         return checkpoint_dir(run_dir, step), manifest
     raise InputError(f"checkpoint-damaged: {run_dir} has no complete checkpoint ({'; '.join(faults)})")
-
-
-def identity_of(checkpoint: Path, manifest: Manifest) -> dict[str, str]:
-    """A checkpoint of format 1 has none of its own."""
-    state = (
-        None
-        if manifest.identity or not RunFolder(checkpoint.parent).state.exists()
-        else known_state(RunFolder(checkpoint.parent))
-    )
-    return state.identity if state else manifest.identity
 
 
 def classes_of(checkpoint: Path, manifest: Manifest) -> list[str]:

@@ -13,6 +13,7 @@ from harness.objectives import objective_of
 from harness.planning import layout, memory
 from harness.planning.checks import find_shape
 from harness.prepare.data_warnings import counted
+from harness.prepare.recorded import recorded_inputs
 from harness.protocol.job import Job, replicas
 
 Rows = list[tuple[str, str]]
@@ -20,7 +21,7 @@ Rows = list[tuple[str, str]]
 
 def describe_plan(job: Job) -> str:
     assert job.recipe.model
-    folder = hub.local_folder(job.recipe.model)
+    folder = hub.local_folder(job.recipe.model, recorded_inputs(job).revision)
     model = find_shape(job.recipe.model, folder)
     rows = [_model_row(job, model), *_layout_rows(job), *_memory_rows(job, model)]
     if folder and model and all(map(find_spec, ("numpy", "tokenizers", "sentencepiece"))):

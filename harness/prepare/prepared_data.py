@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness.data.checked_rows import EXAMPLES, SEQUENCES
 from harness.recipe.data import DataFile
 from netprobe.support.digests import digest
 
@@ -19,6 +20,8 @@ class Start:
     checkpoint: Path | None = None
     """None once the run has a checkpoint of its own."""
     save_id: str = ""
+    reference: str = ""
+    """As in `Inputs`."""
 
 
 NEW_RUN = Start()
@@ -32,6 +35,10 @@ class Tokenised:
     content: str
     """Identifies the records that were read."""
 
+    @property
+    def tokens_digest(self) -> str:
+        return digest([self.summary["checksums"][name] for name in EXAMPLES.files])
+
 
 @dataclass(frozen=True)
 class DataSplit:
@@ -41,6 +48,12 @@ class DataSplit:
     folder: Path
     summary: dict[str, Any]
 
+    @property
+    def tokens_digest(self) -> str:
+        """Identifies the tokens, which of them are trained, and their sequences."""
+        grouping = [self.summary["checksums"][name] for name in SEQUENCES.files]
+        return digest([[file.tokens_digest for file in self.files], grouping, self.summary["classes"]])
+
     def as_evaluation(self) -> dict[str, Any]:
         """Return its entries of `Job.prepared`."""
         paths, apart = [file.file.path for file in self.files], len(self.summary["part_ends"]) > 1
@@ -48,6 +61,7 @@ class DataSplit:
         return {
             "eval": str(self.folder),
             "eval_id": digest([file.content for file in self.files]),
+            "eval_tokens": self.tokens_digest,
             "eval_names": [os.path.relpath(path, shared) for path in paths] if apart else [],
         }
 

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.checkpoints.folder import checkpoint_dir, read_complete, saved_steps
+from harness.checkpoints.model_record import find_damage, read_record
 from harness.checkpoints.origin import known_state
 from harness.models.config import ModelShape, read_shape
-from harness.models.folder import check_weights, model_digest
+from harness.models.folder import model_digest
 from harness.prepare.classes import listed_classes
 from harness.prepare.data_sets import Preparation
 from harness.prepare.data_warnings import counted, file_warnings
@@ -17,6 +18,7 @@ from harness.protocol.job import Job
 from harness.recipe.training import Model
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.timeline import model_entry, read_timeline
+from netprobe.support.digests import digest
 from netprobe.support.errors import InputError
 
 
@@ -57,6 +59,7 @@ def prepare_task(job: Job, model: ModelShape, model_dir: Path) -> dict[str, Any]
     emit(Note(f"{counted(records, 'record')} to {job.task.kind} with {weights.path}{which}"))
     return inputs | {
         weights.key: weights.path,
+        "tokens": digest([file.tokens_digest for file in files]),
         "save_id": weights.save_id,
         "about": {"model": weights.path, "step": weights.step, "records": records},
         "total_steps": 1,
@@ -74,12 +77,25 @@ def _result_of(run: RunFolder, model: Model, model_dir: Path, engine: Any) -> _W
     # Without shared storage only node 0 has model/, and each node has its part of the checkpoint.
     if run.model.is_dir() and (not state or state.shared_storage or not steps):
         refuse_other_base(model, state.identity if state else {}, run.root)
-        check_weights(run.model, engine)
+        if fault := find_damage(run.model):
+            raise InputError(
+                f"model-damaged: {run.model} is not what the run wrote: {fault}. Run the training's own command "
+                "again, which exports it anew from its checkpoint."
+            )
+        if record := read_record(run.model):
+            step = record.step
+        else:
+            emit(Caution(f"not-checked: {run.model} has no checksums, so only the sizes of its files were checked"))
         classes = read_shape(run.model, {}).labels
         return _Weights(str(run.model), model_digest(run.model, engine), step, classes, "exported")
     if step in steps:
         checkpoint = checkpoint_dir(run.root, step)
         manifest = read_complete(checkpoint)
+    elif state and state.state == "finished":
+        raise InputError(
+            f"the result of the run in {run.root} is of step {step}, and this node has neither checkpoint-{step} nor a "
+            "model/ that all nodes see. Restore one of them."
+        )
     else:
         checkpoint, manifest = newest_complete(run.root)
         emit(Caution(f"the run in {run.root} has no model/ yet, so its newest checkpoint is used"))

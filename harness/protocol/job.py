@@ -55,6 +55,8 @@ class Job(BaseModel):
     """The ids of the checkpoints that could not be loaded."""
     identity: dict[str, str] = {}
     """What makes this run differ from others. Each checkpoint keeps a copy."""
+    revision: str = ""
+    """The commit of a hub's model that the nodes have agreed on, for a node that had prepared another."""
     test_cards: bool = False
     """Each worker tests its card before anything else."""
     prepared: dict[str, Any] = {}

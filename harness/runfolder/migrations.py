@@ -6,9 +6,10 @@ the `version` that it was stored with. A field that a migration does not set get
 | Format | Added |
 |---|---|
 | 2 | checksums; a checkpoint's copy of the run's identity; the EOS that is added to replies (`adds_eos`) |
-| 3 | `began_in_format`, in place of `adds_eos`. The identity has `data.too_long` only if it is `skip` |
+| 3 | `began_in_format`, in place of `adds_eos`. The identity has `data.too_long` only if it is `skip`. `inputs` |
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,9 @@ def _to_format_3(record: Record) -> Record:
         if key != "data.too_long" or value == '"skip"'
     }
     kept = {key: value for key, value in record.items() if key != "adds_eos"}
+    # A checkpoint has the path of its starting model, and in Hugging Face's cache that ends with the commit.
+    if commit := re.search("/models--[^/]+/snapshots/([0-9a-f]{40})$", record.get("details", {}).get("model_dir", "")):
+        kept["inputs"] = {"revision": commit[1]}
     return kept | {"identity": identity, "began_in_format": 2 if record.get("adds_eos") else 1}
 
 
@@ -50,6 +54,11 @@ def migrate(record: Record) -> Record:
 def has_checksum(version: int) -> bool:
     """Whether a `checkpoint.json` of this format has a checksum of itself."""
     return version != 1
+
+
+def checksummed_part(record: Record) -> Record:
+    """Return what that checksum covers. Format 2 left the version out."""
+    return {key: value for key, value in record.items() if key != "version" or value != 2}
 
 
 def data_defaults(began_in_format: int) -> dict[str, str]:

@@ -51,6 +51,10 @@ class RunFolder:
         return self.root / "model"
 
     @property
+    def reference(self) -> Path:
+        return self.root / "reference"
+
+    @property
     def predictions(self) -> Path:
         return self.root / "predictions.jsonl"
 

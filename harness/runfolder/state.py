@@ -14,6 +14,20 @@ COMMAND_IDENTITY = {"kind": "command"}
 
 
 @dataclass(frozen=True)
+class Inputs:
+    """What a run's recipe led to, and does not itself pin down. An empty field was not recorded, or does not apply."""
+
+    revision: str = ""
+    """The commit of a model from Hugging Face."""
+    model: str = ""
+    """A digest of the starting model's files."""
+    tokens: str = ""
+    """A digest of the training data's tokens."""
+    reference: str = ""
+    """The id of the save that DPO compares with, whose weights are in `reference/`. Empty for the starting model."""
+
+
+@dataclass(frozen=True)
 class RunState:
     version: int = FORMAT
     """The format that it was read from."""
@@ -35,6 +49,7 @@ class RunState:
     """The format of the release that trained the run's first step."""
     training_nodes: list[int] = field(default_factory=list)
     """The ranks of the nodes that trained last, in the order of their workers."""
+    inputs: Inputs = field(default_factory=Inputs)
 
     def changed_keys(self, identity: dict[str, str]) -> list[str]:
         """Return the keys that make `identity` another run than this one."""

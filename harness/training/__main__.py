@@ -7,6 +7,7 @@ import sys
 import traceback
 
 from harness.checkpoints.folder import DamagedCheckpoint
+from harness.data.cache import DamagedCache
 from harness.protocol.events import Fatal, Phase, emit
 from harness.protocol.job import Job
 from harness.training import card_test, stopping, vendor_layers
@@ -38,6 +39,11 @@ def run(job: Job) -> Exit:
             return Exit.BAD_INPUT
         fix = "The job goes back to the checkpoint before it. Have the storage checked."
         emit(Fatal(code="checkpoint-damaged", message=str(error), fix=fix, retry=True))
+        return Exit.TRAINING_FAILED
+    except DamagedCache as error:
+        print(error, file=sys.stderr)
+        fix = "Nothing of it was used. A restart, or the same command, builds it again. Have the storage checked."
+        emit(Fatal(code="cache-damaged", message=str(error), fix=fix, retry=True))
         return Exit.TRAINING_FAILED
     except InputError as error:
         print(error, file=sys.stderr)

@@ -7,14 +7,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from harness.data.cache import DamagedCache
 from harness.data.store import Array, TokenFolder
+from harness.models.checksums import file_checksum
 from harness.objectives import Objective
-from harness.protocol.events import Progress, emit
+from harness.protocol.events import Note, Progress, emit
 from harness.runfolder.paths import SCORES_VERSION, RunFolder
 from harness.training.evaluation import Scores
 from harness.training.failure import writing
 from harness.training.session import StepTracker
-from netprobe.support.files import publish, staged, write_json
+from netprobe.support.files import publish, set_aside, staged, write_json
 
 WINDOW = 1024
 """So many records for each replica are in memory at a time. An engine may answer them in any order."""
@@ -27,6 +29,7 @@ def write_scores(session: StepTracker, objective: Objective, scores: Scores) -> 
     if session.ranks.rank == 0:
         details = objective.details(scores.sums, job.prepared["labels"])
         with writing(path := RunFolder(job.recipe.run_dir).scores):
+            _keep_earlier(path)
             write_json(path, {"version": SCORES_VERSION, **scores.figures, **job.prepared["about"], **details})
 
 
@@ -43,7 +46,13 @@ def write_predictions(session: StepTracker, predict: Predictor) -> None:
             file.writelines(lines)
             file.flush()
             os.fsync(file.fileno())
+        _keep_earlier(final)
         publish(own, final)
+
+
+def _keep_earlier(path: Path) -> None:
+    if path.exists():
+        emit(Note(f"the earlier {path.name} is kept as {set_aside(path)}"))
 
 
 def _predicted_records(session: StepTracker, predict: Predictor) -> Iterator[str]:
@@ -57,11 +66,22 @@ def _predicted_records(session: StepTracker, predict: Predictor) -> Iterator[str
             if session.ranks.rank == 0:
                 emit(Progress(label="predicting", done=done, total=prepared["about"]["records"], unit="record"))
         for position, (_, record) in enumerate(window):
-            yield json.dumps(json.loads(record) | answers[position], ensure_ascii=False) + "\n"
+            yield json.dumps(record | answers[position], ensure_ascii=False) + "\n"
 
 
-def _prompts(folders: list[str]) -> Iterator[tuple[Array, bytes]]:
+def _prompts(folders: list[str]) -> Iterator[tuple[Array, dict[str, Any]]]:
     for folder in map(Path, folders):
         tokens = TokenFolder(folder)
         with (folder / "records").open("rb") as records:
-            yield from ((tokens.example(index).copy(), record) for index, record in enumerate(records))
+            for index, record in enumerate(islice(records, len(tokens))):
+                tokens.rows.check_sizes()
+                yield tokens.example(index), _parse_record(record, folder)
+        if file_checksum(folder / "records") != tokens.summary["checksums"]["records"]:
+            raise DamagedCache(folder, "`records` has a wrong checksum")
+
+
+def _parse_record(line: bytes, folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(line))
+    except (ValueError, TypeError):
+        raise DamagedCache(folder, "`records` cannot be read") from None

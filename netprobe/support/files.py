@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import glob
+import itertools
 import json
 import os
 import re
@@ -47,6 +48,12 @@ def publish(draft: Path, final: Path) -> None:
                 raise
         finally:
             os.close(descriptor)
+
+
+def set_aside(path: Path, label: str = "") -> Path:
+    """Rename `name.ext` to the first free `name<label>-<number>.ext`, and return that."""
+    names = (path.with_stem(f"{path.stem}{label}-{number}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -76,10 +76,10 @@ def test_helpers_that_the_script_ends_and_sleeping_daemons_are_no_fault(start):
     ("line", "shows"),
     [
         (f"exec {PYTHON} 3000 failing-save", "No space left"),
-        (f"exec {PYTHON} 3000 slow-save", "was killed"),
+        pytest.param(f"exec {PYTHON} 3000 slow-save", "was killed", marks=pytest.mark.extended),
         (f"{PYTHON} 3000 failing-save; true", "No space left"),
         (f"{PYTHON} 3000 slow-save; true", "train.py 3000 slow-save"),
-        (f"{PYTHON} 3000 failing-save &", "No space left"),
+        pytest.param(f"{PYTHON} 3000 failing-save &", "No space left", marks=pytest.mark.extended),
         (f"{PYTHON} 3000 good-save; true", None),
         (f"exec {PYTHON} 3000 end", None),
     ],

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import json
+import shutil
 import socket
 import sys
 import threading
@@ -21,20 +22,23 @@ from tests.data.rig import chat, events, make_job, run_preparation, write_recipe
 from tests.rigs.commands import free_port
 from tests.rigs.nodes import LoopbackNodes
 
-COMMIT = "a" * 40
+COMMIT, NEXT_COMMIT = "a" * 40, "b" * 40
 
 
 @pytest.fixture
 def server(chat_model):
-    files = {path.name: path.read_bytes() for path in chat_model.iterdir()} | {"model.onnx": b"unwanted"}
+    first = {path.name: path.read_bytes() for path in chat_model.iterdir()} | {"model.onnx": b"unwanted"}
+    commits = {COMMIT: first, NEXT_COMMIT: first | {"model.safetensors": first["model.safetensors"][:-64] + bytes(64)}}
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
             name = self.path.partition("?")[0].rpartition("/")[2]
+            commit = next((each for each in commits if each in self.path), self.server.head)
+            files = commits[commit]
             if "/tree/" in self.path:
-                listing = [{"type": "file", "path": n, "size": len(b), "oid": COMMIT} for n, b in files.items()]
+                listing = [{"type": "file", "path": n, "size": len(b), "oid": commit} for n, b in files.items()]
             else:
-                listing = {"id": "owner/tiny", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+                listing = {"id": "owner/tiny", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             body = files.get(name) or json.dumps(listing).encode()
             fault = self.server.fault(name)
             if fault == "silence":
@@ -42,7 +46,7 @@ def server(chat_model):
             self.send_response(fault or (200 if "owner/tiny" in self.path else 404))
             self.send_header("Content-Length", len(body))
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
-            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Repo-Commit", commit)
             self.end_headers()
             if self.command == "GET":
                 self.server.fetched.append(name)
@@ -55,7 +59,7 @@ def server(chat_model):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched, server.fault = [], lambda name: None
+        server.fetched, server.fault, server.head = [], lambda name: None, COMMIT
         threading.Thread(target=server.serve_forever, args=(0.02,)).start()
         yield server
         server.shutdown()
@@ -86,6 +90,27 @@ def test_nodes_that_share_a_cache_download_once_and_then_need_no_hub(tmp_path, s
     assert server.fetched == []
 
 
+@pytest.mark.slow
+@pytest.mark.paddle
+def test_all_nodes_and_a_replaced_one_get_the_revision_that_the_run_began_with(tmp_path, server):
+    """Node 0 has the model in its cache, and the hub has moved on since."""
+    envs = [hub_env(tmp_path / f"disk-{node}", server.server_port) for node in range(2)]
+    write_records(tmp_path / "train.jsonl", [chat("a", "b"), chat("c", "d")])
+    job = make_job(tmp_path, "owner/tiny", train={"max_steps": 1, "global_batch_size": 2})
+    assert run_preparation(job, tmp_path, env=envs[0]).returncode == 0
+    server.head = NEXT_COMMIT
+    with LoopbackNodes(2, tmp_path) as nodes:
+        results = nodes.run_all([sys.executable, "-m", "harness.run", "recipe.yaml"], envs.__getitem__)
+    assert [result.returncode for result in results] == [0, 0], results[1].output
+    used = [json.loads((tmp_path / f"run/node-{node}/job.json").read_text()) for node in range(2)]
+    assert [each["prepared"]["model_dir"][-40:] for each in used] == [COMMIT, COMMIT]
+    assert json.loads((tmp_path / "run/run.json").read_text())["inputs"]["revision"] == COMMIT
+
+    shutil.rmtree(tmp_path / "disk-0")
+    [prepared] = events(run_preparation(job, tmp_path, env=envs[0]), "prepared")
+    assert prepared["result"]["model_dir"].endswith(COMMIT)
+
+
 def test_an_impossible_layout_is_refused_before_the_weights_are_fetched(tmp_path, server):
     shape = Shape(device="cpu", nnodes=1, nproc_per_node=3)
     job = make_job(tmp_path, "owner/tiny", shape, parallel={"tp": 3}, data={"train": "0.jsonl"})
@@ -106,7 +131,7 @@ def test_a_failed_download_says_what_to_do(tmp_path, server, reachable, advice):
 def test_a_fault_that_passes_costs_only_a_new_try(tmp_path, server, fault):
     """The second fault meets a cache with half of the model, which the client would return as if it were whole."""
     listings = iter([fault, None, None, fault])
-    server.fault = lambda name: next(listings, None) if name in ("tiny", "main") else None
+    server.fault = lambda name: next(listings, None) if name in ("tiny", "main", COMMIT) else None
     result = fetch(make_job(tmp_path, "owner/tiny", data={"train": "0.jsonl"}), tmp_path, server.server_port)
     assert result.returncode == 0, result.stdout
     assert sum("trying again" in note["message"] for note in events(result, "note")) == 2

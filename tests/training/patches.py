@@ -279,3 +279,16 @@ def killed_after_the_first_batch_of_predictions():
 
     if os.environ["HARNESS_RESTART_COUNT"] == "0":
         results.WINDOW, finetuning.DecoderTraining._predict = 1, then_killed
+
+
+def cache_zeroed_after_step_2():
+    after_step = finetuning.DecoderTraining._after_step
+
+    def then_zeroed(self):
+        after_step(self)
+        if self._session.step == 2 and os.environ["HARNESS_RESTART_COUNT"] == "0":
+            for path in self._job.recipe.run_dir.glob("cache/tokens-*/tokens"):
+                with path.open("r+b") as file:
+                    file.write(bytes(path.stat().st_size))
+
+    finetuning.DecoderTraining._after_step = then_zeroed

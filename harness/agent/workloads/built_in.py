@@ -3,13 +3,15 @@
 import json
 import sys
 from dataclasses import replace
+from typing import Any
 
 from harness import planning
 from harness.agent.attempt import Rules
 from harness.agent.outcome import Outcome
+from harness.agent.workloads.common_inputs import NodeInputs, choose_revision, first_difference
 from harness.agent.workloads.preparation import run_preparation
 from harness.agent.workloads.training import TrainingWorkload
-from harness.agent.workloads.workload import Round
+from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError
 from harness.protocol.job import Job, Shape
 from netprobe.records.inventory import Cards
 from netprobe.support.errors import InputError
@@ -18,18 +20,43 @@ from netprobe.support.waiting import in_thread
 
 
 class BuiltInWorkload(TrainingWorkload):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._prepared: dict[str, Any] = {}
+        """The result of the latest preparation."""
+        self._has_started = False
+        self._cache_is_damaged = False
+
     def check(self, shape: Shape, cards: Cards) -> list[str]:
         return planning.check(self._recipe, shape)
 
     async def prepare(self, job: Job) -> Job:
         job = job.model_copy(update={"identity": self._record.identity})
-        prepared = await run_preparation(job, self._launcher.scratch, self._launcher.env, self._console)
-        return job.model_copy(update={"prepared": prepared})
+        self._prepared = await run_preparation(job, self._launcher.scratch, self._launcher.env, self._console)
+        return job.model_copy(update={"prepared": self._prepared})
+
+    async def _with_common_inputs(self, current: Round) -> Job:
+        """Prepare again if the cache was damaged or the model is of another revision, then compare all nodes."""
+        session, job = current.session, current.job.model_copy(update={"prepared": self._prepared})
+        before = NodeInputs.of(job, has_trained=self._has_started)
+        revision = await session.agree("revision", before, str, choose_revision, PREPARATION_TIMEOUT_S)
+        if self._cache_is_damaged or revision != before.inputs.revision:
+            job = await session.unless_ended(self.prepare(job.model_copy(update={"revision": revision})))
+            self._cache_is_damaged = False
+        now = NodeInputs.of(job, has_trained=self._has_started)
+        if self._has_started and now.inputs.tokens != before.inputs.tokens:
+            raise InputError("the data has changed while the job ran, so its cache cannot be built again. Restore it.")
+        if refusal := await session.agree(
+            "inputs", now, str, lambda nodes: first_difference(nodes, session.seated), PREPARATION_TIMEOUT_S
+        ):
+            raise SharedInputError(refusal)
+        return job
 
     async def _run_workers(self, current: Round, job: Job) -> Outcome:
         writer, recovery, cards = self._writer, self._recipe.recovery, self._cards_to_test(current)
         job = job.model_copy(update={"test_cards": bool(cards)})
         self._record.record_start(job)
+        self._has_started = True
         self._announce_start(job)
         # The workers read a private copy. The one in the run's folder is for people, and has no secrets.
         job_file = self._launcher.scratch / "job.json"
@@ -49,4 +76,6 @@ class BuiltInWorkload(TrainingWorkload):
             learns_hang_limit=recovery.hang_timeout == "auto",
         )
         command = [sys.executable, "-m", "harness.training", str(job_file)]
-        return await self._supervise(replace(current, job=job), command, rules, cards, share_cards=False)
+        outcome = await self._supervise(replace(current, job=job), command, rules, cards, share_cards=False)
+        self._cache_is_damaged = bool(outcome.failure and outcome.failure.code == "cache-damaged")
+        return outcome

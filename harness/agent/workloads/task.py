@@ -42,20 +42,18 @@ class TaskWorkload(BuiltInWorkload):
         return await super().prepare(job.model_copy(update={"task": self._task}))
 
     async def run(self, current: Round) -> Outcome:
-        session, folder = current.session, self._writer.folder
+        session, folder, job = current.session, self._writer.folder, await self._with_common_inputs(current)
 
         def differing(ids: list[str]) -> int:
             return next((rank for rank, each in zip(session.seated, ids, strict=True) if each != ids[0]), 0)
 
-        if rank := await session.agree(
-            "weights", current.job.prepared["save_id"], int, differing, PREPARATION_TIMEOUT_S
-        ):
+        if rank := await session.agree("weights", job.prepared["save_id"], int, differing, PREPARATION_TIMEOUT_S):
             raise SharedInputError(
                 f"node {rank} does not find the same result in {folder.root.parent} as node 0. Mount one shared volume "
                 "there, or copy model/ to every node and give it as model.path, with a new output_dir."
             )
         try:
-            outcome = await self._run_workers(current, current.job)
+            outcome = await self._run_workers(current, job)
         finally:
             if not self._writer.node_rank:
                 await session.unless_ended(in_thread(remove_drafts, folder.predictions))

@@ -8,10 +8,13 @@ from harness import checkpoints, planning
 from harness.agent.outcome import Outcome
 from harness.agent.workloads.built_in import BuiltInWorkload
 from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError
+from harness.checkpoints.finished import WorkLeft, work_left
 from harness.checkpoints.origin import newest_manifest, refuse_changed_base
 from harness.protocol.job import Job
+from harness.runfolder.state import RunState
 from netprobe.renumbering import renumber_text
 from netprobe.support.errors import InputError
+from netprobe.support.files import set_aside
 from netprobe.support.waiting import in_thread
 
 
@@ -22,6 +25,8 @@ class _FolderSurvey:
     checkpoints: dict[str, Any] = field(default_factory=dict)
     continues: str = ""
     """The id of the save that `train.continue_from` leads to on this node."""
+    is_finished: bool = False
+    """Only node 0 has the model, and can tell."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class _Start:
     resume_step: int | None = None
     warnings: list[str] = field(default_factory=list)
     refusal: str | None = None
+    is_finished: bool = False
 
 
 class TrainerWorkload(BuiltInWorkload):
@@ -40,6 +46,9 @@ class TrainerWorkload(BuiltInWorkload):
         """The step of the checkpoint that the last attempt found damaged, and the fault."""
         self._damage: dict[str, str] = {}
         """The fault of each save that could not be loaded, by its id."""
+        self._work_left: WorkLeft | None = None
+        """Why the run goes on, although it had finished."""
+        self._was_finished = False
 
     def identity(self) -> dict[str, str]:
         identity = planning.identity(self._recipe)
@@ -49,19 +58,28 @@ class TrainerWorkload(BuiltInWorkload):
         return identity
 
     def is_finished(self) -> bool:
-        # Without shared storage only node 0 has the model, and all nodes must give the same answer.
-        has_model = self._writer.folder.model.is_dir()
+        # Without shared storage only node 0 has the model, so the nodes first join, and `run` learns it from there.
         states = self._record.known_states()
-        return any(state.state == "finished" and (has_model or not state.shared_storage) for state in states)
+        return any(state.shared_storage and self._has_finished(state) for state in states)
+
+    def _has_finished(self, state: RunState) -> bool:
+        if state.state != "finished":
+            return False
+        self._work_left = self._work_left or work_left(self._writer.folder, state, self._recipe.train)
+        return not self._work_left
 
     async def run(self, current: Round) -> Outcome:
-        session, job = current.session, current.job
+        session, job = current.session, await self._with_common_inputs(current)
         survey = await session.unless_ended(in_thread(self._survey, job))
         start = await session.agree(
             "resume", survey, _Start, lambda all_: _decide_start(all_, job, session.seated), PREPARATION_TIMEOUT_S
         )
         if start.refusal:
             raise SharedInputError(start.refusal)
+        if start.is_finished:
+            self._was_finished = True
+            return Outcome()
+        await session.unless_ended(in_thread(self._begin_work_left))
         for warning in start.warnings:
             self._console.warn(warning)
         job = job.model_copy(update={"resume_step": start.resume_step, "damaged_saves": list(self._damage)})
@@ -71,14 +89,31 @@ class TrainerWorkload(BuiltInWorkload):
             self._failed_load = outcome.saved_step or start.resume_step or 0, fault
         return outcome
 
+    def _begin_work_left(self) -> None:
+        left, self._work_left, model = self._work_left, None, self._writer.folder.model
+        if not left or self._writer.node_rank:
+            return
+        if not left.keeps_damaged_model:
+            self._console.say(left.reason)
+            return
+        try:
+            self._console.warn(
+                f"{left.reason}. It is exported again; the old one is now {set_aside(model, '-damaged')}"
+            )
+        except OSError as error:
+            raise InputError(f"{left.reason}. It cannot be moved aside: {error.strerror}") from None
+
     def describe_success(self) -> str:
         where = f"{self._writer.folder.model}{' on node 0' * bool(self._writer.node_rank)}"
+        if self._was_finished:
+            return f"this run is finished; its model is in {where}"
         exported = self._progress and self._progress.exported
         which = f"\nit is of step {exported.step}, {exported.reason}" if exported else ""
         return f"{super().describe_success()}; the model is in {where}{which}"
 
     def _survey(self, job: Job) -> _FolderSurvey:
-        self._record.known_states()  # refuses a folder that another run has taken meanwhile
+        states = self._record.known_states()  # also refuses a folder that another run has taken meanwhile
+        is_finished = not self._writer.node_rank and any(map(self._has_finished, states))
         run_dir = self._writer.folder.root
         refuse_changed_base(newest_manifest(run_dir), Path(job.prepared["model_dir"]))
         seen = checkpoints.survey(run_dir)
@@ -86,10 +121,12 @@ class TrainerWorkload(BuiltInWorkload):
             (step, fault), self._failed_load = self._failed_load, None
             self._damage[seen["saved"].get(str(step), {}).get("save_id", "")] = fault
         seen = checkpoints.with_damage(seen, self._damage)
-        return _FolderSurvey(seen, job.prepared["save_id"])
+        return _FolderSurvey(seen, job.prepared["save_id"], is_finished)
 
 
 def _decide_start(nodes: list[_FolderSurvey], job: Job, ranks: list[int]) -> _Start:
+    if nodes[0].is_finished:
+        return _Start(is_finished=True)
     try:
         resume = checkpoints.agree([node.checkpoints for node in nodes], job)
     except InputError as error:

@@ -49,15 +49,24 @@ class ModelWriter:
         # Query, key and value come from one parameter, and sorted names put the output projection between them.
         self._value = functools.lru_cache(2)(self._merged)
 
-    def write(self, out_dir: Path, share: int = 0, shares: int = 1, alive: Callable[[], None] = lambda: None) -> None:
-        """Write the model's files. Several processes can each write a share of them."""
-        for file in list(self._source.files)[share::shares]:
+    def write(
+        self, out_dir: Path, share: int = 0, shares: int = 1, alive: Callable[[], None] = lambda: None
+    ) -> list[str]:
+        """Write the model's files. Several processes can each write a share of them. Return its files of weights."""
+        files = list(self._source.files)[share::shares]
+        for file in files:
             write_tensors(out_dir / file, self._tensors(file), self._source.metadata[file] or {"format": self._format})
             alive()
         if share == 0:
             self._write_small_files(out_dir)
             if self._details["lora"]:
                 write_adapter(out_dir / "adapter", self._pieces, self._source, self._details)
+        return files
+
+    def weight(self, name: str) -> Array:
+        """Return a parameter as the model folder would have it, with any adapter merged in."""
+        changed = name in self._trained or adapter_names(name)[0] in self._trained
+        return self._merged(name) if changed else self._source.read(name)
 
     @property
     def _format(self) -> str:

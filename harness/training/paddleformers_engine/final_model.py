@@ -10,6 +10,7 @@ import paddle.distributed as dist
 
 from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX, ModelWriter
 from harness.checkpoints.folder import Manifest, SavedFile
+from harness.checkpoints.model_record import checksums_of, write_record
 from harness.protocol.events import Alive, emit
 from harness.protocol.job import Job
 from harness.training.failure import writing
@@ -36,11 +37,13 @@ def write_final_model(job: Job, ranks: Ranks, checkpoint: Path) -> None:
             for file in (file for file in manifest.files if file.name in wanted):
                 _send_to_rank_0(file, checkpoint, collected, ranks, sender=file.node * job.shape.nproc_per_node)
                 ranks.meet()
+            written: list[str] = []
             if 0 in ranks.same_disk:
                 writer = ModelWriter(checkpoint, manifest, Path(job.prepared["model_dir"]), collected)
-                writer.write(partial, ranks.rank, len(ranks.same_disk), lambda: emit(Alive()))
-            ranks.meet()
+                written = writer.write(partial, ranks.rank, len(ranks.same_disk), lambda: emit(Alive()))
+            shares = ranks.meet(checksums_of(partial, written))
             if ranks.rank == 0:
+                write_record(partial, manifest.step, {name: each for share in shares for name, each in share.items()})
                 if final.exists():
                     final.rename(collected / "replaced")
                 publish(partial, final)

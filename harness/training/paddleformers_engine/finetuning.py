@@ -32,6 +32,7 @@ from harness.training.paddleformers_engine.head import LossHead, heads_of
 from harness.training.paddleformers_engine.loss import ObjectiveLoss
 from harness.training.paddleformers_engine.predictions import PredictionQueue
 from harness.training.paddleformers_engine.reference_scores import ReferenceScores
+from harness.training.paddleformers_engine.reference_weights import load_reference
 from harness.training.paddleformers_engine.replies import Replier
 from harness.training.paddleformers_engine.trainer import HarnessTrainer, MicroBatch, make_arguments
 from harness.training.saving.commit import Committer
@@ -71,13 +72,15 @@ class DecoderTraining(Loop):
         self._trained = trained = [weight for weight in weights if not weight.parameter.stop_gradient]
         resume_from, self._evaluation = start_checkpoint(job), EvaluationBatches(job)
         self._references = self._find_references()
-        # Missing reference scores come from the starting model, also in a resumed run. Its checkpoint then waits.
+        # Missing reference scores come from the model that DPO began with, also in a resumed run.
         self._scores_first = not all(scores.complete for scores in self._references.values())
         restores_now = (resume_from or self._exported) and not self._scores_first
         from_source = [weight for weight in weights if weight.parameter.stop_gradient or not restores_now]
         self._state = TrainingState(trained, ranks, resume_from)
         source.checksums |= self._state.saved_details.get("base_checksums", {})
         models.load_weights(from_source, source, recipe.train.seed)
+        if self._scores_first:
+            load_reference(job, trained, ranks)
         if restores_now:
             self._restore_weights()
 

@@ -1,7 +1,7 @@
-"""The starting model's log-probability of each reply, with which DPO compares the trained model's.
+"""The reference model's log-probability of each reply, with which DPO compares the trained model's.
 
 They never change, so one pass before the first update computes them, and no second model is needed. The run's cache
-keeps them for a resume. If a node has lost them, the resumed job loads the starting model and computes them again.
+keeps them for a resume. If a node has lost them, the resumed job loads the reference model and computes them again.
 """
 
 import io
@@ -80,6 +80,7 @@ class ReferenceScores:
         assert job.recipe.model
         if ranks.rank == 0:
             model = [model_digest(Path(job.prepared["model_dir"]), "paddleformers"), job.recipe.model.config]
+            model.append(job.prepared["inputs"]["reference"])
             data = [self._split, Path(job.prepared[self._split]).name, job.recipe.train.global_batch_size]
             name = digest([model, data, dtype_of(job.recipe, job.shape), job.shape.device])
         return job.recipe.run_dir / "cache" / f"reference-{ranks.meet(name)[0]}.npz"
@@ -101,7 +102,7 @@ class ReferenceScores:
                 draft.write_bytes(content.getvalue())
 
     def compute(self, trainer: HarnessTrainer, feeder: Feeder, queue: PredictionQueue) -> None:
-        """Score the batches that are still missing. The model must have its starting weights."""
+        """Score the batches that are still missing. The model must have the reference's weights."""
         if self.complete:
             return
         emit(Phase("reference"))

@@ -14,7 +14,8 @@ import paddle
 import paddle.distributed as dist
 
 from harness.checkpoints.export.classifier import read_description, write_model
-from harness.checkpoints.folder import checkpoint_dir, start_checkpoint
+from harness.checkpoints.folder import Manifest, checkpoint_dir, start_checkpoint
+from harness.checkpoints.model_record import write_record
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches, collate_classification
 from harness.models.tensor_files import Array
 from harness.objectives import objective_of
@@ -151,3 +152,4 @@ class ClassifierFinetuning(Loop):
         with writing(final), staged(final, replace_folder=True) as draft:
             draft.mkdir()
             write_model(draft, self._description, weights)
+            write_record(draft, Manifest.read(checkpoint).step)

@@ -18,6 +18,7 @@ from harness.checkpoints.pieces import PendingPiece, write_pieces
 from harness.models.checksums import checksum
 from harness.protocol.events import Alive, Checkpoint, PartWritten, emit
 from harness.protocol.job import Job
+from harness.runfolder.state import Inputs
 from harness.training.failure import writing
 from harness.training.ranks import Ranks
 from harness.training.store import NoticeBoard
@@ -110,6 +111,7 @@ class Committer:
             first_step=job.first_step,
             origin_step=job.origin_step,
             best=save.best,
+            inputs=Inputs(**job.prepared["inputs"]),
         )
         try:
             manifest.write(partial)
