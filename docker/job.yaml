@@ -69,6 +69,30 @@ spec:
   - name: metrics
     port: 9464
 ---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: ernie45-21b-sft
+  labels:
+    app.kubernetes.io/name: fleet-harness
+    app.kubernetes.io/instance: ernie45-21b-sft
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: fleet-harness
+      app.kubernetes.io/instance: ernie45-21b-sft
+  policyTypes:
+  - Ingress
+  ingress:
+  - from:
+    - podSelector:
+        matchLabels:
+          app.kubernetes.io/name: fleet-harness
+          app.kubernetes.io/instance: ernie45-21b-sft
+  - ports:
+    - protocol: TCP
+      port: 9464
+---
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -165,6 +189,10 @@ spec:
         - name: HARNESS_CARDS
           value: "8"
         - name: HARNESS_TOKEN
+          valueFrom:
+            fieldRef:
+              fieldPath: "metadata.labels['controller-uid']"
+        - name: HARNESS_SITE_TOKEN
           valueFrom:
             secretKeyRef:
               name: fleet-harness

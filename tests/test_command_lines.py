@@ -43,7 +43,7 @@ def test_ctrl_c_while_it_is_still_importing_is_silent(words, tmp_path):
         ("harness.run ernie45-0.3b-sft.yaml --dry-run cluster.device=xpu data.train=broken.jsonl", 2),
         ("harness.run absent.yaml", 2),
         ("harness.run -- false", 4),
-        ("harness k8s ernie45-0.3b-sft.yaml --image trainer:1", 0),
+        ("harness k8s ernie45-0.3b-sft.yaml --image trainer:1 kubernetes.volumes.output.claim=runs", 0),
     ],
 )
 @pytest.mark.waits

@@ -110,7 +110,7 @@ class NodeReporter:
         if code in (Exit.TERMINATED, Exit.INTERRUPTED):
             self._console.say("stopped" + "; the same command resumes from the last checkpoint" * resumes)
         elif code and self.failure_text:
-            shutdown.write_termination_message(env, self._console.redactor.text(self.failure_text))
+            shutdown.write_termination_message(env, self._console.redactor.for_others(self.failure_text))
         elif not code and self._lock:
             self._console.say(text_if_done)
 

@@ -31,10 +31,11 @@ def dry_run(recipe: Recipe, nnodes: int, sysroot: Path | None) -> int:
     shape = resolve_shape(recipe, nnodes, asyncio.run(inventory.read_cards()))
     if recipe.command:
         planning.check(recipe, shape)
+        redactor = Redactor(env, inputs=recipe.model_dump(mode="json"))
         for warning in launcher_warnings(recipe.command):
-            show(f"warning: {Redactor(env, inputs=recipe.command).text(warning)}")
+            show(f"warning: {redactor.text(warning)}")
         show(f"{recipe.name}: {shape.nnodes} x {shape.nproc_per_node} workers on {shape.device.upper()}, each running")
-        show(f"  {Redactor(env, inputs=recipe.command).text(shlex.join(recipe.command))}\noutput: {recipe.run_dir}")
+        show(f"  {redactor.text(shlex.join(recipe.command))}\noutput: {recipe.run_dir}")
     else:
         asyncio.run(_plan_training(Job(recipe=recipe, shape=shape), env))
     if recipe.cluster.is_elastic:

@@ -12,6 +12,7 @@ from harness.agent.options import Options
 from harness.recipe.data import DataFile
 from harness.recipe.document import MAX_BYTES, Document
 from harness.recipe.encoding import decode
+from harness.recipe.from_secret import restore_secrets
 from harness.recipe.load import assemble, default_output_dir, validate
 from harness.recipe.place import node_count_of, place_of
 from harness.recipe.schema import Recipe
@@ -25,6 +26,7 @@ def start(path: str | None, overrides: list[str], command: list[str], options: O
     document = None
     try:
         document = assemble(path, overrides, command)
+        restore_secrets(document.values, os.environ, keep_command=bool(command))
         for warning in document.warnings:
             show(f"warning: {Redactor(os.environ, inputs=document.values).text(warning)}", sys.stderr)
         recipe = validate(document)
@@ -64,7 +66,9 @@ def _for_task(recipe: Recipe, options: Options) -> Recipe:
 def _refuse(
     error: InputError, document: Document | None, path: str | None, overrides: list[str], options: Options, alone: bool
 ) -> int:
-    problem = Redactor(os.environ, inputs=[sys.argv, document and document.values]).text(str(error))
+    problem = Redactor(os.environ, inputs={**(document.values if document else {}), "arguments": sys.argv}).text(
+        str(error)
+    )
     show(f"error: {problem}", sys.stderr)
     shutdown.write_termination_message(os.environ, f"error: {problem}")
     with contextlib.suppress(InputError):

@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from harness.deploy.pod import CONTAINER, Deployment, Manifest, pod_template, without_empty
-from harness.deploy.storage import RECIPE_FILE, plan_storage
+from harness.deploy.storage import RECIPE_FILE, UNSAVED_VOLUME, plan_storage
 from harness.deploy.target import checked_shape, digest, object_name, warn
 from harness.deploy.yaml_text import to_yaml
+from harness.recipe.from_secret import variable_for
 from harness.recipe.load import load_recipe
 from harness.recipe.monitor import NOTIFY_VARIABLE
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.redact import Redactor
 
 MAX_APPLIED_BYTES = 250 * 2**10
+MAX_SECRET_BYTES = 120 * 2**10
+"""Linux passes on no variable of more than 128 KiB."""
 
 
 def kubernetes_manifests(
@@ -39,6 +42,7 @@ def kubernetes_manifests(
     name = object_name(recipe.name, preflight_only)
     job = Deployment(name, site.image, recipe, shape, plan_storage(recipe, preflight_only), preflight_only)
     objects = list(_objects(job))
+    _refuse_losing_the_model(job, objects[-1]["spec"]["template"]["spec"])
     warn([*job.storage.warnings, *_network_warnings(job), *_request_warnings(objects[-1])])
     return to_yaml(*objects)
 
@@ -50,8 +54,12 @@ def _objects(job: Deployment) -> Iterator[Manifest]:
     content = without_empty(data={RECIPE_FILE: to_yaml(values)}, binaryData=files)
     if len(json.dumps(content)) > MAX_APPLIED_BYTES:
         raise InputError("this recipe is too large for a ConfigMap under `kubectl apply` (250 KiB); shorten it")
-    # The name includes a digest, so that applying an edited recipe does not change a job that is running.
-    config_map, env_secret = f"{job.name}-{digest(json.dumps(content))}", f"{job.name}-env" if secrets else None
+    if sum(len(os.fsencode(value)) for value in secrets.values()) > MAX_SECRET_BYTES:
+        raise InputError("this recipe's `env` and `command` are too large for a pod's variables (120 KiB); use a file")
+    # The names include a digest, so that applying an edited recipe does not change a job that is running. The Secret's
+    # is too short to confirm a guess of its content.
+    config_map = f"{job.name}-{digest(json.dumps(content))}"
+    env_secret = f"{job.name}-env-{digest(json.dumps(secrets))[:4]}" if secrets else None
     yield _object(job, "v1", "ConfigMap", config_map, immutable=True, **content)
     if env_secret:
         yield _object(job, "v1", "Secret", env_secret, data={k: _base64(os.fsencode(v)) for k, v in secrets.items()})
@@ -71,6 +79,20 @@ def _objects(job: Deployment) -> Iterator[Manifest]:
         batch["metadata"]["labels"] = job.labels | {"kueue.x-k8s.io/queue-name": site.kueue_queue}
         spec["suspend"] = True
     yield batch
+
+
+def _refuse_losing_the_model(job: Deployment, pod: Manifest) -> None:
+    """It looks at the finished pod, because `pod_patch` may bring a volume, or turn the Job into a test."""
+    arguments = next((each.get("args") for each in pod["containers"] if each.get("name") == CONTAINER), None) or []
+    volumes = [each for each in pod.get("volumes") or [] if isinstance(each, dict)]
+    unsaved = any(each.get("name") == UNSAVED_VOLUME and "emptyDir" in each for each in volumes)
+    if unsaved and not job.recipe.command and not any(flag in arguments for flag in ("--preflight-only", "--smoke")):
+        raise InputError(
+            f"output_dir: {job.recipe.output_dir} is on no volume, so the model and the checkpoints would be lost with "
+            "the pods. Add these lines to the recipe, with the name of a ReadWriteMany PersistentVolumeClaim:\n"
+            "kubernetes:\n  volumes:\n    output: {claim: NAME}\n"
+            "or pass kubernetes.volumes.output.claim=NAME. `nfs` or `host_path` may take the place of `claim`."
+        )
 
 
 def _metrics_service(job: Deployment) -> Manifest:
@@ -94,16 +116,22 @@ def _pod_recipe(job: Deployment) -> tuple[dict[str, Any], dict[str, str]]:
     cluster = {key: value for key, value in values.get("cluster", {}).items() if key not in ("master", "hosts")}
     # With `auto`, a pod that got no cards would train on its CPU.
     values["cluster"] = cluster | {"nnodes": job.nnodes, "device": job.shape.device}
-    redactor = Redactor()
-    secrets = {
-        name: value for name, value in job.recipe.env.items() if value and redactor.variable(name, value) != value
-    }
-    if secrets:
-        values["env"] = {name: value for name, value in job.recipe.env.items() if name not in secrets}
+    secrets = {}
     if job.recipe.monitor.notify:
         secrets[NOTIFY_VARIABLE] = " ".join(job.recipe.monitor.notify)
         values["monitor"] = values["monitor"] | {"notify": []}
-    return values, secrets
+    shown = Redactor(inputs=values).values(values)
+    moved = {"command": json.dumps(values["command"])} if shown.get("command") != values.get("command") else {}
+    for section, entries in values.items():
+        for name, value in entries.items() if isinstance(entries, dict) else ():
+            if json.dumps(shown[section][name]) != json.dumps(value):
+                moved[f"{section}.{name}"] = value if section == "env" else json.dumps(value)
+    if "env" in shown:
+        shown["env"] = {name: value for name, value in values["env"].items() if f"env.{name}" not in moved}
+    if moved:
+        shown["kubernetes"] = {"from_secret": list(moved)}
+    public = {key: values[key] for key in ("name", "output_dir") if key in values}
+    return shown | public, secrets | {variable_for(key): value for key, value in moved.items()}
 
 
 def _job_spec(job: Deployment) -> Manifest:
@@ -140,20 +168,22 @@ def _network_policy(job: Deployment) -> Manifest:
     ports = [{"protocol": "UDP", "port": 53}, {"protocol": "TCP", "port": 53}]
     recipe = job.recipe
     scrapes = [{"ports": [{"protocol": "TCP", "port": recipe.monitor.port}]}] if recipe.monitor.port else []
+    ingress = {**own[0], "policyTypes": ["Ingress"], "ingress": [{"from": own}, *scrapes]}
+    if recipe.kubernetes.network_policy == "ingress":
+        return ingress
     if (recipe.model and not os.path.isabs(recipe.model.path)) or recipe.monitor.notify or recipe.train.trackers:
         ports.append({"protocol": "TCP", "port": 443})
-    return {
-        **own[0],
-        "policyTypes": ["Ingress", "Egress"],
-        "ingress": [{"from": own}, *scrapes],
-        "egress": [{"to": own}, {"ports": ports}],
-    }
+    return ingress | {"policyTypes": ["Ingress", "Egress"], "egress": [{"to": own}, {"ports": ports}]}
 
 
 def _network_warnings(job: Deployment) -> Iterator[str]:
     site = job.recipe.kubernetes
-    if site.host_network and site.network_policy:
-        yield "kubernetes.network_policy: most network plugins do not apply a policy to pods on the host network."
+    if site.network_policy and (site.host_network or site.multus_networks):
+        uncovered = "pods on the host network" if site.host_network else "the NICs that Multus adds"
+        yield (
+            f"kubernetes.network_policy does not cover {uncovered}. The token guards the job's control port there, but "
+            "Paddle's store and the collectives ask for no proof: keep other tenants off that network."
+        )
     wants_rdma = job.shape.device == "xpu" and job.nnodes > 1 and job.recipe.network.rdma != "off"
     if wants_rdma and not (site.host_network or site.multus_networks or site.pod_patch):
         yield (

@@ -8,12 +8,13 @@ from harness.deploy.storage import RECIPE_FILE, RECIPE_FOLDER, Storage
 from harness.deploy.target import seconds_to_stop
 from harness.protocol.job import Shape
 from harness.recipe.schema import Recipe
+from netprobe.control.greeting import SITE_TOKEN_VARIABLE, TOKEN_VARIABLE
 from netprobe.observe.visibility import GRANTED_VARIABLE
 from netprobe.support.errors import InputError
 from netprobe.support.host_name import MACHINE_VARIABLE
 
 CONTAINER = "harness"
-DEFAULT_TOKEN_SECRET = "fleet-harness"
+SITE_TOKEN_SECRET = "fleet-harness"
 
 Manifest = dict[str, Any]
 
@@ -122,13 +123,24 @@ def _environment(job: Deployment) -> list[Manifest]:
         **job.storage.env,
     }
     index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
-    token = {"name": site.token_secret or DEFAULT_TOKEN_SECRET, "key": "token", "optional": not site.token_secret}
     return [
         {"name": "NODE_RANK", "valueFrom": {"fieldRef": index}},
         {"name": MACHINE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
         # Kubernetes expands $(NAME) in a value, and reads $$ as $.
         *({"name": name, "value": value.replace("$", "$$")} for name, value in values.items()),
-        {"name": "HARNESS_TOKEN", "valueFrom": {"secretKeyRef": token}},
+        *_tokens(site.token_secret),
+    ]
+
+
+def _tokens(secret: str | None) -> list[Manifest]:
+    """The API server gives each Job a random uid. A token that we made would change whenever the recipe is applied."""
+    if secret:
+        return [{"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": secret, "key": "token"}}}]
+    uid = {"fieldPath": "metadata.labels['controller-uid']"}  # its name with a prefix needs Kubernetes 1.27
+    of_site = {"name": SITE_TOKEN_SECRET, "key": "token", "optional": True}
+    return [
+        {"name": TOKEN_VARIABLE, "valueFrom": {"fieldRef": uid}},
+        {"name": SITE_TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": of_site}},
     ]
 
 

@@ -14,6 +14,7 @@ from netprobe.support.errors import InputError
 
 RECIPE_FOLDER = "/etc/fleet-harness"
 RECIPE_FILE = "recipe.yaml"
+UNSAVED_VOLUME = "harness-output"
 UNSAVED_OUTPUT = "/var/lib/fleet-harness"
 MAX_CARRIED_BYTES = 128 * 2**10
 """`kubectl apply` keeps a copy of each object in an annotation, which holds 256 KiB."""
@@ -98,13 +99,13 @@ class _Planner:
             if self._volumes[name].read_only:
                 raise InputError(f"output_dir: {folder} is on the read-only volume {name}; put it on a writable one")
             return name
-        storage.volumes.append({"name": "harness-output", "emptyDir": {}})
-        storage.mounts.append({"name": "harness-output", "mountPath": UNSAVED_OUTPUT})
+        storage.volumes.append({"name": UNSAVED_VOLUME, "emptyDir": {}})
+        storage.mounts.append({"name": UNSAVED_VOLUME, "mountPath": UNSAVED_OUTPUT})
         storage.values["output_dir"] = f"{UNSAVED_OUTPUT}/{os.path.basename(folder)}"
-        if self._trains:
+        if self._trains and self._recipe.command:  # a script may save elsewhere; the built-in trainer is refused
             storage.warnings.append(
-                "output_dir is on no volume, so the checkpoints and the model are lost with the pods, and nothing can "
-                "resume. Add kubernetes.volumes.output.claim=NAME."
+                "output_dir is on no volume, so the logs, the report and all that the script saves there are lost with "
+                "the pods. Add kubernetes.volumes.output.claim=NAME."
             )
         return None
 

@@ -89,7 +89,7 @@ class Notifier:
     def _add(self, title: str, line: str) -> None:
         if not (self._urls and self._speaks):
             return
-        self._news.append((title, self._redactor.text(line)[:_LONGEST_LINE]))
+        self._news.append((title, self._redactor.for_others(line)[:_LONGEST_LINE]))
         if len(self._news) > _MOST_LINES:  # the first cause and the latest state matter most
             del self._news[_MOST_LINES // 2]
             self._left_out += 1

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -75,7 +75,7 @@ class Volume(Section):
 
 
 class Kubernetes(Section):
-    """A site's settings for `python -m harness k8s`. A running job does not read them."""
+    """A site's settings for `python -m harness k8s`. A running job reads only `from_secret`."""
 
     image: Image | None = None
     """The container image; `--image` wins."""
@@ -106,8 +106,8 @@ class Kubernetes(Section):
     """Use the nodes' own NICs."""
     multus_networks: list[Attachment] = Field(default_factory=list)
     """A NetworkAttachmentDefinition for each rail."""
-    network_policy: bool = False
-    """Add a NetworkPolicy that admits the job's own traffic, DNS, scrapes, and HTTPS if the recipe needs it."""
+    network_policy: Literal["ingress"] | bool = "ingress"
+    """With `ingress`, only the job's pods and scrapes may connect. `true` also limits where the pods may connect to."""
     volcano_queue: ObjectName | None = None
     """Have Volcano place all pods or none, in this queue."""
     kueue_queue: Label | None = None
@@ -115,7 +115,9 @@ class Kubernetes(Section):
     master_port: int = Field(default=DEFAULT_MASTER_PORT, ge=1, le=65535)
     """The port on which pod 0 waits for the others."""
     token_secret: ObjectName | None = None
-    """The Secret whose key `token` is the job's token. Unless given: `fleet-harness`, if there is one."""
+    """The Secret whose key `token` is the job's token. Unless given, each Job has a token of its own."""
+    from_secret: list[str] = Field(default_factory=list)
+    """Written into the pods' recipe: the keys whose values come from the Job's Secret. Do not set it yourself."""
     privileged: bool = False
     """Run the container privileged, as the vendor's examples do."""
     retries: int = Field(default=3, ge=0, le=10**5)

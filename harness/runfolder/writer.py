@@ -27,6 +27,8 @@ from netprobe.support.waiting import first_of
 FLUSH_TIMEOUT_S = 60.0
 _READ_BACK = ("code", "codes", "event", "identity", "mode", "phase", "severity", "state")
 """Fields that programs compare. A password such as `failed` must not damage them."""
+_QUOTING = ("exception", "fix", "log", "message")
+"""Fields that may quote a worker's output or the command, and that the report shows."""
 
 
 class Writer:
@@ -119,12 +121,13 @@ class Writer:
         row = {"time": round(time.time(), 3), "event": "rewind", "step": step, "seconds": round(dropped_s, 3)}
         _append(self.folder.timeline, json.dumps(row) + "\n")
 
-    def _masked(self, value: Any) -> Any:
+    def _masked(self, value: Any, name: str = "") -> Any:
         if isinstance(value, dict):
-            return {key: item if key in _READ_BACK else self._masked(item) for key, item in value.items()}
+            return {key: item if key in _READ_BACK else self._masked(item, key) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._masked(item) for item in value]
-        return self._redactor.text(value) if isinstance(value, str) else value
+            return [self._masked(item, name) for item in value]
+        mask = self._redactor.for_others if name in _QUOTING else self._redactor.text
+        return mask(value) if isinstance(value, str) else value
 
     def _folder_is_there(self) -> bool:
         """A mount that has gone leaves a path on another device, which lacks this node's lock file."""

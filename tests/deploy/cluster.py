@@ -104,6 +104,7 @@ class Container:
     node: str
     running: Running
     termination_log: Path
+    token: str
     signalled: bool = False
     ended: bool = False
 
@@ -195,7 +196,7 @@ class Kubelets:
         argv = container["command"] + container["args"]
         self._pods.hostnames[index] = spec["hostname"]
         command = self._image.command(argv, mounts, env, container.get("workingDir"), as_pid_1=False)
-        return Container(name, index, spec["nodeName"], self._pods.start(index, command), log)
+        return Container(name, index, spec["nodeName"], self._pods.start(index, command), log, env["HARNESS_TOKEN"])
 
     def _volume(self, volume, folder):
         if "persistentVolumeClaim" in volume:

@@ -42,8 +42,8 @@ kubernetes:
       containers: [{name: harness, securityContext: {capabilities: {add: [SYS_PTRACE]}}}]
 """
 WAITING_SCRIPT = """
-import os, pathlib, time
-pathlib.Path("/mnt/output/started-" + os.environ["RANK"]).write_text(os.environ["HF_TOKEN"])
+import os, pathlib, sys, time
+pathlib.Path("/mnt/output/started-" + os.environ["RANK"]).write_text(os.environ["HF_TOKEN"] + " " + sys.argv[1])
 for _ in range(3000):
     if os.path.exists("/mnt/output/finish"):
         break
@@ -120,7 +120,7 @@ def test_the_jobs_own_pods_train_the_demo(cluster, image, tmp_path):
 
 def test_after_one_eviction_among_eight_pods_the_job_goes_on(cluster, image, tmp_path):
     (tmp_path / "wait.py").write_text(WAITING_SCRIPT)
-    (tmp_path / "eight.yaml").write_text("cluster: {nnodes: 8, device: cpu}\ncommand: [python, wait.py]\n")
+    (tmp_path / "eight.yaml").write_text("cluster: {nnodes: 8, device: cpu}\ncommand: [python, wait.py, planted-1]\n")
     (runs := tmp_path / "claim").mkdir()
     # Without retries, one counted failure would end the Job.
     site = ["kubernetes.volumes.output.claim=runs", "kubernetes.retries=0", "env.HF_TOKEN=hf_abcdefgh"]
@@ -129,6 +129,8 @@ def test_after_one_eviction_among_eight_pods_the_job_goes_on(cluster, image, tmp
         kubelets = Kubelets(cluster, pods, image, "eight", {"runs": runs})
         kubelets.run_until(lambda: len(list(runs.glob("started-*"))) == 8, "eight workers")
         first = list(kubelets.containers.values())
+        uid = cluster.get("job", "eight")["metadata"]["uid"]
+        cluster.kubectl("apply", "-f", "-", input=manifests(tmp_path, "eight.yaml", *site))
         cluster.evict(next(each.name for each in first if each.index == 3))
         kubelets.run_until(lambda: all(each.ended for each in first), "all pods to stop")
         (runs / "finish").touch()
@@ -137,7 +139,9 @@ def test_after_one_eviction_among_eight_pods_the_job_goes_on(cluster, image, tmp
     assert len({each.node for each in first}) == 8
     assert [each.running.returncode for each in first] == [143] * 8, kubelets.outputs
     assert "Complete" in kubelets.conditions, kubelets.outputs
-    assert (runs / "started-7").read_text() == "hf_abcdefgh"
+    assert (runs / "started-7").read_text() == "hf_abcdefgh planted-1"
+    assert {each.token for each in kubelets.containers.values()} == {uid}  # also after the second apply
+    assert "planted" not in json.dumps(cluster.get("configmaps,jobs,pods"))
     assert len(kubelets.containers) == 16
 
 

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from harness.deploy import kubernetes_manifests
 from harness.deploy.target import object_name
+from harness.recipe.from_secret import restore_secrets
 from harness.recipe.kubernetes import Kubernetes
-from harness.recipe.load import load_recipe
+from harness.recipe.load import assemble, load_recipe, validate
 from harness.recipe.slurm import Slurm
 from netprobe.support.errors import InputError
 from tests.deploy.programs import generate
@@ -28,8 +29,10 @@ data: {train: [/home/me/data/a/train.jsonl, {path: /home/me/data/b/more.jsonl, w
 
 
 class Printed:
-    def __init__(self, folder, *overrides, recipe=RECIPE, preflight_only=False):
+    def __init__(self, folder, *overrides, recipe=RECIPE, preflight_only=False, with_output=True):
         (folder / "recipe.yaml").write_text(recipe)
+        if with_output:
+            overrides = [*overrides, "kubernetes.volumes.runs={claim: runs, local: /home/me/runs}"]
         self.text = kubernetes_manifests(folder / "recipe.yaml", overrides, "example.com/image:1", preflight_only)
         self.objects = {each["kind"]: each for each in yaml.safe_load_all(self.text)}
         self.job = self.objects["Job"]["spec"]
@@ -37,7 +40,12 @@ class Printed:
         self.container = self.pod["containers"][0]
         self.env = {each["name"]: each.get("value", each.get("valueFrom")) for each in self.container["env"]}
         (folder / "in-pod.yaml").write_text(self.objects["ConfigMap"]["data"]["recipe.yaml"])
-        self.recipe = load_recipe(folder / "in-pod.yaml")
+        self.secret = {
+            k: base64.b64decode(v).decode() for k, v in self.objects.get("Secret", {}).get("data", {}).items()
+        }
+        document = assemble(folder / "in-pod.yaml")
+        restore_secrets(document.values, dict(self.secret))
+        self.recipe = validate(document)
 
 
 def test_the_committed_example_is_current():
@@ -47,7 +55,7 @@ def test_the_committed_example_is_current():
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_recipe_becomes_a_job(recipe):
-    *_, job = yaml.safe_load_all(kubernetes_manifests(recipe, [], "image"))
+    *_, job = yaml.safe_load_all(kubernetes_manifests(recipe, ["kubernetes.volumes.output.claim=c"], "image"))
     assert job["spec"]["completions"] == job["spec"]["parallelism"] == (load_recipe(recipe).cluster.nnodes or 1)
 
 
@@ -64,7 +72,7 @@ def test_the_default_pod_has_cards_rdma_and_time_to_save_but_no_privileges(tmp_p
     assert printed.pod["terminationGracePeriodSeconds"] > 900 and "hostNetwork" not in printed.pod
     assert printed.metadata["labels"]["sidecar.istio.io/inject"] == "false"
     assert (printed.recipe.cluster.device, printed.recipe.cluster.master) == ("xpu", None)
-    assert list(printed.objects) == ["ConfigMap", "Service", "Job"]
+    assert list(printed.objects) == ["ConfigMap", "Service", "NetworkPolicy", "Job"]
 
 
 def test_the_failure_policy_is_in_its_order(tmp_path):
@@ -103,7 +111,7 @@ def test_resources_follow_the_recipe(tmp_path, overrides, limits):
     ],
 )
 def test_paths_move_onto_the_volumes(tmp_path, capsys, volumes, model, data, output):
-    recipe = Printed(tmp_path, f"kubernetes.volumes={volumes}").recipe
+    recipe = Printed(tmp_path, f"kubernetes.volumes={volumes}", with_output=False).recipe
     assert (recipe.model.path, recipe.output_dir) == (model, f"{output}/sft")
     assert (recipe.data.train[0].path, recipe.data.train[1].weight) == (f"{data}/train.jsonl", 2)
     assert "no volume" not in capsys.readouterr().err
@@ -111,20 +119,28 @@ def test_paths_move_onto_the_volumes(tmp_path, capsys, volumes, model, data, out
 
 def test_paths_on_no_volume_are_warned_of_but_not_for_a_preflight(tmp_path, capsys):
     Printed(tmp_path, "kubernetes.volumes.near={claim: c, local: /home/m}")
-    assert set(re.findall(r"warning: ([\w.]+).* on no volume", capsys.readouterr().err)) == {
-        "output_dir",
-        "model.path",
-        "data.train",
-    }
-    printed = Printed(tmp_path, preflight_only=True)
+    assert set(re.findall(r"warning: ([\w.]+).* on no volume", capsys.readouterr().err)) == {"model.path", "data.train"}
+    printed = Printed(tmp_path, preflight_only=True, with_output=False)
     assert "no volume" not in capsys.readouterr().err
     assert printed.container["args"][-1] == "--preflight-only" and printed.job["backoffLimit"] == 0
     assert printed.env["MASTER_ADDR"] == "sft-preflight-0.sft-preflight"
 
 
+def test_the_trainer_is_refused_without_an_output_volume_and_the_advice_works(tmp_path, capsys):
+    with pytest.raises(InputError, match="would be lost with the pods") as refused:
+        Printed(tmp_path, with_output=False)
+    lines = re.search(r"^kubernetes:\n(  .*\n)+", str(refused.value), re.M)[0].replace("NAME", "runs")
+    assert Printed(tmp_path, recipe=RECIPE + lines, with_output=False).recipe.output_dir == "/mnt/output/sft"
+    patch = "kubernetes.pod_patch.spec.volumes=[{name: harness-output, emptyDir: null, csi: {driver: example.com}}]"
+    assert Printed(tmp_path, patch, with_output=False)
+    assert "output_dir" not in capsys.readouterr().err
+    assert Printed(tmp_path, recipe="command: ['true']", with_output=False)
+    assert "warning: output_dir is on no volume" in capsys.readouterr().err
+
+
 def test_one_claim_is_one_volume_and_a_hub_model_is_cached_on_it(tmp_path):
     volumes = "kubernetes.volumes={output: {claim: c, sub_path: runs}, model: {claim: c, sub_path: models}}"
-    printed = Printed(tmp_path, volumes, "model.path=baidu/ERNIE-4.5-0.3B-PT")
+    printed = Printed(tmp_path, volumes, "model.path=baidu/ERNIE-4.5-0.3B-PT", with_output=False)
     assert sum("persistentVolumeClaim" in volume for volume in printed.pod["volumes"]) == 1
     assert {"name": "output", "mountPath": "/mnt/model", "subPath": "models"} in printed.container["volumeMounts"]
     assert printed.env["HF_HOME"] == "/mnt/model/huggingface"
@@ -156,10 +172,43 @@ def test_a_script_and_its_arguments_move_onto_their_volume(tmp_path, monkeypatch
     assert printed.container["workingDir"] == "/mnt/code"
 
 
-def test_secrets_in_env_go_to_a_secret(tmp_path):
-    printed = Printed(tmp_path, "env={HF_TOKEN: hf_abcdefgh, https_proxy: 'http://me:pw@proxy', A: 1.10, B: null}")
-    assert printed.recipe.env == {"A": "1.10", "B": None} and "hf_abcdefgh" not in printed.text
-    assert base64.b64decode(printed.objects["Secret"]["data"]["https_proxy"]) == b"http://me:pw@proxy"
+def test_only_harmless_values_stay_in_the_config_map_and_the_pod_gets_all(tmp_path):
+    env = {"HF_TOKEN": "planted-1", "https_proxy": "http://me:planted-2@proxy", "ROBOT": "https://chat.invalid/planted"}
+    harmless = {"A": "1.10", "B": None, "BKCL_SOCKET_IFNAME": "enP5p1s0f0np0"}
+    command = ["python", "a.py", "planted-3", "--lr", "1e-5", "-c", "curl -u me:planted-4 $(HOME)"]
+    script = Printed(tmp_path, recipe=json.dumps({"env": env | harmless, "command": command}))
+    assert "planted" not in script.text and script.secret.items() >= env.items()
+    assert load_recipe(tmp_path / "in-pod.yaml").env == harmless
+    assert (script.recipe.env, script.recipe.command) == (env | harmless, command)
+    with pytest.raises(InputError, match="HARNESS_RECIPE_COMMAND does not hold the value of command"):
+        restore_secrets(assemble(tmp_path / "in-pod.yaml").values, {})
+    trainer = Printed(tmp_path, "train.extra={wandb_api_key: planted-5, logging_steps: 2}")
+    assert "planted" not in trainer.text
+    assert trainer.recipe.train.extra == {"wandb_api_key": "planted-5", "logging_steps": 2}
+
+
+def test_every_job_has_a_token_and_printing_it_again_changes_nothing(tmp_path):
+    printed = Printed(tmp_path, "env.ROBOT=model-written")
+    assert printed.env["HARNESS_TOKEN"] == {"fieldRef": {"fieldPath": "metadata.labels['controller-uid']"}}
+    assert printed.env["HARNESS_SITE_TOKEN"]["secretKeyRef"]["name"] == "fleet-harness"
+    assert Printed(tmp_path, "env.ROBOT=model-written").text == printed.text
+    names = [each.objects["Secret"]["metadata"]["name"] for each in (printed, Printed(tmp_path, "env.ROBOT=edited"))]
+    assert names[0] != names[1]
+    own = Printed(tmp_path, "kubernetes.token_secret=mine").env
+    assert own["HARNESS_TOKEN"] == {"secretKeyRef": {"name": "mine", "key": "token"}}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "uncovered"),
+    [([], None), (["kubernetes.host_network=true"], "host network"), (["kubernetes.multus_networks=[a]"], "Multus")],
+)
+def test_by_default_only_the_jobs_pods_may_connect(tmp_path, capsys, overrides, uncovered):
+    printed = Printed(tmp_path, *overrides)
+    own = {"podSelector": {"matchLabels": printed.objects["Service"]["spec"]["selector"]}}
+    assert printed.objects["NetworkPolicy"]["spec"] == own | {"policyTypes": ["Ingress"], "ingress": [{"from": [own]}]}
+    warnings = re.findall("network_policy does not cover.*", capsys.readouterr().err)
+    assert [uncovered in warning for warning in warnings] == ([True] if uncovered else [])
+    assert "NetworkPolicy" not in Printed(tmp_path, *overrides, "kubernetes.network_policy=false").objects
 
 
 def test_network_options(tmp_path):
@@ -221,7 +270,7 @@ kubernetes:
 )
 def test_mistakes_are_named(tmp_path, override, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        Printed(tmp_path, override)
+        Printed(tmp_path, override, with_output="volumes" not in override)
 
 
 def test_without_an_image_nothing_reaches_kubectl():

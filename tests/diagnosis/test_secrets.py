@@ -1,6 +1,7 @@
 """Secrets are planted in every input, and every output is searched for them. All of them are made up."""
 
 import asyncio
+import base64
 import json
 import sys
 
@@ -18,6 +19,9 @@ from tests.rigs.commands import clean_env, run_module
 from tests.rigs.nodes import LoopbackNodes
 
 URL = "https://files.invalid/a.jsonl?X-Amz-Expires=60&X-Amz-Signature=planted%2Fsignature"
+KEY = "q7Zt2LmX9vB4nR8cW1yK"
+PEM_LINE = base64.b64encode(bytes(range(40, 88))).decode()
+PEM = f"-----BEGIN PRIVATE KEY-----\n{PEM_LINE}\nplanted0==\n-----END PRIVATE KEY-----"
 
 
 @pytest.mark.parametrize(
@@ -43,6 +47,16 @@ URL = "https://files.invalid/a.jsonl?X-Amz-Expires=60&X-Amz-Signature=planted%2F
         ("[('HF_TOKEN', 'abc123'), ('LANG', 'C')]", "[('HF_TOKEN', '***'), ('LANG', 'C')]"),
         ("got eyJ0123456789ab.eyJ0123456789cd.ef-01 back", "got *** back"),
         ("logged in with hf_" + "aB3" * 11, "logged in with ***"),
+        ("+ curl -u me:abc https://host/a", "+ curl -u me:*** https://host/a"),
+        ("['curl', '--user', 'me:abc']", "['curl', '--user', 'me:***']"),
+        (
+            "POST https://chat.invalid/bot/v2/hook/0a1b2c3d-4e5f-6a7b failed",
+            "POST https://chat.invalid/bot/v2/hook/*** failed",
+        ),
+        ("{'API_KEYS': 'a,b', 'FEISHU_WEBHOOK': 'c'}", "{'API_KEYS': '***', 'FEISHU_WEBHOOK': '***'}"),
+        (PEM, "-----BEGIN PRIVATE KEY-----\n***\n-----END PRIVATE KEY-----"),
+        (json.dumps(PEM), r'"-----BEGIN PRIVATE KEY-----\n***\n-----END PRIVATE KEY-----"'),
+        (f"{PEM_LINE}\n", "***\n"),
     ],
 )
 def test_what_looks_like_a_secret_is_masked(text, masked):
@@ -58,6 +72,8 @@ def test_what_looks_like_a_secret_is_masked(text, masked):
         "env.HF_TOKEN: must be text; a.py --no-password --lr 1",
         "unset ['HF_TOKEN', 'LANG']; the password  is wrong",
         "https://hub.invalid/models?page=2 disk-0123456789abcdefghijklmnop",
+        "python -u a.py --url http://host:80 missing_keys: ['a'] " + "0123abcd" * 8,
+        "0123abcd" * 8,
     ],
 )
 def test_harmless_text_is_kept(text):
@@ -69,6 +85,55 @@ def test_a_given_secret_is_masked_without_its_name():
     redactor = Redactor({"DB": "pg://me:hunter22@db", "SSH_KEY": "line-one\nline-two"}, inputs=command)
     shown = [command[2], repr(command[2])[1:-1], "two words", "planted/signature", "hunter22", "line-two"]
     assert redactor.text(" ".join([*shown, "content"])) == "*** " * len(shown) + "content"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "shown"),
+    [
+        ("ROBOT", "https://chat.invalid/a", False),
+        ("MODE", "word", False),
+        ("ACCOUNT", "123456789012", False),
+        ("MY_PASSWORD", "1234", False),
+        ("PADDLE_CLOUD", KEY, False),
+        ("WORKERS", "4", True),
+        ("FLAGS_allocator_strategy", "auto_growth", True),
+        ("BKCL_RDMA_NICS", "enP5p1s0f0np0,enP5p1s0f1np1", True),
+        ("HF_ENDPOINT", "https://hub.invalid", True),
+    ],
+)
+def test_a_value_of_env_is_shown_only_if_it_is_known_to_be_harmless(name, value, shown):
+    recipe = {"env": {name: value, "UNSET": None}}
+    assert Redactor(inputs=recipe).values(recipe)["env"] == {name: value if shown else "***", "UNSET": None}
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        ("python -u a.py --lr 1e-5 --schedule cosine --data=/sets/ERNIE-4.5/a.jsonl out/ --bf16 -p 8080", None),
+        (f"python -m pkg.train model.dtype=bfloat16 /hub/snapshots/{'0a1b' * 10}/ERNIE", None),
+        (f"a.py {KEY} swordfish --id={KEY} /{KEY} {KEY}==", "a.py *** *** --id=*** *** ***"),
+        ("a.py -p word -pswordfish -u me:pw --wandb-key word", "a.py -p *** -p*** -u *** --wandb-key ***"),
+        ("env ROBOT=swordfish a.py https://chat.invalid/a", "env ROBOT=*** a.py ***"),
+    ],
+)
+def test_a_word_of_the_command_is_stored_only_if_it_is_known_to_be_harmless(command, shown):
+    recipe = {"command": command.split()}
+    stored = Redactor(inputs=recipe).values(recipe)
+    assert " ".join(stored["command"]) == (shown or command) and Redactor().values(stored) == stored
+
+
+def test_a_log_keeps_its_ordinary_words_and_a_report_does_not():
+    env = {"MODE": "training", "SETS": "/mnt/sets", "BASE": "baidu-ernie", "BOTS": f"first-1,https://a.invalid/{KEY}"}
+    redactor = Redactor(inputs={"name": "baidu-ernie-sft", "env": env, "command": ["a.py", "resnet50"]})
+    line = "training resnet50 on /mnt/sets from baidu-ernie"
+    assert redactor.text(f"{line}: first-1, url /{KEY}") == f"{line}: ***, url /***"
+    assert redactor.for_others(line) == "*** *** on /mnt/sets from baidu-ernie"
+
+
+@pytest.mark.parametrize("user", ["a", "ab", "abc"])
+def test_a_given_secret_is_masked_in_base64(user):
+    shown = Redactor({"A_TOKEN": KEY}).text(base64.b64encode(f"{user}:{KEY}".encode()).decode())
+    assert "***" in shown and len(shown) <= 15
 
 
 def test_a_secret_that_is_printed_in_two_parts():
@@ -139,6 +204,21 @@ def test_no_output_of_a_failed_job_holds_a_secret(tmp_path):
     assert [name for name, text in outputs.items() if "planted" in text] == []
 
 
+@pytest.mark.waits
+def test_secrets_without_a_telling_name_reach_no_report(tmp_path):
+    (tmp_path / "a.py").write_text(
+        "import os, sys\nraise RuntimeError([sys.argv, *(os.environ[name] for name in ('ROBOT', 'POOL', 'IDENTITY'))])"
+    )
+    env = {"ROBOT": "https://chat.invalid/planted", "POOL": "planted-1,planted-2", "IDENTITY": PEM}
+    command = [sys.executable, "a.py", KEY, "positional-3", "-u", "me:planted-4", "-p", "planted-5"]
+    (tmp_path / "job.yaml").write_text(json.dumps({"env": env, "command": command}))
+    job = run_module("harness.run", "job.yaml", cwd=tmp_path)
+    outputs = everything(tmp_path / "runs", job.stdout)
+    assert job.returncode == 4 and "RuntimeError" in outputs["report.html"]
+    assert [name for name, text in outputs.items() if any(each in text for each in ("planted", KEY, PEM_LINE))] == []
+    assert {name for name, text in outputs.items() if "positional-3" in text} == {0, "worker-0.log"}
+
+
 def test_nodes_that_differ_in_a_secret_are_told_so_without_it(tmp_path):
     line = [sys.executable, "-m", "harness.run", "--", "true", "--password"]
     with LoopbackNodes(2, tmp_path) as nodes:
@@ -159,3 +239,22 @@ def test_a_key_in_train_extra_is_no_part_of_the_runs_identity(tmp_path):
     stored = own | {"train.extra": '{"wandb_api_key": "planted-2"}'}  # as an earlier release wrote it
     (tmp_path / "run.json").write_text(json.dumps({"version": 1, "identity": stored}))
     assert read_state(RunFolder(tmp_path)).identity == own
+
+
+@pytest.mark.parametrize(
+    ("value", "stored"),
+    [
+        ({"api_keys": "planted-1"}, None),
+        ({"private_key": PEM}, None),
+        (
+            {"hook": "https://chat.invalid/hook/planted-0123456789?sig=a"},
+            {"hook": "https://chat.invalid/hook/planted-0123456789?***"},
+        ),
+    ],
+)
+def test_a_run_that_the_release_stored_with_less_masking_is_the_same_run(tmp_path, value, stored):
+    run_module("harness", "init", "demo", cwd=tmp_path)
+    own = identity(load_recipe(str(tmp_path / "demo.yaml"), [f"train.extra={json.dumps(value)}"]))
+    earlier = own | {"train.extra": json.dumps(stored or value)}
+    (tmp_path / "run.json").write_text(json.dumps({"version": 2, "identity": earlier}))
+    assert read_state(RunFolder(tmp_path)).identity == own and "planted" not in str(own)

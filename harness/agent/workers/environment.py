@@ -43,6 +43,7 @@ _STALE = (
     "FLAGS_selected_xpus",
     "TORCHELASTIC_USE_AGENT_STORE",
     "HARNESS_TOKEN",
+    "HARNESS_SITE_TOKEN",
     "HARNESS_NOTIFY",
 )
 
