@@ -17,6 +17,8 @@ _SPLITS = {
     **dict.fromkeys(("test", "tests", "testing", "holdout", "heldout", "测试", "测试集"), "test"),
 }
 _WORD = re.compile(r"(?:训练|验证|测试)集?|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+KEEP_APART = "To keep them apart"
+"""Starts the advice."""
 _HELD_OUT = ("validation", "test")
 _MOST_LISTED = 3
 _MOST_FILES_OF_A_SET = 20
@@ -40,7 +42,7 @@ def mixed_splits(data: Data) -> list[str]:
             everything = _line(key, entries, index, [list(paths) for _, paths in groupby(splits, splits.get)])
             faults.append(
                 f"data.{key}: {entry.path} has training data, such as {os.path.relpath(others[0], _root(entry))}, and "
-                f"held-out data, such as {os.path.relpath(held_out[0], _root(entry))}. To keep them apart, "
+                f"held-out data, such as {os.path.relpath(held_out[0], _root(entry))}. {KEEP_APART}, "
                 f"set {advice}. To use all of them, set {everything}."
             )
     return faults

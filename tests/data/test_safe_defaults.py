@@ -171,6 +171,14 @@ def test_a_folder_of_one_split_and_names_that_only_look_held_out_are_allowed(tmp
     assert len(picked(train=str(tmp_path / "all"), eval=str(tmp_path / "all"))[1]) == 3
 
 
+def test_a_folder_to_evaluate_may_not_hold_the_training_file_either(tmp_path, chat_model):
+    (tmp_path / "set").mkdir()
+    for name in ("train.jsonl", "set/train.jsonl", "set/test.jsonl"):
+        write_records(tmp_path / name, [chat("a", "b")])
+    result = run_module("harness.run", write_recipe(tmp_path, chat_model), "--evaluate", "set", cwd=tmp_path)
+    assert (result.returncode, "such as test.jsonl. Name the file that you mean" in result.stdout) == (2, True)
+
+
 def test_in_a_corpus_only_a_whole_name_marks_a_held_out_file(tmp_path):
     for name in ("blood test", *range(30)):
         (tmp_path / f"{name}.txt").touch()

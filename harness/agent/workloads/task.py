@@ -1,15 +1,16 @@
 """`--evaluate` and `--predict` as the workload. Each works in a folder of its own, and only reads the run."""
 
 import json
+import re
 from typing import Any
 
 from harness import planning
 from harness.agent.outcome import Outcome
 from harness.agent.workloads.built_in import BuiltInWorkload
 from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError
-from harness.protocol.job import Job, Shape, Task
+from harness.data.splits import KEEP_APART
+from harness.protocol.job import Job, Task
 from harness.runfolder.paths import RunFolder
-from netprobe.records.inventory import Cards
 from netprobe.support.errors import InputError
 from netprobe.support.files import remove_drafts
 from netprobe.support.terminal import printable, table
@@ -30,13 +31,12 @@ class TaskWorkload(BuiltInWorkload):
         try:
             identity = planning.identity(self._recipe)
         except InputError as error:
-            raise InputError(str(error).replace("data.train:", f"--{self._task.kind}:")) from None
+            # The recipe's lines that pick a folder's training files are no help here.
+            message = re.sub(f"{KEEP_APART}.*", "Name the file that you mean, or a pattern.", str(error))
+            raise InputError(message.replace("data.train:", f"--{self._task.kind}:")) from None
         # The preflight compares the nodes by these.
         file = identity.pop("data.train")
         return identity | {f"--{self._task.kind}": file, "--max-new-tokens": str(self._task.max_new_tokens)}
-
-    def check(self, shape: Shape, cards: Cards) -> list[str]:
-        return [warning for warning in super().check(shape, cards) if not warning.startswith("data.train")]
 
     async def prepare(self, job: Job) -> Job:
         return await super().prepare(job.model_copy(update={"task": self._task}))
