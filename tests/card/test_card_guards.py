@@ -33,6 +33,9 @@ print(moved_by(lambda: flat_values(view)))
 """
 SUM_PACKED_REPLIES = """
 import numpy, paddle
+from harness.training import vendor_layers
+
+vendor_layers.hide()
 from harness.data.batches import Sequence
 from harness.data.store import MARK
 from harness.data.tokenise import Fork
