@@ -13,9 +13,14 @@ from harness.training.cards import copy_to_host, flat_values, is_on_host, tag_of
 from harness.training.state import StateFiles
 
 
+def _unpadded(piece: Piece, tensor: Any) -> Any:
+    """Return a view without the padding that sharding adds to its flat slices."""
+    count = piece.stop - piece.start
+    return tensor._slice(0, count) if 0 < count < tensor.size else tensor
+
+
 def _values(piece: Piece, tensor: Any) -> Array:
-    """Leave out the padding that sharding adds."""
-    return flat_values(tensor)[: piece.stop - piece.start]
+    return flat_values(_unpadded(piece, tensor))[: piece.stop - piece.start]  # a slice may be all padding
 
 
 def without_copy(files: StateFiles) -> dict[str, list[PendingPiece]]:
@@ -63,8 +68,8 @@ class HostCopy:
             values[:] = _values(piece, tensor)
         else:
             if piece in self._pinned:
-                self._pinned[piece].copy_(tensor, True)
+                self._pinned[piece].copy_(_unpadded(piece, tensor), True)
             else:
-                self._pinned[piece] = copy_to_host(tensor)
+                self._pinned[piece] = copy_to_host(_unpadded(piece, tensor))
             values = _values(piece, self._pinned[piece])
         return PendingPiece(piece, tag_of(tensor), lambda: values)
