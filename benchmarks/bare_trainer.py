@@ -64,7 +64,7 @@ def main(order: str, recipe_path: str, *overrides: str) -> None:
         report_to="none",
         amp_master_grad=False,
     )
-    folder = shutil.copytree(job.prepared["model_dir"], recipe.run_dir / "base")  # the loader writes into it
+    folder = shutil.copytree(job.prepared.model_dir, recipe.run_dir / "base")  # the loader writes into it
     config = Ernie4_5Config.from_pretrained(str(folder))
     config.fuse_rms_norm = False
     model = Ernie4_5ForCausalLM.from_pretrained(str(folder), config=config, dtype="float32")

@@ -60,7 +60,7 @@ def print_padding(folder: Path) -> None:
     corpus = write_documents(folder / "mixed.jsonl", word_counts)
 
     def padding_percent(**data: object) -> float:
-        summary = read_summary(Path(prepare(pretraining_job(folder, corpus, **data))["train"]))
+        summary = read_summary(Path(prepare(pretraining_job(folder, corpus, **data)).train))
         return float(100 * (1 - summary["tokens"] / (summary["sequences"] * SEQUENCE_TOKENS)))
 
     packed = padding_percent()

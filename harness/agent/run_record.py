@@ -6,7 +6,7 @@ from harness.agent.restart_policy import History
 from harness.checkpoints.origin import known_state
 from harness.protocol.job import Job
 from harness.runfolder.migrations import FORMAT
-from harness.runfolder.state import Inputs, RunState, Stage, refuse_another_run
+from harness.runfolder.state import RunState, Stage, refuse_another_run
 from harness.runfolder.writer import Writer
 from netprobe.support.redact import Redactor
 
@@ -43,11 +43,11 @@ class RunRecord:
             restarts=self.history.restarts,
             restarts_forgiven=self.history.forgiven,
             shared_storage=job.shared_storage,
-            total_steps=job.prepared.get("total_steps"),
+            total_steps=job.prepared.total_steps or None,
             recipe=self._redactor.values(job.recipe.model_dump(mode="json")),
-            began_in_format=job.prepared.get("began_in_format", FORMAT),
+            began_in_format=job.prepared.began_in_format or FORMAT,
             training_nodes=self.training_nodes,
-            inputs=Inputs(**job.prepared.get("inputs", {})),
+            inputs=job.prepared.inputs,
             **job.shape.model_dump(),
         )
         self._save(state)

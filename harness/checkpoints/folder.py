@@ -14,8 +14,9 @@ from typing import Any
 
 from harness.checkpoints.best import Best
 from harness.protocol.job import Job
+from harness.protocol.prepared import Inputs
+from harness.recipe.training import Lora
 from harness.runfolder.migrations import FORMAT, checksummed_part, has_checksum, migrate
-from harness.runfolder.state import Inputs
 from netprobe.support.digests import digest
 from netprobe.support.errors import DamagedError, InputError
 from netprobe.support.files import write_json
@@ -41,6 +42,36 @@ class SavedFile:
 
 
 @dataclass(frozen=True)
+class LoraDetails:
+    rank: int
+    alpha: float
+    dropout: float
+    targets: list[str]
+
+    @classmethod
+    def of(cls, lora: Lora | None) -> "LoraDetails | None":
+        return cls(lora.rank, lora.effective_alpha, lora.dropout, lora.targets) if lora else None
+
+
+@dataclass(frozen=True)
+class ExportDetails:
+    """What the export of a decoder needs besides the weights. A classifier's checkpoint has none."""
+
+    model_path: str = ""
+    model_dir: str = ""
+    dtype: str = ""
+    config: dict[str, Any] = field(default_factory=dict)
+    stop_ids: list[int] = field(default_factory=list)
+    chat_template: str | None = None
+    lora: LoraDetails | None = None
+    model_nodes: list[int] = field(default_factory=list)
+    """The nodes whose files together hold one whole model."""
+    trained: list[str] = field(default_factory=list)
+    base_checksums: dict[str, str] = field(default_factory=dict)
+    base_files: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Manifest:
     step: int
     save_id: str
@@ -50,8 +81,7 @@ class Manifest:
     """Each node's files hold all that its own ranks need in this layout."""
     files: list[SavedFile]
     engine: str
-    details: dict[str, Any]
-    """What the engine needs to export it."""
+    details: ExportDetails = ExportDetails()
     by_clock: bool = False
     """It is only for recovery, and the next save replaces it."""
     identity: dict[str, str] = field(default_factory=dict)
@@ -59,7 +89,7 @@ class Manifest:
     began_in_format: int = FORMAT
     total_steps: int | None = None
     first_step: int = 0
-    """This and the next are as in `Job`. With them, a run that continues another no longer needs that one."""
+    """This and the next are as in `Prepared`. With them, a run that continues another no longer needs that one."""
     origin_step: int = 0
     best: Best = field(default_factory=Best)
     inputs: Inputs = field(default_factory=Inputs)
@@ -68,6 +98,8 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         fields = asdict(self) | {"version": FORMAT}
+        if self.details == ExportDetails():
+            fields["details"] = {}
         write_json(folder / MANIFEST, {"version": FORMAT, "checksum": _checksum(fields), **fields})
 
     @classmethod
@@ -82,6 +114,8 @@ class Manifest:
             if has_checksum(version) and fields.pop("checksum") != _checksum(checksummed_part(fields)):
                 raise DamagedError(f"{MANIFEST} has a wrong checksum")
             fields = migrate(fields)
+            lora = fields["details"].pop("lora", None)
+            fields["details"] = ExportDetails(**fields["details"], lora=lora and LoraDetails(**lora))
             files, best = [SavedFile(**file) for file in fields["files"]], Best(**fields.get("best", {}))
             return cls(**{**fields, "files": files, "best": best, "inputs": Inputs(**fields.get("inputs", {}))})
         except FileNotFoundError:
@@ -118,7 +152,7 @@ def start_checkpoint(job: Job) -> Path | None:
     """Return the checkpoint that the workers load: the run's own, or else the one that it starts from."""
     if job.resume_step:
         return checkpoint_dir(job.recipe.run_dir, job.resume_step)
-    return Path(job.prepared["checkpoint"]) if job.prepared.get("checkpoint") else None
+    return Path(job.prepared.checkpoint) if job.prepared.checkpoint else None
 
 
 def read_complete(checkpoint: Path) -> Manifest:

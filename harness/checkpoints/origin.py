@@ -62,7 +62,7 @@ def identity_of(checkpoint: Path, manifest: Manifest) -> dict[str, str]:
 
 def refuse_changed_base(manifest: Manifest | None, model_dir: Path) -> None:
     """An adapter is worth nothing on other weights. This check is quick; the ranks check every tensor as they load."""
-    if not manifest or not (before := manifest.details.get("base_files")):
+    if not manifest or not (before := manifest.details.base_files):
         return
     now = file_digests(model_dir)
     for name in before | now:

@@ -79,13 +79,13 @@ class DataSet:
 class TrainingBatches:
     def __init__(self, job: Job) -> None:
         assert job.recipe.data
-        self._data = DataSet(Path(job.prepared["train"]))
+        self._data = DataSet(Path(job.prepared.train))
         self._size = job.recipe.train.global_batch_size
         self._seed = job.recipe.train.seed
         self._shuffle = job.recipe.data.shuffle
         self._epoch, self._order = -1, np.arange(len(self._data))
-        self.total_steps: int = job.prepared["total_steps"]
-        self.origin_step = job.origin_step
+        self.total_steps = job.prepared.total_steps
+        self.origin_step = job.prepared.origin_step
         self.steps_per_epoch = -(-len(self._data) // self._size)
         self.longest: int = self._data.summary["longest"]
         self.examples = self._data.examples
@@ -103,7 +103,7 @@ class EvaluationBatches:
     """Every evaluation record once; no batch if the recipe has no evaluation data."""
 
     def __init__(self, job: Job) -> None:
-        self._data = DataSet(Path(job.prepared["eval"])) if job.prepared["eval"] else None
+        self._data = DataSet(Path(job.prepared.eval)) if job.prepared.eval else None
         self._size = job.recipe.train.global_batch_size
         self.longest: int = self._data.summary["longest"] if self._data else 0
         self.examples = self._data.examples if self._data else 0

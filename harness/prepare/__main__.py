@@ -3,7 +3,7 @@
 import sys
 
 from harness.models.downloading import HubUnavailable
-from harness.protocol.events import Fatal, Prepared, emit
+from harness.protocol.events import Fatal, PreparationDone, emit
 from harness.protocol.job import Job
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.terminal import show
@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> int:
         else:
             from harness.prepare.node import prepare
 
-            emit(Prepared(prepare(job)))
+            emit(PreparationDone(prepare(job)))
     except HubUnavailable as error:
         emit(Fatal(code="hub-unavailable", message=str(error), retry=True))
         return Exit.PEER_ABSENT

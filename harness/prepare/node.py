@@ -1,8 +1,7 @@
 """The preparation of a job that will start workers."""
 
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from harness.checkpoints.model_record import refuse_damaged_weights
 from harness.models import hub
@@ -21,10 +20,10 @@ from harness.prepare.storage import storage_warnings
 from harness.prepare.tasks import prepare_task
 from harness.protocol.events import Caution, Note, emit
 from harness.protocol.job import Job
-from harness.runfolder.state import Inputs
+from harness.protocol.prepared import Inputs, Prepared
 
 
-def prepare(job: Job) -> dict[str, Any]:
+def prepare(job: Job) -> Prepared:
     """Fetch the model and tokenise the data."""
     recipe = job.recipe
     assert recipe.model
@@ -45,12 +44,14 @@ def prepare(job: Job) -> dict[str, Any]:
     refuse_damaged_weights(folder)
     content = content_digest(folder, weight_files(folder, model.engine))
     refuse_other_files(recipe.model, folder, recorded, content)
-    inputs = Inputs(revision, content, prepared.pop("tokens"), prepared.pop("reference", recorded.reference))
-    about_model = {"engine": model.engine, "model_dir": str(folder), "revision_is_recorded": bool(recorded.revision)}
-    return {**about_model, "inputs": asdict(inputs), **prepared}
+    reference = recorded.reference if job.task else prepared.inputs.reference
+    inputs, is_recorded = Inputs(revision, content, prepared.inputs.tokens, reference), bool(recorded.revision)
+    return replace(
+        prepared, engine=model.engine, model_dir=str(folder), inputs=inputs, revision_is_recorded=is_recorded
+    )
 
 
-def _prepare_training(job: Job, model: ModelShape, model_dir: Path) -> dict[str, Any]:
+def _prepare_training(job: Job, model: ModelShape, model_dir: Path) -> Prepared:
     recipe, start = job.recipe, find_start(job, model_dir, model.engine)
     assert recipe.model
     data = Preparation(recipe, model, model_dir, recipe.run_dir / "cache").run(start)
@@ -61,17 +62,16 @@ def _prepare_training(job: Job, model: ModelShape, model_dir: Path) -> dict[str,
         emit(Caution(warning))
     if start.reference:
         keep_reference(recipe, start.reference)
-    return {
-        "tokens": data.train.tokens_digest,
-        "reference": start.reference,
-        "total_steps": data.total_steps,
-        "first_step": start.first_step,
-        "origin_step": start.origin_step,
-        "checkpoint": start.checkpoint and str(start.checkpoint),
-        "save_id": start.save_id,
-        "train": str(data.train.folder),
-        **(data.eval.as_evaluation() if data.eval else {"eval": None}),
-        "labels": data.labels,
-        "stop_ids": data.stop_ids,
-        "began_in_format": data.began_in_format,
-    }
+    prepared = Prepared(
+        inputs=Inputs(tokens=data.train.tokens_digest, reference=start.reference),
+        total_steps=data.total_steps,
+        first_step=start.first_step,
+        origin_step=start.origin_step,
+        checkpoint=str(start.checkpoint) if start.checkpoint else None,
+        save_id=start.save_id,
+        train=str(data.train.folder),
+        labels=data.labels,
+        stop_ids=data.stop_ids,
+        began_in_format=data.began_in_format,
+    )
+    return data.eval.as_evaluation_of(prepared) if data.eval else prepared

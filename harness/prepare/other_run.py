@@ -3,7 +3,14 @@
 from pathlib import Path
 
 from harness.checkpoints.export.classifier import read_description
-from harness.checkpoints.folder import DamagedCheckpoint, Manifest, checkpoint_dir, read_complete, saved_steps
+from harness.checkpoints.folder import (
+    DamagedCheckpoint,
+    LoraDetails,
+    Manifest,
+    checkpoint_dir,
+    read_complete,
+    saved_steps,
+)
 from harness.checkpoints.origin import identity_of, refuse_changed_base
 from harness.planning.same_run import model_identity
 from harness.protocol.events import Caution, emit
@@ -44,9 +51,11 @@ def refuse_other_model(model: Model, model_dir: Path, engine: str, checkpoint: P
     refuse_other_base(model, identity_of(checkpoint, manifest), checkpoint.parent)
     if engine != manifest.engine:
         raise InputError(f"model.path: {checkpoint} is of another kind of model. Name the one that it started from.")
-    before, lora = manifest.details.get("lora"), model.lora
-    had = before and {"rank": before["rank"], "alpha": before["alpha"], "targets": sorted(set(before["targets"]))}
-    if had != (lora and {"rank": lora.rank, "alpha": lora.effective_alpha, "targets": sorted(set(lora.targets))}):
+    had, has = (
+        lora and {"rank": lora.rank, "alpha": lora.alpha, "targets": sorted(set(lora.targets))}
+        for lora in (manifest.details.lora, LoraDetails.of(model.lora))
+    )
+    if had != has:
         raise InputError(
             f"model.lora: {checkpoint} was trained {f'with {had}' if had else 'without LoRA'}. Use the same. To train "
             "its result in another way, give its model/ as model.path, and leave out train.continue_from."

@@ -1,18 +1,19 @@
 """What the preparation has put into the cache."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from harness.data.checked_rows import EXAMPLES, SEQUENCES
+from harness.protocol.prepared import Prepared
 from harness.recipe.data import DataFile
 from netprobe.support.digests import digest
 
 
 @dataclass(frozen=True)
 class Start:
-    """Where a run that continues another begins. The steps are as in `Job`."""
+    """Where a run that continues another begins. The steps are as in `Prepared`."""
 
     first_step: int = 0
     origin_step: int = 0
@@ -54,16 +55,14 @@ class DataSplit:
         grouping = [self.summary["checksums"][name] for name in SEQUENCES.files]
         return digest([[file.tokens_digest for file in self.files], grouping, self.summary["classes"]])
 
-    def as_evaluation(self) -> dict[str, Any]:
-        """Return its entries of `Job.prepared`."""
+    def as_evaluation_of(self, prepared: Prepared) -> Prepared:
         paths, apart = [file.file.path for file in self.files], len(self.summary["part_ends"]) > 1
         shared = os.path.commonpath([os.path.dirname(path) for path in paths])
-        return {
-            "eval": str(self.folder),
-            "eval_id": digest([file.content for file in self.files]),
-            "eval_tokens": self.tokens_digest,
-            "eval_names": [os.path.relpath(path, shared) for path in paths] if apart else [],
-        }
+        names = [os.path.relpath(path, shared) for path in paths] if apart else []
+        content = digest([file.content for file in self.files])
+        return replace(
+            prepared, eval=str(self.folder), eval_id=content, eval_tokens=self.tokens_digest, eval_names=names
+        )
 
 
 @dataclass(frozen=True)

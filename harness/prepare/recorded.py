@@ -7,9 +7,9 @@ from harness.checkpoints.folder import MANIFEST, Manifest, checkpoint_dir
 from harness.checkpoints.origin import identity_of, known_state, newest_manifest
 from harness.planning.same_run import model_identity
 from harness.protocol.job import Job
+from harness.protocol.prepared import Inputs
 from harness.recipe.training import Model
 from harness.runfolder.paths import RunFolder
-from harness.runfolder.state import Inputs
 from netprobe.support.errors import DamagedError, InputError
 
 

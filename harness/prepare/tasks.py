@@ -1,8 +1,8 @@
 """The preparation of `--evaluate` and `--predict`: the weights to use, and the file's tokens."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from harness.checkpoints.folder import checkpoint_dir, read_complete, saved_steps
 from harness.checkpoints.model_record import find_damage, read_record
@@ -15,6 +15,7 @@ from harness.prepare.data_warnings import counted, file_warnings
 from harness.prepare.other_run import classes_of, newest_complete, refuse_other_base, refuse_other_model
 from harness.protocol.events import Caution, Note, emit
 from harness.protocol.job import Job
+from harness.protocol.prepared import Inputs, Prepared, TaskSummary
 from harness.recipe.training import Model
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.timeline import model_entry, read_timeline
@@ -29,11 +30,10 @@ class _Weights:
     """All nodes must find the same."""
     step: int | None = None
     classes: list[str] = field(default_factory=list)
-    key: str = "base"
-    """The entry of `Job.prepared` that gets the path."""
+    source: Literal["base", "exported", "checkpoint"] = "base"
 
 
-def prepare_task(job: Job, model: ModelShape, model_dir: Path) -> dict[str, Any]:
+def prepare_task(job: Job, model: ModelShape, model_dir: Path) -> Prepared:
     recipe, run = job.recipe, RunFolder(job.recipe.run_dir.parent)
     assert recipe.model and recipe.data and job.task
     weights = _result_of(run, recipe.model, model_dir, model.engine) or _Weights(
@@ -47,25 +47,27 @@ def prepare_task(job: Job, model: ModelShape, model_dir: Path) -> dict[str, Any]
     preparation = Preparation(recipe, model, model_dir, recipe.run_dir / "cache")
     if predicts:
         files = preparation.to_predict()
-        inputs: dict[str, Any] = {"eval": None, "prompts": [str(file.folder) for file in files]}
+        prepared = Prepared(prompts=[str(file.folder) for file in files])
     else:
         split, classes = preparation.to_evaluate(classes)
-        files, inputs = split.files, split.as_evaluation()
+        files, prepared = split.files, split.as_evaluation_of(Prepared())
     for warning in file_warnings(files, preparation.limit):
         emit(Caution(warning))
     records = sum(file.summary["records"] for file in files)
     which = f", which is of step {weights.step}" if weights.step else ""
     which += "" if weights.save_id else ", since output_dir holds no result"
     emit(Note(f"{counted(records, 'record')} to {job.task.kind} with {weights.path}{which}"))
-    return inputs | {
-        weights.key: weights.path,
-        "tokens": digest([file.tokens_digest for file in files]),
-        "save_id": weights.save_id,
-        "about": {"model": weights.path, "step": weights.step, "records": records},
-        "total_steps": 1,
-        "labels": classes,
-        "stop_ids": [],
-    }
+    return replace(
+        prepared,
+        checkpoint=weights.path if weights.source == "checkpoint" else None,
+        exported=weights.path if weights.source == "exported" else None,
+        base=weights.path if weights.source == "base" else None,
+        inputs=Inputs(tokens=digest([file.tokens_digest for file in files])),
+        save_id=weights.save_id,
+        about=TaskSummary(weights.path, weights.step, records),
+        total_steps=1,
+        labels=classes,
+    )
 
 
 def _result_of(run: RunFolder, model: Model, model_dir: Path, engine: Any) -> _Weights | None:

@@ -6,8 +6,8 @@ import os
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
+from harness.protocol.prepared import Prepared
 from netprobe.support.decoding import ProtocolError, decode
 
 PIPE_VARIABLE = "HARNESS_EVENTS_FD"
@@ -142,10 +142,8 @@ class Progress(Event):
 
 
 @dataclass(frozen=True)
-class Prepared(Event):
-    """The preparation's result, which becomes `Job.prepared`."""
-
-    result: dict[str, Any]
+class PreparationDone(Event):
+    result: Prepared
 
 
 @dataclass(frozen=True)
@@ -190,7 +188,7 @@ _KINDS: dict[str, type[Event]] = {
     "exported": Exported,
     "measure": Measure,
     "progress": Progress,
-    "prepared": Prepared,
+    "prepared": PreparationDone,
     "note": Note,
     "warning": Caution,
     "error": Fatal,
@@ -208,7 +206,7 @@ def emit(event: Event) -> None:
         return
     if descriptor := os.environ.get(PIPE_VARIABLE):
         _emitted_at = now
-        line = json.dumps({"event": _NAMES[type(event)], **vars(event)}).encode() + b"\n"
+        line = json.dumps({"event": _NAMES[type(event)], **vars(event)}, default=vars).encode() + b"\n"
         # Without its agent this process is about to be killed anyway.
         with _one_line_at_a_time, contextlib.suppress(BrokenPipeError):
             while line:

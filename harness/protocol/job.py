@@ -2,10 +2,11 @@
 
 import math
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from harness.protocol.prepared import Prepared
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Parallel
 from netprobe.records.inventory import Cards
@@ -59,22 +60,11 @@ class Job(BaseModel):
     """The commit of a hub's model that the nodes have agreed on, for a node that had prepared another."""
     test_cards: bool = False
     """Each worker tests its card before anything else."""
-    prepared: dict[str, Any] = {}
-    """The result of `harness.prepare` on this node, which the agent passes on unread."""
-
-    @property
-    def first_step(self) -> int:
-        """The step that the run began after: 0, unless it continues another."""
-        return self.prepared.get("first_step", 0)
-
-    @property
-    def origin_step(self) -> int:
-        """The step after which the order of the data and the schedule of the learning rate begin."""
-        return self.prepared.get("origin_step", 0)
+    prepared: Prepared = Prepared()
 
     @property
     def start_step(self) -> int:
-        return self.resume_step or self.first_step
+        return self.resume_step or self.prepared.first_step
 
     def as_json(self) -> str:
         """Without the secrets of `monitor`, or those of `env`, which the child has in its environment."""

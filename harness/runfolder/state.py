@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from harness.protocol.prepared import Inputs
 from harness.runfolder.migrations import FORMAT, READING_KEYS, migrate
 from harness.runfolder.paths import RunFolder, read_as
 from netprobe.support.errors import InputError
@@ -11,20 +12,6 @@ Stage = Literal["running", "finished", "failed", "stopped"]
 
 COMMAND_IDENTITY = {"kind": "command"}
 """All user scripts share this identity and may reuse each other's folders: they manage their own results."""
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """What a run's recipe led to, and does not itself pin down. An empty field was not recorded, or does not apply."""
-
-    revision: str = ""
-    """The commit of a model from Hugging Face."""
-    model: str = ""
-    """A digest of the starting model's files."""
-    tokens: str = ""
-    """A digest of the training data's tokens."""
-    reference: str = ""
-    """The id of the save that DPO compares with, whose weights are in `reference/`. Empty for the starting model."""
 
 
 @dataclass(frozen=True)

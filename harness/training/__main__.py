@@ -27,7 +27,7 @@ def run(job: Job) -> Exit:
             emit(Phase("load"))
         cpu_shims.install()
         vendor_layers.hide()
-        engine = importlib.import_module(f"harness.training.{job.prepared['engine']}_engine")
+        engine = importlib.import_module(f"harness.training.{job.prepared.engine}_engine")
         store.connect(job.shape.world_size)
         engine.train(job)
     except stopping.Stopped:

@@ -33,7 +33,7 @@ def evaluate(
     session: StepTracker, batches: EvaluationBatches, objective: Objective, measure: Callable[[list[Sequence]], Sums]
 ) -> Scores | None:
     """`measure` returns a global batch's sums over all ranks. The result is None if a request to stop came first."""
-    names = session.job.prepared["eval_names"]
+    names = session.job.prepared.eval_names
     total, files = Tally(), [Tally() for _ in names]
     for index in range(len(batches)):
         sequences = batches.sequences(index)

@@ -20,7 +20,7 @@ class StepJudge:
 
     def _recall(self) -> Best:
         job = self._session.job
-        run_dir, new = job.recipe.run_dir, Best(job.prepared.get("eval_id", ""))
+        run_dir, new = job.recipe.run_dir, Best(job.prepared.eval_id)
         if not job.resume_step:
             return new
         best = Manifest.read(checkpoint_dir(run_dir, job.resume_step)).best
@@ -42,7 +42,7 @@ class StepJudge:
 
     def note(self, figures: dict[str, float]) -> None:
         session, self._last_score = self._session, figures[self._figure]
-        if session.step == session.job.first_step:
+        if session.step == session.job.prepared.first_step:
             self.best = replace(self.best, before=self._last_score)
         else:
             self.best = self.best.after(session.step, self._last_score, higher_is_better=self._higher)

@@ -27,10 +27,10 @@ Predictor = Callable[[list[Array]], Iterator[dict[int, dict[str, Any]]]]
 def write_scores(session: StepTracker, objective: Objective, scores: Scores) -> None:
     job = session.job
     if session.ranks.rank == 0:
-        details = objective.details(scores.sums, job.prepared["labels"])
+        details = objective.details(scores.sums, job.prepared.labels)
         with writing(path := RunFolder(job.recipe.run_dir).scores):
             _keep_earlier(path)
-            write_json(path, {"version": SCORES_VERSION, **scores.figures, **job.prepared["about"], **details})
+            write_json(path, {"version": SCORES_VERSION, **scores.figures, **vars(job.prepared.about), **details})
 
 
 def write_predictions(session: StepTracker, predict: Predictor) -> None:
@@ -57,14 +57,14 @@ def _keep_earlier(path: Path) -> None:
 
 def _predicted_records(session: StepTracker, predict: Predictor) -> Iterator[str]:
     prepared, done = session.job.prepared, 0
-    prompts = _prompts(prepared["prompts"])
+    prompts = _prompts(prepared.prompts)
     while window := list(islice(prompts, WINDOW * session.ranks.data_ranks)):
         answers: dict[int, dict[str, Any]] = {}
         for batch in predict([tokens for tokens, _ in window]):
             answers |= batch
             done += len(batch)
             if session.ranks.rank == 0:
-                emit(Progress(label="predicting", done=done, total=prepared["about"]["records"], unit="record"))
+                emit(Progress(label="predicting", done=done, total=prepared.about.records, unit="record"))
         for position, (_, record) in enumerate(window):
             yield json.dumps(record | answers[position], ensure_ascii=False) + "\n"
 

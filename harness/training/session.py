@@ -20,7 +20,7 @@ class StepTracker:
         self.ranks = Ranks(job)
         self.step = job.start_step
         """The last step that is complete."""
-        self.total_steps: int = job.prepared["total_steps"]
+        self.total_steps = job.prepared.total_steps
         self.stopping = False
         """Whether some rank has received SIGTERM. It becomes true on all ranks at the same time."""
         self.ends_early = False
@@ -113,8 +113,8 @@ class StepTracker:
     @property
     def evaluation_is_due(self) -> bool:
         every = self.job.recipe.train.eval_steps
-        due = self.step in (self.job.first_step, self.total_steps) or bool(every and self.step % every == 0)
-        return due and bool(self.job.prepared["eval"])
+        due = self.step in (self.job.prepared.first_step, self.total_steps) or bool(every and self.step % every == 0)
+        return due and bool(self.job.prepared.eval)
 
     def stop(self) -> stopping.Stopped:
         """Wait for all ranks, and return the exception that ends the worker. Call it after the last save."""

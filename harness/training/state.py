@@ -14,6 +14,7 @@ import numpy as np
 import paddle
 
 from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX
+from harness.checkpoints.folder import ExportDetails
 from harness.checkpoints.pieces import WEIGHT, Piece, PieceReader, Split
 from harness.models.tensor_files import Array, numpy_type
 from harness.protocol.events import Alive, emit
@@ -94,9 +95,9 @@ class TrainingState:
         self._scaler: Any = None
 
     @property
-    def saved_details(self) -> dict[str, Any]:
+    def saved_details(self) -> ExportDetails:
         """What the checkpoint that the run resumes from recorded for export."""
-        return self._reader.manifest.details if self._reader else {}
+        return self._reader.manifest.details if self._reader else ExportDetails()
 
     def restore_weights(self) -> None:
         """Load the checkpoint's weights, before or after fleet has wrapped the model. A new run has none to load."""

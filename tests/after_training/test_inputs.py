@@ -57,7 +57,7 @@ def test_the_pieces_of_a_long_document_stay_on_one_side(tmp_path, chat_model):
 
 def test_a_class_that_is_only_held_out_is_still_a_class(tmp_path, encoder):
     write_records(tmp_path / "train.jsonl", [{"text": f"good {n}", "label": label} for n, label in enumerate("abcd")])
-    assert prepared_job(tmp_path, encoder, data={"eval_fraction": 0.25}).prepared["labels"] == list("abcd")
+    assert prepared_job(tmp_path, encoder, data={"eval_fraction": 0.25}).prepared.labels == list("abcd")
 
 
 def test_one_record_cannot_be_split(tmp_path, chat_model):
@@ -72,7 +72,7 @@ def test_no_batch_mixes_two_evaluation_files(tmp_path, chat_model):
         write_records(tmp_path / f"{name}.jsonl", [chat(name, str(n)) for n in range(count)])
     job = prepared_job(tmp_path, chat_model, data={"eval": ["x/dev.jsonl", "y/dev.jsonl"]})
     batches = EvaluationBatches(job)
-    assert job.prepared["eval_names"] == ["x/dev.jsonl", "y/dev.jsonl"]
+    assert job.prepared.eval_names == ["x/dev.jsonl", "y/dev.jsonl"]
     assert [(batches.part_of(n), len(examples(batches.sequences(n)))) for n in range(len(batches))] == [(0, 3), (1, 1)]
 
 
@@ -80,7 +80,7 @@ def to_predict(folder, model, file, **sections):
     """Return the prompts' tokens, and the records that will get the predictions."""
     sections["data"] = {"train": str(file), **sections.get("data", {})}
     job = make_job(folder, model, output_dir=str(folder / "run/predict"), **sections)
-    [stored] = map(Path, prepare(job.model_copy(update={"task": Task(kind="predict", max_new_tokens=1)}))["prompts"])
+    [stored] = map(Path, prepare(job.model_copy(update={"task": Task(kind="predict", max_new_tokens=1)})).prompts)
     tokens = TokenFolder(stored)
     return [(tokens.example(n) % MARK).tolist() for n in range(len(tokens))], read_json_lines(stored / "records")
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from harness.checkpoints.folder import DamagedCheckpoint, Manifest, SavedFile
+from harness.checkpoints.folder import DamagedCheckpoint, ExportDetails, Manifest, SavedFile
 from harness.checkpoints.pieces import WEIGHT, PendingPiece, Piece, PieceReader, Split, write_pieces
 from netprobe.support.errors import InputError
 from netprobe.support.files import publish
@@ -22,7 +22,7 @@ def write(folder, values=VALUES):
     path = folder / "weights-0.safetensors"
     checksum = write_pieces(path, [PendingPiece(Piece("w", WEIGHT, Split(), (6,), 0, 6), "F32", lambda: values)])
     files = [SavedFile(path.name, path.stat().st_size, 0, checksum)]
-    Manifest(1, "id", {"nnodes": 1}, False, files, "paddleformers", {"config": {2: 0.5}}).write(folder)
+    Manifest(1, "id", {"nnodes": 1}, False, files, "paddleformers", ExportDetails(config={2: 0.5})).write(folder)
     return folder
 
 

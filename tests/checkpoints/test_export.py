@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from harness.checkpoints.export import export
-from harness.checkpoints.folder import Manifest, SavedFile
+from harness.checkpoints.folder import ExportDetails, Manifest, SavedFile
 from harness.checkpoints.pieces import WEIGHT, PendingPiece, Piece, PieceReader, Split, write_pieces
 from harness.examples.tiny_model import write_tiny_model
 from harness.models.base_weights import SourceModel
@@ -25,6 +25,7 @@ def write_checkpoint(folder, files, **details):
     for rank, pieces in enumerate(files):
         write_pieces(folder / f"weights-{rank}.safetensors", pieces)
     saved = [SavedFile(path.name, path.stat().st_size, 0) for path in folder.iterdir()]
+    details = ExportDetails(**details)
     Manifest(int(folder.name.split("-")[-1]), "id", {"nnodes": 1}, False, saved, "paddleformers", details).write(folder)
 
 

@@ -25,7 +25,7 @@ def save(disks, *steps, save_id="a", by_clock=False):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / file.name).write_bytes(bytes(file.size_bytes))
             apart = disks[0] != disks[1]
-            Manifest(step, save_id, layout_of(job()), apart, files, "paddleformers", {}, by_clock).write(folder)
+            Manifest(step, save_id, layout_of(job()), apart, files, "paddleformers", by_clock=by_clock).write(folder)
 
 
 def resume(disks, **parallel):

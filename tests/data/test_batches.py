@@ -82,7 +82,7 @@ def test_a_weight_says_how_often_an_epoch_holds_a_file(tmp_path, chat_model):
 def test_total_steps(tmp_path, chat_model, train, steps):
     write_records(tmp_path / "train.jsonl", RECORDS[:48])
     job = prepared_job(tmp_path, chat_model, data={"packing": False}, train={"global_batch_size": 5, **train})
-    assert job.prepared["total_steps"] == steps
+    assert job.prepared.total_steps == steps
 
 
 AWKWARD = [chat("a", "fits"), chat("a", "0123456789"), chat("a" * 30, "lost"), chat("a"), chat("a", " ")]

@@ -83,7 +83,7 @@ def classify(tmp_path, encoder, content, **data):
 def test_classes_are_in_numeric_order_unless_the_recipe_lists_them(tmp_path, encoder):
     content = "text\tlabel\na\t10\nb\t9\n"
     job = classify(tmp_path, encoder, content)
-    assert (job.prepared["labels"], [row.label for row in epoch(job)]) == (["9", "10"], [1, 0])
+    assert (job.prepared.labels, [row.label for row in epoch(job)]) == (["9", "10"], [1, 0])
     assert [row.label for row in epoch(classify(tmp_path, encoder, content, labels=[8, 10, 9]))] == [1, 2]
 
 

@@ -29,13 +29,13 @@ def test_nodes_that_share_a_disk_tokenise_once_and_never_import_paddle(tmp_path,
 
 def test_the_cache_follows_content(tmp_path, chat_model):
     write_records(tmp_path / "train.jsonl", RECORDS)
-    first = prepared_job(tmp_path, chat_model).prepared["train"]
+    first = prepared_job(tmp_path, chat_model).prepared.train
     shutil.copy(tmp_path / "train.jsonl", tmp_path / "moved.jsonl")
-    assert prepared_job(tmp_path, chat_model, data={"train": "moved.jsonl"}).prepared["train"] == first
+    assert prepared_job(tmp_path, chat_model, data={"train": "moved.jsonl"}).prepared.train == first
     (tmp_path / "other.jinja").write_text("{% for turn in messages %}{{ turn.content }}{% endfor %}")
-    assert prepared_job(tmp_path, chat_model, data={"chat_template": "other.jinja"}).prepared["train"] != first
+    assert prepared_job(tmp_path, chat_model, data={"chat_template": "other.jinja"}).prepared.train != first
     write_records(tmp_path / "train.jsonl", RECORDS[::-1])
-    assert prepared_job(tmp_path, chat_model).prepared["train"] != first
+    assert prepared_job(tmp_path, chat_model).prepared.train != first
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,6 @@ import pytest
 from harness.checkpoints.folder import Manifest
 from harness.data.batches import TrainingBatches
 from harness.planning import identity
-from harness.runfolder.state import Inputs
 from netprobe.support.errors import InputError
 from tests.data.rig import chat, prepared_job, write_recipe, write_records
 from tests.rigs.nodes import LoopbackNodes
@@ -47,7 +47,7 @@ def test_damage_to_any_file_of_an_open_cache_is_found_and_the_next_preparation_r
 def test_a_changed_summary_or_a_removed_folder_is_found(tmp_path, chat_model):
     write_pairs(tmp_path / "train.jsonl", 4, seed=1)
     job = prepared_job(tmp_path, chat_model, **PAIRS)
-    batches, summary = TrainingBatches(job), Path(job.prepared["train"], "summary.json")
+    batches, summary = TrainingBatches(job), Path(job.prepared.train, "summary.json")
     summary.write_text(summary.read_text().replace('"sequences": 4', '"sequences": 3'))
     with pytest.raises(InputError, match="cache is damaged"):
         TrainingBatches(job)
@@ -74,14 +74,14 @@ def test_a_resume_checks_what_the_run_has_recorded(tmp_path, chat_model, changed
     checkpoint.mkdir()
 
     def record(**changes):
-        inputs, layout = Inputs(**job.prepared["inputs"] | changes), {"nnodes": 1, "nproc_per_node": 1}
-        Manifest(1, "id", layout, False, [], "paddleformers", {}, identity=identity(job.recipe), inputs=inputs).write(
+        inputs, layout = replace(job.prepared.inputs, **changes), {"nnodes": 1, "nproc_per_node": 1}
+        Manifest(1, "id", layout, False, [], "paddleformers", identity=identity(job.recipe), inputs=inputs).write(
             checkpoint
         )
 
     record()
     shutil.rmtree(tmp_path / "run/cache")
-    assert prepared_job(tmp_path, chat_model).prepared["inputs"] == job.prepared["inputs"]
+    assert prepared_job(tmp_path, chat_model).prepared.inputs == job.prepared.inputs
     record(**{changed: "another"})
     with pytest.raises(InputError, match=refusal):
         prepared_job(tmp_path, chat_model)

@@ -13,6 +13,7 @@ from harness.agent.workloads.preparation import run_preparation
 from harness.agent.workloads.training import TrainingWorkload
 from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError
 from harness.protocol.job import Job, Shape
+from harness.protocol.prepared import Prepared
 from netprobe.records.inventory import Cards
 from netprobe.support.errors import InputError
 from netprobe.support.files import write_json
@@ -22,7 +23,7 @@ from netprobe.support.waiting import in_thread
 class BuiltInWorkload(TrainingWorkload):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._prepared: dict[str, Any] = {}
+        self._prepared = Prepared()
         """The result of the latest preparation."""
         self._has_started = False
         self._cache_is_damaged = False

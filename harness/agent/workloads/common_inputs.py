@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from harness.protocol.job import Job
-from harness.runfolder.state import Inputs
+from harness.protocol.prepared import Inputs
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,7 @@ class NodeInputs:
     @classmethod
     def of(cls, job: Job, *, has_trained: bool) -> "NodeInputs":
         prepared = job.prepared
-        is_the_runs = has_trained or prepared["revision_is_recorded"]
-        return cls(Inputs(**prepared["inputs"]), prepared.get("eval_tokens", ""), is_the_runs)
+        return cls(prepared.inputs, prepared.eval_tokens, has_trained or prepared.revision_is_recorded)
 
 
 def choose_revision(nodes: list[NodeInputs]) -> str:

@@ -4,7 +4,6 @@ import asyncio
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from harness.agent.console import Console
 from harness.agent.health import stacks
@@ -14,19 +13,20 @@ from harness.agent.workers.children import Child, Children, Listener
 from harness.agent.workers.environment import with_stack_hook
 from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S
 from harness.models import downloading
-from harness.protocol.events import Event, Fatal, Phase, Prepared
+from harness.protocol.events import Event, Fatal, Phase, PreparationDone
 from harness.protocol.job import Job
+from harness.protocol.prepared import Prepared
 from netprobe.support.errors import InputError
 from netprobe.support.redact import Redactor
 from netprobe.support.waiting import cancel, first_of
 
 
-async def run_preparation(job: Job, scratch: Path, env: dict[str, str], console: Console) -> dict[str, Any]:
-    """Return the value for `Job.prepared`, or raise InputError."""
-    results: list[dict[str, Any]] = []
+async def run_preparation(job: Job, scratch: Path, env: dict[str, str], console: Console) -> Prepared:
+    """Raise InputError if the model or the data cannot be used."""
+    results: list[Prepared] = []
 
     def on_event(event: Event) -> None:
-        results.extend([event.result] if isinstance(event, Prepared) else [])
+        results.extend([event.result] if isinstance(event, PreparationDone) else [])
         show_message(console, event)
 
     # The libraries' output matters only after a crash, and the error then has its end.

@@ -47,7 +47,7 @@ class TaskWorkload(BuiltInWorkload):
         def differing(ids: list[str]) -> int:
             return next((rank for rank, each in zip(session.seated, ids, strict=True) if each != ids[0]), 0)
 
-        if rank := await session.agree("weights", job.prepared["save_id"], int, differing, PREPARATION_TIMEOUT_S):
+        if rank := await session.agree("weights", job.prepared.save_id, int, differing, PREPARATION_TIMEOUT_S):
             raise SharedInputError(
                 f"node {rank} does not find the same result in {folder.root.parent} as node 0. Mount one shared volume "
                 "there, or copy model/ to every node and give it as model.path, with a new output_dir."

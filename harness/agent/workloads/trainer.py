@@ -115,13 +115,13 @@ class TrainerWorkload(BuiltInWorkload):
         states = self._record.known_states()  # also refuses a folder that another run has taken meanwhile
         is_finished = not self._writer.node_rank and any(map(self._has_finished, states))
         run_dir = self._writer.folder.root
-        refuse_changed_base(newest_manifest(run_dir), Path(job.prepared["model_dir"]))
+        refuse_changed_base(newest_manifest(run_dir), Path(job.prepared.model_dir))
         seen = checkpoints.survey(run_dir)
         if self._failed_load:
             (step, fault), self._failed_load = self._failed_load, None
             self._damage[seen["saved"].get(str(step), {}).get("save_id", "")] = fault
         seen = checkpoints.with_damage(seen, self._damage)
-        return _FolderSurvey(seen, job.prepared["save_id"], is_finished)
+        return _FolderSurvey(seen, job.prepared.save_id, is_finished)
 
 
 def _decide_start(nodes: list[_FolderSurvey], job: Job, ranks: list[int]) -> _Start:

@@ -2,8 +2,8 @@
 
 import functools
 from pathlib import Path
-from typing import Any
 
+from harness.checkpoints.folder import LoraDetails
 from harness.checkpoints.pieces import PieceReader
 from harness.models.base_weights import SourceModel, part_names
 from harness.models.tensor_files import Array, PendingTensor, write_tensors
@@ -15,7 +15,7 @@ def adapter_names(weight_name: str) -> tuple[str, str]:
     return f"{layer}.lora_A", f"{layer}.lora_B"
 
 
-def write_adapter(folder: Path, pieces: PieceReader, source: SourceModel, details: dict[str, Any]) -> None:
+def write_adapter(folder: Path, pieces: PieceReader, source: SourceModel, model_path: str, lora: LoraDetails) -> None:
     tensors, targets = [], set()
     for name in pieces.names():
         whole = pieces.whole(name)
@@ -30,10 +30,10 @@ def write_adapter(folder: Path, pieces: PieceReader, source: SourceModel, detail
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": details["model_path"],
-        "r": details["lora"]["rank"],
-        "lora_alpha": details["lora"]["alpha"],
-        "lora_dropout": details["lora"]["dropout"],
+        "base_model_name_or_path": model_path,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
         "target_modules": sorted(targets),
         "bias": "none",
     }

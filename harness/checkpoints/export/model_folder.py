@@ -30,16 +30,16 @@ class ModelWriter:
         self, checkpoint: Path, manifest: Manifest, base: Path | None = None, collected: Path | None = None
     ) -> None:
         self._details = manifest.details
-        folder = base or checkpoint.parent / self._details["model_dir"]
+        folder = base or checkpoint.parent / self._details.model_dir
         if not Path(folder).is_dir():
             raise InputError(
-                f"the model that this run started from ({self._details['model_path']}) is not at {folder}; "
+                f"the model that this run started from ({self._details.model_path}) is not at {folder}; "
                 "give its folder with --base"
             )
-        self._source = SourceModel(folder, self._details.get("base_checksums"))
+        self._source = SourceModel(folder, self._details.base_checksums)
         refuse_changed_base(manifest, Path(folder))
         self._pieces = PieceReader(checkpoint, collected, WEIGHTS_PREFIX)
-        self._trained = set(self._details["trained"])
+        self._trained = set(self._details.trained)
         stored = {self._source.trained_name(name) for file in self._source.files.values() for name in file}
         for name in sorted(self._trained):
             if not self._pieces.has(name):
@@ -59,8 +59,10 @@ class ModelWriter:
             alive()
         if share == 0:
             self._write_small_files(out_dir)
-            if self._details["lora"]:
-                write_adapter(out_dir / "adapter", self._pieces, self._source, self._details)
+            if self._details.lora:
+                write_adapter(
+                    out_dir / "adapter", self._pieces, self._source, self._details.model_path, self._details.lora
+                )
         return files
 
     def weight(self, name: str) -> Array:
@@ -80,7 +82,7 @@ class ModelWriter:
         if name in self._trained:
             tag = self._pieces.tag(name)
         elif adapter_names(name)[0] in self._trained:
-            tag = TAGS[self._details["dtype"]]
+            tag = TAGS[self._details.dtype]
         else:
             unchanged = functools.partial(self._source.as_stored, stored_name)
             return PendingTensor(stored_name, stored.tag, stored.shape, unchanged)
@@ -101,8 +103,9 @@ class ModelWriter:
         if name in self._trained:
             return self._pieces.whole(name)
         down, up = (self._pieces.whole(part).astype(np.float32) for part in adapter_names(name))
-        lora = self._details["lora"]
-        return self._source.read(name).astype(np.float32) + (down @ up) * np.float32(lora["alpha"] / lora["rank"])
+        lora = self._details.lora
+        assert lora
+        return self._source.read(name).astype(np.float32) + (down @ up) * np.float32(lora.alpha / lora.rank)
 
     def _write_small_files(self, out_dir: Path) -> None:
         for path in self._source.folder.iterdir():
@@ -112,7 +115,7 @@ class ModelWriter:
                     os.fsync(copy.fileno())
         write_json(out_dir / "config.json", self._config())
         write_json(out_dir / GENERATION_CONFIG, self._generation_config())
-        if template := self._details["chat_template"]:
+        if template := self._details.chat_template:
             write_atomically(out_dir / "chat_template.jinja", template)
         if (self._source.folder / INDEX).exists():
             tensors = [(file, tensor) for file in self._source.files for tensor in self._tensors(file)]
@@ -128,9 +131,9 @@ class ModelWriter:
         config = {key: value for key, value in source.config.items() if key.endswith("_token_id")}
         if (source.folder / GENERATION_CONFIG).exists():
             config = source.read_json(GENERATION_CONFIG)
-        return config | {"eos_token_id": self._details["stop_ids"]}
+        return config | {"eos_token_id": self._details.stop_ids}
 
     def _config(self) -> dict[str, Any]:
-        config = {**self._source.config, **self._details["config"]}
+        config = {**self._source.config, **self._details.config}
         keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
-        return config | dict.fromkeys(keys, self._details["dtype"])
+        return config | dict.fromkeys(keys, self._details.dtype)

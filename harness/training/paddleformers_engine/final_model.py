@@ -39,7 +39,7 @@ def write_final_model(job: Job, ranks: Ranks, checkpoint: Path) -> None:
                 ranks.meet()
             written: list[str] = []
             if 0 in ranks.same_disk:
-                writer = ModelWriter(checkpoint, manifest, Path(job.prepared["model_dir"]), collected)
+                writer = ModelWriter(checkpoint, manifest, Path(job.prepared.model_dir), collected)
                 written = writer.write(partial, ranks.rank, len(ranks.same_disk), lambda: emit(Alive()))
             shares = ranks.meet(checksums_of(partial, written))
             if ranks.rank == 0:
@@ -55,7 +55,7 @@ def write_final_model(job: Job, ranks: Ranks, checkpoint: Path) -> None:
 
 def _absent_files(manifest: Manifest, checkpoint: Path) -> list[str]:
     """List the weight files of the model's first replica that are on other nodes' disks."""
-    nodes = manifest.details["model_nodes"]
+    nodes = manifest.details.model_nodes
     files = [file for file in manifest.files if file.name.startswith(WEIGHTS_PREFIX) and file.node in nodes]
     return [file.name for file in files if not (checkpoint / file.name).exists()]
 

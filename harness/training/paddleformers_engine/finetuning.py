@@ -11,7 +11,7 @@ import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddleformers.trainer import set_seed
 
-from harness.checkpoints.folder import start_checkpoint
+from harness.checkpoints.folder import ExportDetails, LoraDetails, start_checkpoint
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches
 from harness.data.store import Array
 from harness.models.base_weights import SourceModel
@@ -45,17 +45,21 @@ class DecoderTraining(Loop):
     def __init__(self, job: Job) -> None:
         recipe = job.recipe
         assert recipe.model
-        self._job, self._objective = job, objective_of(recipe, job.prepared["engine"])
+        self._job, self._objective = job, objective_of(recipe, job.prepared.engine)
         paddle.set_device(job.shape.device)
         arguments = make_arguments(
-            paddleformers_settings.trainer_arguments(recipe, job.shape, job.prepared["total_steps"], job.origin_step)
+            paddleformers_settings.trainer_arguments(
+                recipe, job.shape, job.prepared.total_steps, job.prepared.origin_step
+            )
         )
-        arguments.decay_steps = job.prepared["total_steps"] - job.origin_step  # the schedule's length, if it is set
+        arguments.decay_steps = (
+            job.prepared.total_steps - job.prepared.origin_step
+        )  # the schedule's length, if it is set
         self._session = StepTracker(job)
         ranks = self._session.ranks
         set_seed(recipe.train.seed)
 
-        source = SourceModel(job.prepared["model_dir"])
+        source = SourceModel(job.prepared.model_dir)
         if recipe.model.config and ranks.rank == 0:
             for message in models.unknown_settings(recipe.model.config, source.config):
                 emit(Caution(message))
@@ -65,7 +69,7 @@ class DecoderTraining(Loop):
         model = models.build_model(models.make_config(model_settings, ranks.place.tp))
         prepare_experts(model)
         # A finished model has its adapters merged in.
-        self._exported = SourceModel(job.prepared["exported"]) if "exported" in job.prepared else None
+        self._exported = SourceModel(job.prepared.exported) if job.prepared.exported else None
         if recipe.model.lora and not self._exported:
             model = models.add_lora(model, recipe.model.lora)
         weights = models.weights_of(model, ranks)
@@ -77,7 +81,7 @@ class DecoderTraining(Loop):
         restores_now = (resume_from or self._exported) and not self._scores_first
         from_source = [weight for weight in weights if weight.parameter.stop_gradient or not restores_now]
         self._state = TrainingState(trained, ranks, resume_from)
-        source.checksums |= self._state.saved_details.get("base_checksums", {})
+        source.checksums |= self._state.saved_details.base_checksums
         models.load_weights(from_source, source, recipe.train.seed)
         if self._scores_first:
             load_reference(job, trained, ranks)
@@ -123,32 +127,32 @@ class DecoderTraining(Loop):
             references["eval"] = ReferenceScores.for_evaluation(self._session, self._evaluation)
         return references
 
-    def _export_details(self, source: SourceModel, trained: list[Weight]) -> dict[str, Any]:
+    def _export_details(self, source: SourceModel, trained: list[Weight]) -> ExportDetails:
         """Collect what a checkpoint records for export. The ranks also wait here for the slowest to load."""
         job, ranks = self._job, self._session.ranks
         model, run_dir, folder = job.recipe.model, job.recipe.run_dir, source.folder.absolute()
         assert model and job.recipe.data
         template = job.recipe.data.chat_template
-        known = self._state.saved_details.get("base_checksums", {})
+        known = self._state.saved_details.base_checksums
         read = {name: value for name, value in source.checksums.items() if name not in known}
         own = [weight.name for weight in trained], read, file_digests(folder) if model.lora and not ranks.rank else {}
         names, checksums, files = zip(*filter(None, ranks.meet(own if ranks.data_rank == 0 else None)), strict=True)
         sliced = job.recipe.parallel.sharding_stage == 3
         first_replica = [rank for rank, at in enumerate(ranks.places) if at.dp == 0 and (sliced or at.sharding == 0)]
-        return {
-            "model_path": model.path,
+        return ExportDetails(
+            model_path=model.path,
             # A download moves with the run's folder.
-            "model_dir": os.path.relpath(folder, run_dir) if folder.is_relative_to(run_dir) else str(folder),
-            "dtype": dtype_of(job.recipe, job.shape),
-            "config": paddleformers_settings.architecture(source.config, model.config),
-            "stop_ids": job.prepared["stop_ids"],
-            "chat_template": template and read_text(template),
-            "lora": model.lora and {**model.lora.model_dump(), "alpha": model.lora.effective_alpha},
-            "model_nodes": sorted(set(map(ranks.node_of, first_replica))),
-            "trained": sorted({name for each in names for name in each}),
-            "base_checksums": known | {name: value for each in checksums for name, value in each.items()},
-            "base_files": files[0],
-        }
+            model_dir=os.path.relpath(folder, run_dir) if folder.is_relative_to(run_dir) else str(folder),
+            dtype=dtype_of(job.recipe, job.shape),
+            config=paddleformers_settings.architecture(source.config, model.config),
+            stop_ids=job.prepared.stop_ids,
+            chat_template=read_text(template) if template else None,
+            lora=LoraDetails.of(model.lora),
+            model_nodes=sorted(set(map(ranks.node_of, first_replica))),
+            trained=sorted({name for each in names for name in each}),
+            base_checksums=known | {name: value for each in checksums for name, value in each.items()},
+            base_files=files[0],
+        )
 
     def _before_training(self) -> None:
         if self._scores_first:
@@ -168,7 +172,7 @@ class DecoderTraining(Loop):
             self._tokens = sum(sequence.length for sequence in sequences)
             self._count = max(1, sum(map(self._objective.count, sequences)))
             # The Trainer's own count knows of no resume, and leaves out the steps that float16's loss scaler skips.
-            trainer.lr_scheduler.step(session.step - self._job.origin_step)
+            trainer.lr_scheduler.step(session.step - self._job.prepared.origin_step)
             self._learning_rate = trainer.lr_scheduler.get_lr()
             # The Trainer and fleet average over micro-batches and replicas. This makes that the objective's mean.
             self._loss.scale = len(sequences) / self._job.recipe.train.micro_batch_size / self._count

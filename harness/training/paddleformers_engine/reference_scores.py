@@ -79,9 +79,10 @@ class ReferenceScores:
         job, ranks, name = self._session.job, self._session.ranks, None
         assert job.recipe.model
         if ranks.rank == 0:
-            model = [model_digest(Path(job.prepared["model_dir"]), "paddleformers"), job.recipe.model.config]
-            model.append(job.prepared["inputs"]["reference"])
-            data = [self._split, Path(job.prepared[self._split]).name, job.recipe.train.global_batch_size]
+            model = [model_digest(Path(job.prepared.model_dir), "paddleformers"), job.recipe.model.config]
+            model.append(job.prepared.inputs.reference)
+            tokens = job.prepared.train if self._split == "train" else str(job.prepared.eval)
+            data = [self._split, Path(tokens).name, job.recipe.train.global_batch_size]
             name = digest([model, data, dtype_of(job.recipe, job.shape), job.shape.device])
         return job.recipe.run_dir / "cache" / f"reference-{ranks.meet(name)[0]}.npz"
 

@@ -13,14 +13,14 @@ from netprobe.support.errors import DamagedError, InputError
 
 def load_reference(job: Job, trained: list[Weight], ranks: Ranks) -> None:
     """Call this when the model has the starting model's weights, and before fleet wraps it."""
-    if not (save_id := job.prepared["inputs"]["reference"]):
+    if not (save_id := job.prepared.inputs.reference):
         return
     folder = RunFolder(job.recipe.run_dir.parent if job.task else job.recipe.run_dir).reference
     try:
         if (manifest := Manifest.read(folder)).save_id != save_id:
             raise DamagedError("it is of another save")
-        if "exported" in job.prepared:  # this model has no adapters to load into
-            merged = ModelWriter(folder, manifest, Path(job.prepared["model_dir"]))
+        if job.prepared.exported:  # this model has no adapters to load into
+            merged = ModelWriter(folder, manifest, Path(job.prepared.model_dir))
             TrainingState(trained, ranks, None).replace_weights(merged.weight)
         else:
             TrainingState(trained, ranks, folder).restore_weights()

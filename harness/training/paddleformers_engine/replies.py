@@ -22,7 +22,7 @@ class Replier:
     @cached_property
     def _tokenizer(self) -> Any:
         assert self._job.recipe.data
-        tokenizer = self._objective.load_tokenizer(Path(self._job.prepared["model_dir"]), self._job.recipe.data)
+        tokenizer = self._objective.load_tokenizer(Path(self._job.prepared.model_dir), self._job.recipe.data)
         self._session.ranks.meet()
         return tokenizer
 

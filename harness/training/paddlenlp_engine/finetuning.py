@@ -14,7 +14,7 @@ import paddle
 import paddle.distributed as dist
 
 from harness.checkpoints.export.classifier import read_description, write_model
-from harness.checkpoints.folder import Manifest, checkpoint_dir, start_checkpoint
+from harness.checkpoints.folder import ExportDetails, Manifest, checkpoint_dir, start_checkpoint
 from harness.checkpoints.model_record import write_record
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches, collate_classification
 from harness.models.tensor_files import Array
@@ -37,8 +37,8 @@ from netprobe.support.files import remove_drafts, staged
 
 class ClassifierFinetuning(Loop):
     def __init__(self, job: Job) -> None:
-        recipe, total_steps = job.recipe, job.prepared["total_steps"]
-        self._job, self._objective = job, objective_of(recipe, job.prepared["engine"])
+        recipe, total_steps = job.recipe, job.prepared.total_steps
+        self._job, self._objective = job, objective_of(recipe, job.prepared.engine)
         paddle.set_device(job.shape.device)
         arguments = make_arguments(paddlenlp_settings.trainer_arguments(recipe, job.shape, total_steps))
         self._session = StepTracker(job)
@@ -60,11 +60,11 @@ class ClassifierFinetuning(Loop):
         ranks.meet()
 
         described = self._description.as_file(ranks.rank, [weight.name for weight in self._trained])
-        committer = Committer(job, ranks, {}, described if ranks.keeps_disk else {})
+        committer = Committer(job, ranks, ExportDetails(), described if ranks.keeps_disk else {})
         self._saver = CheckpointSaver(job, ranks, self._state, committer)
         self._clip = GlobalNormClip(recipe.train.max_grad_norm, ranks, recipe.parallel.sharding_stage)
         self._evaluation = EvaluationBatches(job)
-        self._rate = partial(paddlenlp_settings.learning_rate, recipe.train, total_steps - job.origin_step)
+        self._rate = partial(paddlenlp_settings.learning_rate, recipe.train, total_steps - job.prepared.origin_step)
         self._trainer = ClassifierTrainer(
             model,
             arguments,
@@ -94,14 +94,14 @@ class ClassifierFinetuning(Loop):
             self._records = sum(map(self._objective.count, sequences))
             # The Trainer and fleet average over micro-batches and replicas. This makes that a mean over records.
             self._trainer.loss_scale = len(sequences) / train.micro_batch_size / self._records
-            self._trainer.lr_scheduler.step(session.step - self._job.origin_step)
+            self._trainer.lr_scheduler.step(session.step - self._job.prepared.origin_step)
             # Seeded by the step, dropout is the same after a resume without any saved generator state.
             paddle.seed(zlib.crc32(f"{train.seed} {session.step} {session.ranks.rank}".encode()))
             yield from self._share(sequences)
 
     def _last_step(self) -> Step:
         shares = {"loss": self._trainer.take_loss_sum() / self._records}
-        return Step(shares, self._rate(self._session.step - self._job.origin_step), self._tokens)
+        return Step(shares, self._rate(self._session.step - self._job.prepared.origin_step), self._tokens)
 
     def _classify(self, sequences: list[Sequence]) -> tuple[float, list[tuple[int, float]]]:
         """Return a global batch's summed loss, and each record's best class with its probability, on all ranks."""
@@ -119,7 +119,7 @@ class ClassifierFinetuning(Loop):
         return {"loss": loss, "confusion": Counter(pairs)}
 
     def _predict(self, prompts: list[Array]) -> Iterator[dict[int, dict[str, Any]]]:
-        size, classes = self._job.recipe.train.global_batch_size, self._job.prepared["labels"]
+        size, classes = self._job.recipe.train.global_batch_size, self._job.prepared.labels
         for start in range(0, len(prompts), size):
             sequences = [Sequence((tokens,), len(tokens)) for tokens in prompts[start : start + size]]
             _, best = self._classify(sequences + [Sequence()] * (size - len(sequences)))

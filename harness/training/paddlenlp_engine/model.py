@@ -48,14 +48,14 @@ def build_model(description: Description, recompute: bool) -> Any:
 class Pretrained:
     def __init__(self, job: Job) -> None:
         assert job.recipe.model
-        self._folder, self._seed = Path(job.prepared.get("exported", job.prepared["model_dir"])), job.recipe.train.seed
+        self._folder, self._seed = Path(job.prepared.exported or job.prepared.model_dir), job.recipe.train.seed
         files = weight_files(self._folder, "paddlenlp")
         self._weights = {
             name if name.startswith(("ernie.", "classifier.")) else f"ernie.{name}": array
             for path in files
             for name, array in _read_weights(path).items()
         }
-        labels = job.prepared["labels"]
+        labels = job.prepared.labels
         self._keeps_head = read_shape(self._folder, {}).labels == labels
         config = {key: value for key, value in read_config(self._folder).items() if key not in _STALE_SETTINGS}
         config |= job.recipe.model.config | {

@@ -9,16 +9,14 @@ import os
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from harness.checkpoints import folder as folders
 from harness.checkpoints.best import Best
-from harness.checkpoints.folder import Manifest, SavedFile
+from harness.checkpoints.folder import ExportDetails, Manifest, SavedFile
 from harness.checkpoints.pieces import PendingPiece, write_pieces
 from harness.models.checksums import checksum
 from harness.protocol.events import Alive, Checkpoint, PartWritten, emit
 from harness.protocol.job import Job
-from harness.runfolder.state import Inputs
 from harness.training.failure import writing
 from harness.training.ranks import Ranks
 from harness.training.store import NoticeBoard
@@ -40,7 +38,7 @@ class Save:
 
 
 class Committer:
-    def __init__(self, job: Job, ranks: Ranks, details: dict[str, Any], other_files: dict[str, bytes]) -> None:
+    def __init__(self, job: Job, ranks: Ranks, details: ExportDetails, other_files: dict[str, bytes]) -> None:
         """Each manifest gets `details`, and each checkpoint `other_files`. Export needs both."""
         self._job, self._ranks, self._details, self._other_files = job, ranks, details, other_files
         self._run_dir = job.recipe.run_dir
@@ -102,16 +100,16 @@ class Committer:
             layout=folders.layout_of(job),
             per_node=not job.shared_storage,
             files=[SavedFile(**file) for files in written for file in files],
-            engine=job.prepared["engine"],
+            engine=job.prepared.engine,
             details=self._details,
             by_clock=save.by_clock,
             identity=job.identity,
-            began_in_format=job.prepared["began_in_format"],
-            total_steps=job.prepared["total_steps"],
-            first_step=job.first_step,
-            origin_step=job.origin_step,
+            began_in_format=job.prepared.began_in_format,
+            total_steps=job.prepared.total_steps,
+            first_step=job.prepared.first_step,
+            origin_step=job.prepared.origin_step,
             best=save.best,
-            inputs=Inputs(**job.prepared["inputs"]),
+            inputs=job.prepared.inputs,
         )
         try:
             manifest.write(partial)
