@@ -1,4 +1,4 @@
-"""`python -m benchmarks [NAME ...]` runs the benchmarks, and writes their tables into docs/benchmarks.md."""
+"""`python -m benchmarks [NAME ...]` runs the benchmarks, and writes their tables into docs/reference/benchmarks.md."""
 
 import os
 import platform
@@ -12,7 +12,7 @@ from pathlib import Path
 from netprobe.support.files import write_atomically
 from tests.rigs.commands import ROOT
 
-PAGE = ROOT / "docs/benchmarks.md"
+PAGE = ROOT / "docs/reference/benchmarks.md"
 NEED_ROOT = ("startup", "scale", "goodput", "faults", "restarts")
 NAMES = ("throughput", "packing", "preparation", "objectives", "prediction", "saves", "resume", *NEED_ROOT)
 

@@ -1,4 +1,4 @@
-# docs/docker.md explains the arguments. From the repository's root:
+# docs/guides/docker.md explains the arguments. From the repository's root:
 #   P800: docker build -f docker/Dockerfile -t fleet-harness .
 #   CPU:  docker build -f docker/Dockerfile -t fleet-harness:cpu \
 #           --build-arg BASE=debian:bookworm-slim --build-arg EXTRAS=cpu,paddleformers .

@@ -1,4 +1,4 @@
-# Alert rules for Prometheus. Name this file under `rule_files`. monitoring.md explains the metrics.
+# Alert rules for Prometheus. Name this file under `rule_files`. docs/guides/monitoring.md explains the metrics.
 groups:
   - name: fleet-harness
     rules:

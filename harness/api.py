@@ -1,4 +1,4 @@
-"""What your own training script can tell the harness, and ask it. docs/own-script.md shows it in use.
+"""What your own training script can tell the harness, and ask it. docs/guides/own-script.md shows it in use.
 
 Outside a job every function does nothing, so the script also runs alone. This file needs only the standard library.
 """

@@ -1,6 +1,6 @@
 """Build this node's environment variables from the preflight's result.
 
-Each variable comes with the reason for its value. docs/variables.md lists the sources.
+Each variable comes with the reason for its value. docs/reference/variables.md lists the sources.
 """
 
 from collections.abc import Mapping

@@ -21,7 +21,7 @@ from netprobe import cli
 from netprobe.records.findings import CODES as FINDING_CODES
 from tests.rigs.commands import ROOT, run_module
 
-PAGES = [ROOT / "README.md", ROOT / "README.zh.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "README.zh.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SOURCE = "".join(path.read_text() for package in ("harness", "netprobe") for path in (ROOT / package).rglob("*.py"))
 
 
@@ -40,7 +40,7 @@ def documented_commands():
 
 
 def test_every_code_has_its_section_and_every_section_its_code():
-    sections = re.findall(r"^### (.*)", (ROOT / "docs/codes.md").read_text(), re.M)
+    sections = re.findall(r"^### (.*)", (ROOT / "docs/reference/codes.md").read_text(), re.M)
     assert sorted(sections) == sorted({*FINDING_CODES, *FAILURE_CODES, slowness.CODE})
     raised = set(re.findall(r'(?<!config\.)\b(?:Finding|Failure|error)\(\s*"([a-z-]+)"', SOURCE)) | {
         each.code for each in SIGNATURES
@@ -69,7 +69,7 @@ def test_a_chinese_page_has_the_commands_and_codes_of_its_english_page(page):
 def test_every_bkcl_variable_in_the_source_is_documented():
     used = set(re.findall(r'"((?:BKCL|XCCL)_[A-Z0-9_]+)"', SOURCE))
     assert used
-    assert used <= set(re.findall(r"`(BKCL_\w+)", (ROOT / "docs/variables.md").read_text()))
+    assert used <= set(re.findall(r"`(BKCL_\w+)", (ROOT / "docs/reference/variables.md").read_text()))
 
 
 def test_the_recipe_reference_is_current():
@@ -85,7 +85,7 @@ def test_the_json_schema_accepts_the_shipped_recipes_and_no_typo(name):
         jsonschema.validate(values | {"train": {"epoch": 1}}, reference.json_schema())
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
@@ -97,6 +97,22 @@ def test_links_lead_somewhere(page):
 def test_the_source_files_that_a_page_names_exist(page):
     paths = re.findall(r"`((?:harness|netprobe|tests|benchmarks)/[\w/.-]*)`", page.read_text())
     assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_pages_that_messages_and_comments_name_exist():
+    folders = ("harness", "netprobe", "recipes", "docker", "benchmarks", "tests")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".yaml")]
+    files += [
+        ROOT / name for name in ("Makefile", "deploy.mk", "pyproject.toml", "docker/Dockerfile", "docs/alerts.yml")
+    ]
+    named = {
+        (str(file.relative_to(ROOT)), page, anchor)
+        for file in files
+        for page, anchor in re.findall(r"(?<![\w/])(docs/[\w/.-]+\.md)#?([\w-]*)", file.read_text())
+    }
+    assert named
+    assert [each for each in named if not (ROOT / each[1]).exists()] == []
+    assert [(file, page, anchor) for file, page, anchor in named if anchor not in {"", *anchors(ROOT / page)}] == []
 
 
 def test_the_readme_lists_every_page():

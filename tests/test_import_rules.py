@@ -1,4 +1,4 @@
-"""The import rules of docs/architecture.md: as written in the source, and as they turn out in a running agent."""
+"""The import rules of docs/design/architecture.md: as written in the source, and as they are in a running agent."""
 
 import ast
 import subprocess

@@ -85,7 +85,7 @@ def summarise(run_dir: Path) -> RunSummary:
 
 
 def as_json(run: RunSummary) -> dict[str, Any]:
-    """docs/run-folder.md describes the fields."""
+    """docs/reference/run-folder.md describes the fields."""
     last, goodput = run.last_steps[-1] if run.last_steps else {}, run.goodput
     nodes = [
         {"rank": rank, **({**asdict(status), "silent": status.silent} if status else {"state": None})}

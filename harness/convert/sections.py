@@ -18,7 +18,7 @@ _SAME_NAMES = {
     "adam_epsilon": 1e-8,
     "max_grad_norm": 1.0,
 }
-_NOT_TRAINED = "is not built in. docs/objectives.md lists what is; anything else needs your own script, as `command`"
+_NOT_TRAINED = "is not built in. docs/guides/training.md lists what is; the rest needs your own script, as `command`"
 
 
 def model_section(config: ForeignConfig) -> Values:
@@ -156,7 +156,7 @@ def _objective(config: ForeignConfig) -> Values:
         config.take("reference_free", True)
     if loss != "sigmoid":
         config.take("normalize_logps", True)
-        config.note("loss_type", f"{loss} divides by each reply's length here; docs/objectives.md has the formula")
+        config.note("loss_type", f"{loss} divides by each reply's length here; docs/guides/training.md has the formula")
     return {"objective": "dpo", "dpo": dpo}
 
 

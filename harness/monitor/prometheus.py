@@ -1,4 +1,4 @@
-"""Serve a run's figures to Prometheus. docs/monitoring.md lists the names."""
+"""Serve a run's figures to Prometheus. docs/guides/monitoring.md lists the names."""
 
 import errno
 import socket

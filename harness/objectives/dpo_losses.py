@@ -1,4 +1,4 @@
-"""The four losses of `train.dpo.loss`, for each pair of a micro-batch. docs/objectives.md has their formulas."""
+"""The four losses of `train.dpo.loss`, for each pair of a micro-batch. docs/guides/training.md has their formulas."""
 
 from collections.abc import Callable
 from typing import NamedTuple

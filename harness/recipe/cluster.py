@@ -46,7 +46,7 @@ class Cluster(Section):
     master: Annotated[str, AfterValidator(_check_endpoint)] | None = None
     """Node 0 as `host` or `host:port`. The port is 8090 unless given."""
     hosts: list[str] | None = None
-    """The nodes' names or addresses in rank order, or a [host file](starting.md#a-list-of-hosts). Each finds itself."""
+    """The nodes' names or addresses in rank order, or a [host file](guides/starting.md#a-list-of-hosts)."""
     device: Literal["auto", "xpu", "cpu"] = "auto"
     """`auto` is `xpu` where there is any sign of cards: devices, the driver, xpu-smi or an XPU build of Paddle."""
     card_test: bool = True

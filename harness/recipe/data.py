@@ -32,7 +32,7 @@ class DataFile(Section):
     """One file of records, or several. A plain path stands for `{path: ...}`."""
 
     path: InputPath
-    """A file, a folder, or a pattern such as `parts/*.jsonl`. [Data](data.md) lists the formats."""
+    """A file, a folder, or a pattern such as `parts/*.jsonl`. [Data](guides/data.md) lists the formats."""
     weight: float = Field(default=1, gt=0, le=1000)
     """How often an epoch holds each record: 2 is twice, 0.5 is a seeded half of the records."""
 

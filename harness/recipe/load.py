@@ -60,7 +60,8 @@ def _refuse_other_tools_config(document: Document) -> None:
     if len(found) > 1 and not any(isinstance(document.values.get(key), dict) for key in ("model", "data")):
         raise InputError(
             f"{document.source}: this is a config of ERNIEKit or PaddleFormers ({', '.join(found[:3])}), not a recipe. "
-            f"`python -m harness convert {document.source} > recipe.yaml` turns it into one; see docs/from-erniekit.md"
+            f"`python -m harness convert {document.source} > recipe.yaml` turns it into one; "
+            "see docs/getting-started/from-erniekit.md"
         )
 
 

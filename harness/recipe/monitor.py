@@ -14,7 +14,7 @@ def _as_list(value: object) -> object:
 
 
 class Monitor(Section):
-    """How other tools [watch the job](monitoring.md). These keys need the extra `monitor`."""
+    """How other tools [watch the job](guides/monitoring.md). These keys need the extra `monitor`."""
 
     port: int | None = Field(default=None, ge=1, le=65535)
     """Node 0 serves Prometheus's text format on this port, at `/metrics`."""

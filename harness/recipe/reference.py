@@ -23,7 +23,7 @@ Only `model.path` and `data.train`, or `command`, are required. Any key can be g
 command line, to the working directory. A key's type decides what its text means:
 `1e-5` is a number, `off` a word.
 
-For completion in an editor, start the file with `# yaml-language-server: $schema=PATH/recipe.schema.json`.
+For completion in an editor, start the file with `# yaml-language-server: $schema=PATH/docs/recipe.schema.json`.
 """
 _SHORT_FORMS: dict[tuple[str, str], dict[str, Any]] = {
     ("Recipe", "command"): {"type": "string"},
@@ -50,7 +50,8 @@ def json_schema() -> dict[str, Any]:
 
 
 def markdown() -> str:
-    return "\n".join([_INTRODUCTION, *_tables(Recipe, "")])
+    """A docstring's links start from docs/, where the schema is. The page is one folder deeper."""
+    return "\n".join([_INTRODUCTION, *_tables(Recipe, "")]).replace("](", "](../")
 
 
 def _sections(section: type[Section]) -> Iterator[type[Section]]:
@@ -100,7 +101,7 @@ def _one_line(text: str | None) -> str:
 
 
 def files() -> dict[str, str]:
-    return {"recipe.md": markdown(), "recipe.schema.json": json.dumps(json_schema(), indent=1) + "\n"}
+    return {"reference/recipe.md": markdown(), "recipe.schema.json": json.dumps(json_schema(), indent=1) + "\n"}
 
 
 if __name__ == "__main__":

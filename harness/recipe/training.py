@@ -44,7 +44,7 @@ class Lora(Section):
         BeforeValidator(as_names, json_schema_input_type=list[str] | str),
         AfterValidator(fused_targets),
     ] = Field(default=list(PARTS))
-    """The projections that get an adapter, in every layer and expert: `all`, or [names](training.md#lora)."""
+    """The projections that get an adapter, in every layer and expert: `all`, or [names](guides/training.md#lora)."""
 
     @property
     def effective_alpha(self) -> float:
@@ -71,7 +71,7 @@ class Model(Section):
 
 
 class Dpo(Section):
-    """Settings of `objective: dpo`. [Objectives](objectives.md#dpo) has the formulas."""
+    """Settings of `objective: dpo`. [Objectives](guides/training.md#dpo) has the formulas."""
 
     loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
     """The loss of a pair. `simpo` and `orpo` do not compare with the starting model."""
@@ -136,9 +136,9 @@ class Train(Section):
     early_stopping: Count | None = None
     """End the run after this many evaluations in a row without a new best."""
     continue_from: InputPath | None = None
-    """Another run's folder, or one checkpoint. This run [goes on](after-training.md#continue) from its state."""
+    """Another run's folder, or one checkpoint. This run [goes on](guides/after-training.md#continue) from its state."""
     log_to: Logger | list[Logger] = "none"
-    """Also write the [curves](monitoring.md#curves) to `visualdl`, `tensorboard`, `swanlab`, `wandb`, or several."""
+    """Write the [curves](guides/monitoring.md#curves) to `visualdl`, `tensorboard`, `swanlab`, `wandb`, or several."""
     sample_prompts: list[str] = Field(default_factory=list)
     """Prompts that the model answers on the console, before and after training."""
     sample_tokens: Count = 48

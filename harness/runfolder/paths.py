@@ -1,4 +1,4 @@
-"""Define the paths in a run folder, and read its JSON files. docs/run-folder.md describes the formats."""
+"""Define the paths in a run folder, and read its JSON files. docs/reference/run-folder.md describes the formats."""
 
 import json
 import re

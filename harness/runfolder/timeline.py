@@ -1,4 +1,4 @@
-"""Read timeline.jsonl. docs/run-folder.md lists its events."""
+"""Read timeline.jsonl. docs/reference/run-folder.md lists its events."""
 
 import contextlib
 from dataclasses import dataclass, field

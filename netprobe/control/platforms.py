@@ -1,4 +1,4 @@
-"""Read a node's place from the variables of the platform that started it. docs/starting.md lists them."""
+"""Read a node's place from the variables of the platform that started it. docs/guides/starting.md lists them."""
 
 import re
 import socket

@@ -1,4 +1,4 @@
-"""Define findings and their stable codes. docs/codes.md has a section for each code."""
+"""Define findings and their stable codes. docs/reference/codes.md has a section for each code."""
 
 from collections import defaultdict
 from collections.abc import Iterable

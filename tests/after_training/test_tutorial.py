@@ -1,4 +1,4 @@
-"""docs/tutorial.md, word for word, with real pretrained weights in place of ERNIE's."""
+"""docs/getting-started/tutorial.md, word for word, with real pretrained weights in place of ERNIE's."""
 
 import re
 import shlex
@@ -14,7 +14,7 @@ from tests.rigs.smollm2 import convert_smollm2
 
 pytestmark = [pytest.mark.paddle, pytest.mark.slow]
 
-PAGE = (ROOT / "docs/tutorial.md").read_text()
+PAGE = (ROOT / "docs/getting-started/tutorial.md").read_text()
 # Model-written. The model knows the capitals; what it has to learn is the form of the reply.
 TRAIN = (
     "France Paris,Japan Tokyo,Italy Rome,Egypt Cairo,Spain Madrid,China Beijing,Peru Lima,Kenya Nairobi,Cuba Havana,"

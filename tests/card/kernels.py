@@ -15,5 +15,5 @@ def check_kernels(folder):
     assert ("matmul", "bfloat16") in used, "the job did not compute in bfloat16 on the card"
     assert not used - known, (
         f"new kernels: {sorted(used - known)}. Look for them in Paddle's xpu3_op_list.cc, then avoid them or add them "
-        "to tests/card/kernels.yaml. docs/stand-in-card.md says how to find the code that asks for one."
+        "to tests/card/kernels.yaml. docs/design/testing.md says how to find the code that asks for one."
     )

@@ -104,12 +104,12 @@ listed:
   unsqueeze: [int64]  # unsqueeze2
   where: [int32, int64]
 
-# Only `--predict` asks for these. They were looked up only in the later of the two lists that docs/stand-in-card.md names.
+# Only `--predict` asks for these. They were looked up only in the later of the two lists that docs/design/testing.md names.
 listed_for_prediction:
   max: [float32]  # reduce_max
   set_value_with_tensor: [bfloat16]
 
-# docs/stand-in-card.md says what each of these means on a card.
+# docs/design/testing.md says what each of these means on a card.
 not_listed:
   contiguous: [bfloat16, int32]
   div_scale: [float32]

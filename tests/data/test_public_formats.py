@@ -209,5 +209,5 @@ def test_half_a_record_is_not_taken_for_a_document():
 
 
 def test_an_erniekit_config_is_recognised():
-    with pytest.raises(InputError, match=r"^[^\n]*ERNIEKit or PaddleFormers.*docs/from-erniekit\.md[^\n]*$"):
+    with pytest.raises(InputError, match=r"^[^\n]*ERNIEKit or PaddleFormers.*docs/.*/from-erniekit\.md[^\n]*$"):
         load_recipe(CASES / "erniekit-config.yaml")

@@ -79,7 +79,7 @@ def test_a_burst_is_one_message_of_bounded_size_with_its_first_cause():
 
 def test_the_manual_s_urls_are_apprise_s():
     """They are only parsed."""
-    forms = re.findall(r"\| `(\w+://[^`]+)`", (ROOT / "docs/monitoring.md").read_text())
+    forms = re.findall(r"\| `(\w+://[^`]+)`", (ROOT / "docs/guides/monitoring.md").read_text())
     filled = [re.sub(r"[A-Z]{2,}(_[A-Z])?", "T0123456789abcdef", form) for form in forms]
     assert len(forms) >= 5 and [url for url in filled if not apprise.Apprise.instantiate(url)] == []
 

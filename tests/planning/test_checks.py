@@ -160,7 +160,7 @@ def test_the_installation(monkeypatch, installed, device, outcome):
             installation.check_installation("paddleformers", device)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/first-run.md", "docker/Dockerfile"])
+@pytest.mark.parametrize("name", ["README.md", "docs/getting-started/first-run.md", "docker/Dockerfile"])
 def test_every_guide_installs_the_same_paddle_from_the_vendors_index_alone(name):
     text = (ROOT / name).read_text()
     assert installation.XPU_INDEX in text and installation.XPU_PADDLE in text

@@ -1,4 +1,4 @@
-"""Detect hangs by watching whether the workers make progress. docs/hangs.md states the rules."""
+"""Detect hangs by watching whether the workers make progress. docs/design/hangs.md states the rules."""
 
 import contextlib
 import time

@@ -1,4 +1,4 @@
-"""How long a worker may go without progress. docs/hangs.md states the rules. Nothing here reads a clock."""
+"""How long a worker may go without progress. docs/design/hangs.md states the rules. Nothing here reads a clock."""
 
 from dataclasses import dataclass
 

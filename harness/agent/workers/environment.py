@@ -20,7 +20,7 @@ XPU_DEFAULTS = {
     "CUDA_DEVICE_MAX_CONNECTIONS": "8",
     "FLAGS_use_stride_kernel": "0",
 }
-"""The settings that the vendor's P800 scripts have in common. docs/variables.md lists the sources."""
+"""The settings that the vendor's P800 scripts have in common. docs/reference/variables.md lists the sources."""
 ERNIE_XPU_DEFAULTS = {
     "BKCL_USE_AR": "1",
     "BKCL_RING_OPT": "1",

@@ -1,4 +1,4 @@
-"""Conversations for SFT, from every chat format that docs/data.md lists."""
+"""Conversations for SFT, from every chat format that docs/guides/data.md lists."""
 
 from collections.abc import Iterator
 

@@ -152,7 +152,7 @@ class FieldCheck:
             if self._unread[name].can_be_a_column and (column := self._column_for(name)) and column not in columns:
                 line = ", ".join(f"{key}: {_as_yaml(each)}" for key, each in (columns | {column: name}).items())
                 return f"To use it, set data.columns: {{{line}}}. To leave it out, set {self._ignoring(names)}."
-        return f"Bring the records into a form that docs/data.md lists. To leave it out, set {self._ignoring(names)}."
+        return f"Give the records a form that docs/guides/data.md lists. To leave it out, set {self._ignoring(names)}."
 
     def _ignoring(self, names: list[str]) -> str:
         return f"data.ignore_fields: [{', '.join(map(_as_yaml, [*self._file.ignored_fields, *names]))}]"

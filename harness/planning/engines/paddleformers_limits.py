@@ -147,8 +147,8 @@ def _warnings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> list[str]
     parallel, warnings = recipe.parallel, unused_settings(recipe.train)
     if shape.device == "xpu":
         warnings.append(
-            "training has been tested on CPU only, never on a P800 (docs/training.md lists what differs). Run --smoke "
-            "first, then `python -m harness compare`, as in docs/first-run.md"
+            "training has been tested on CPU only, never on a P800 (docs/design/testing.md lists what differs). Run "
+            "--smoke first, then `python -m harness compare`, as in docs/getting-started/first-run.md"
         )
         halved = recipe.model.dtype != "float32"
         if halved and parallel.sharding > 1 and parallel.sharding_stage > 1 and data_parallel(parallel, shape) > 1:

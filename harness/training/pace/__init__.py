@@ -1,1 +1,1 @@
-"""Measure how fast this rank computes, compared with the other nodes. docs/hangs.md describes the method."""
+"""Measure how fast this rank computes, compared with the other nodes. docs/design/hangs.md describes the method."""

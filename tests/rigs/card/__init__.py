@@ -1,4 +1,4 @@
-"""A stand-in card, on which the unchanged product takes its XPU path. docs/stand-in-card.md says what it can show.
+"""A stand-in card, on which the unchanged product takes its XPU path. docs/design/testing.md says what it can show.
 
     run_module("harness.run", "recipe.yaml", "cluster.device=xpu", cwd=folder, env=card.environment(folder))
 
