@@ -49,7 +49,7 @@ from netprobe.report import Report, unjoined_report
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.host_name import host_name
 from netprobe.support.redact import Redactor
-from netprobe.support.waiting import cancel, first_of, in_thread
+from netprobe.support.waiting import Tasks, cancel, first_of, in_thread
 
 T = TypeVar("T")
 
@@ -145,7 +145,12 @@ class Agent:
 
     async def run(self) -> int:
         """Go through the states, and return the exit code."""
-        stop_watch = StopWatch(self._writer.folder, self._place.rank, lambda: self.stop(Exit.TERMINATED))
+        stop_watch = StopWatch(
+            self._writer.folder,
+            self._place.rank,
+            lambda: self.stop(Exit.TERMINATED),
+            Tasks(lambda bug: self._session.tasks.fail(bug)),
+        )
         try:
             while self.state is not AgentState.DONE:
                 self.state = await self._step()
@@ -349,7 +354,7 @@ class Agent:
         if "master-unreachable" in codes and await self._is_finished():  # the job went on without this node
             return AgentState.DONE
         if "node-lost" in codes and (self._record.history.started or self._was_working):
-            if frozen_s := self._session.frozen_s:  # to this node it looks as if the others had gone
+            if frozen_s := self._session.frozen_s:  # this node was frozen, so it wrongly sees the others as lost
                 ending = node_lost([self._place.rank], f"did not run for {frozen_s:.0f} s, so the others gave it up")
             return await self._handle_lost_node(
                 lost_node(ending, self._hostnames, self._record.history.restarts), attempt
@@ -403,7 +408,7 @@ class Agent:
             return False
         self._record.record_restart(decision.history)
         used = decision.history.used
-        self.console.say("restarting" + f" ({used} of {self._recipe.max_restarts})" * bool(used))
+        self.console.say(f"restarting ({used} of {self._recipe.max_restarts})" if used else "restarting")
         # The workers that were just killed may still hold their cards' memory.
         self._settings = replace(self._settings, ignore=[*self._recipe.network.ignore, "xpu-busy"])
         return True
@@ -476,7 +481,7 @@ class Agent:
         code = int(self._exit_code)
         await self.reporter.record_end(code, self._options.mode, self._record)
         if self._session.hub:
-            self._session.hub.give_last_word(JobEnd(code, self.reporter.failure_text if code else ""))
+            self._session.hub.announce_end(JobEnd(code, self.reporter.failure_text if code else ""))
         await self._session.close()
         await self.reporter.say_end(code, self._workload.describe_success(), self._workload.resumes, self._inherited)
         mode, had_work = self._options.mode, self.reporter.has_folder

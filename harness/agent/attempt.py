@@ -2,13 +2,13 @@
 
 import asyncio
 import math
-import signal
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
+from harness.agent import notices
 from harness.agent.console import Console
 from harness.agent.health.activity import Activity, NodeActivity, job_hang
 from harness.agent.health.evidence import WorkerInspector
@@ -17,6 +17,7 @@ from harness.agent.health.save_in_flight import let_save_finish
 from harness.agent.health.slowness import Slowness, SlownessWatch, report_slowness
 from harness.agent.health.storage import StorageWatch
 from harness.agent.outcome import Heard, NodeEnd, Outcome, judge
+from harness.agent.stopping import Stopping
 from harness.agent.workers.children import Child, Children, Listener
 from harness.agent.workers.leftovers import Leftovers
 from harness.diagnosis.failure import Failure
@@ -31,7 +32,7 @@ from netprobe.records.settings import DEFAULT_JOIN_TIMEOUT_S
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit
 from netprobe.support.host_name import host_name
-from netprobe.support.waiting import cancel, first_of, in_thread
+from netprobe.support.waiting import Tasks, first_of, in_thread
 
 LOOK_S = 0.5
 PAUSED_AFTER_S = 10.0
@@ -87,23 +88,6 @@ class Rules:
     storage_timeout_s: float = DEFAULT_JOIN_TIMEOUT_S
 
 
-@dataclass(frozen=True)
-class _Notice:
-    done: bool = False
-    progressed: bool = False
-    give_up: bool = False
-    storage_answers: bool | None = None
-    """Sent when this changes on a node."""
-    failed_rank: int | None = None
-    follow_on: bool = False
-    hang: str | None = None
-    slowness: Slowness | None = None
-    warning: str | None = None
-    """The code of a warning in a worker's output."""
-    stop_code: int | None = None
-    stops_itself: bool = False
-
-
 class Attempt:
     _children: Children
     _leftovers: Leftovers
@@ -120,14 +104,11 @@ class Attempt:
         self._nodes_done: set[int] = set()
         self._hang: str | None = None
         self._cause_known = False
-        self._stop_notice: tuple[int, int] | None = None
-        """The first node that was told to stop, and its exit code."""
-        self._stops_itself = False
-        """Some rank of the script calls `harness.api.should_stop`. It may need all the others for its save."""
+        self._tasks = Tasks()
+        self._stopping = Stopping(self._tasks, lambda: self._announce(notices.NodeDone()))
         self.state = AttemptState.STARTING
         self.stop_code: int | None = None
         self.progressed = False
-        """It ran long enough, or saved a checkpoint, for the earlier restarts to be forgiven. Node 0 says when."""
         self._started_at = time.monotonic()
         self._storage = StorageWatch(writer, rules.hang_timeout_s, rules.storage_timeout_s)
         self._stalled_nodes: set[int] = set()
@@ -135,7 +116,6 @@ class Attempt:
         """When a fault that is no hang last kept the workers from making progress."""
         self._slowness = SlownessWatch(host_name())
         self._warnings_heard: set[str] = set()
-        self._wrappers: set[asyncio.Task[None]] = set()
         session.on_notice = self._on_notice
 
     @property
@@ -148,7 +128,7 @@ class Attempt:
 
     def request_stop(self, exit_code: int) -> None:
         self.stop_code = self.stop_code or exit_code
-        self._announce(_Notice(stop_code=exit_code))
+        self._announce(notices.StopRequested(exit_code))
 
     async def run(
         self,
@@ -169,39 +149,40 @@ class Attempt:
             if isinstance(event, Checkpoint):
                 self._note_progress()
             if isinstance(event, Pace) and (news := self._slowness.note(child.rank, event.factor)):
-                self._announce(_Notice(slowness=news))
+                self._announce(news)
             if isinstance(event, StopsItself):
-                self._stops_itself = True
-                self._announce(_Notice(stops_itself=True))
+                self._stopping.stops_itself = True
+                self._announce(event)
             if isinstance(event, Signalled):
                 self.request_stop(Exit.TERMINATED)
 
         self._children = Children(workers, Listener(self._on_output, take_event, self._on_exit), self._console.redactor)
         self._leftovers = Leftovers(self._children, workers)
-        watching = asyncio.create_task(self._watch())
+        self._stopping.workers = workers
+        self._tasks.start(self._watch())
         try:
             await self._children.start()
             self.state = AttemptState.RUNNING
             self._stop_if_asked()
-            await first_of(self._time_to_collect, session.ended, watching, self._children.bug)
-            if watching.done():
-                watching.result()
+            await first_of(self._time_to_collect, session.ended, self._tasks.bug, self._children.bug)
+            self._tasks.raise_bug()
             self.state = AttemptState.COLLECTING
             left = await self._describe_leftovers()
             ranks = [replace(state, left_running=left.get(state.rank, "")) for state in await self._describe_ranks()]
             if rules.stops_together and not session.ended.done():
                 has_time = not (self._hang or self.stop_code or self._storage.is_lost)
-                await let_save_finish(session, list(self._workers.values()), rules.stop_timeout_s * has_time)
+                await let_save_finish(session, list(self._workers.values()), rules.stop_timeout_s if has_time else 0)
             await self._storage.wait(session.ended)  # a worker cannot even be killed while its write is stuck
         finally:
             self.state = AttemptState.COLLECTING
-            await cancel(watching, *self._wrappers)
+            await self._tasks.cancel()
             await self._children.kill()
             for pid in self.survivors():
                 self._console.warn(f"process {pid} on node {self._writer.node_rank} outlived SIGKILL")
+        self._tasks.raise_bug()
         await self._writer.flush()  # this also looks whether the folder is still there
         end = NodeEnd(ranks, self.survivors(), store_cut(), self._storage.failure())
-        timeout_s = EXCHANGE_TIMEOUT_S + self._rules.storage_timeout_s * bool(self._stalled_nodes)
+        timeout_s = EXCHANGE_TIMEOUT_S + (rules.storage_timeout_s if self._stalled_nodes else 0)
         outcome = await session.agree("outcome", end, Outcome, self._judge, timeout_s)
         self.state, session.status = AttemptState.ENDED, None
         return outcome
@@ -213,13 +194,13 @@ class Attempt:
 
     def _note_progress(self) -> None:
         if self._session.hub and not self.progressed:
-            self._announce(_Notice(progressed=True))
+            self._announce(notices.Progressed())
 
     async def _on_output(self, child: Child, text: str) -> None:
         self._workers[child.rank].note_output()
         for warning in warnings_in(text):
             if warning.code not in self._warnings_heard:
-                self._announce(_Notice(warning=warning.code))
+                self._announce(notices.WarningPrinted(warning.code))
         await self._writer.log(child.rank, text)
         if not self._rules.reports_events and child.rank == min(self._workers):
             await self._console.show_output(text)
@@ -228,75 +209,50 @@ class Attempt:
         if self._rules.stops_together and child.exit_code == Exit.TERMINATED:  # the signal went to a worker
             self.request_stop(Exit.TERMINATED)
         elif failure := self._inspector.failure_of(self._workers[child.rank]):
-            self._announce(_Notice(failed_rank=child.rank, follow_on=failure.echo))
+            self._announce(notices.RankFailed(child.rank, failure.echo))
         if self.state is AttemptState.STOPPING and not self._rules.stops_together:
-            self._wait_for(self._wait_for_group(child))
+            self._stopping.wait_for(self._stopping.end_of_group(child))
         elif self._rules.is_script and all(worker.child.exit_code == 0 for worker in self._workers.values()):
-            self._wait_for(self._leftovers.wait())
+            self._stopping.wait_for(self._leftovers.wait())
         else:
-            self._announce_if_done()
+            self._stopping.check()
 
-    def _wait_for(self, processes_end: Coroutine[Any, Any, None]) -> None:
-        """This node is not done until then."""
-
-        def on_end(task: "asyncio.Task[None]") -> None:
-            self._wrappers.discard(task)
-            self._announce_if_done()
-
-        task = asyncio.create_task(processes_end)
-        task.add_done_callback(on_end)
-        self._wrappers.add(task)
-
-    async def _wait_for_group(self, child: Child) -> None:
-        """A wrapper may end at once on SIGTERM, while the script that it started still has to save."""
-        if not (self._signals_groups or self._stops_itself):
-            child.signal_group(signal.SIGTERM)
-        while child.signal_group(0):
-            await asyncio.sleep(0.05)
-
-    def _announce_if_done(self) -> None:
-        if not self._wrappers and all(worker.child.exit_code is not None for worker in self._workers.values()):
-            self._announce(_Notice(done=True))
-
-    @property
-    def _signals_groups(self) -> bool:
-        """A shell does not pass SIGTERM on, so its whole group gets it. A trainer's data loaders must not get it."""
-        return next(iter(self._workers.values())).child.command[0].endswith("sh")
-
-    def _announce(self, notice: _Notice) -> None:
+    def _announce(self, notice: notices.Notice) -> None:
         if self.state not in (AttemptState.COLLECTING, AttemptState.ENDED):
-            self._session.announce(notice)
+            self._session.announce(notices.encode_notice(notice))
 
     def _on_notice(self, node: int, value: Any) -> None:
-        notice = decode(_Notice, value)
-        self._stops_itself |= notice.stops_itself
-        is_stop = notice.stop_code in (Exit.TERMINATED, Exit.INTERRUPTED)
-        if notice.stop_code and is_stop and not self._stop_notice and not self._time_to_collect.done():
-            self._stop_notice, self.stop_code = (node, notice.stop_code), notice.stop_code
-            self._stop_if_asked()
-        if notice.failed_rank is not None:
-            self._failed_ranks.append(notice.failed_rank)
-            self._cause_known |= not notice.follow_on
-            if not self.stop_code:
-                self._collect_in(FOLLOW_ON_GRACE_S if notice.follow_on else 0)
-            elif self._rules.stops_together:
-                self._collect_in(BROKEN_STOP_GRACE_S)
-        if notice.hang and not self.stop_code and not self._stalled_nodes:
-            self._hang = self._hang or notice.hang
-            self._collect_in(0)
-        if notice.slowness:
-            report_slowness(node, notice.slowness, self._console, self._writer)
-        if notice.warning and notice.warning not in self._warnings_heard:
-            self._note_warning(node, notice.warning)
-        self.progressed |= notice.progressed
-        if notice.storage_answers is not None:
-            self._note_storage(node, notice.storage_answers)
-        if notice.give_up:
-            self._collect_in(0)
-        if notice.done:
-            self._nodes_done.add(node)
-            if len(self._nodes_done) == len(self._session.seated):
+        match notice := notices.decode_notice(value):
+            case StopsItself():
+                self._stopping.stops_itself = True
+            case notices.StopRequested(Exit.TERMINATED | Exit.INTERRUPTED as exit_code):
+                if self._stopping.asked_by is None and not self._time_to_collect.done():
+                    self._stopping.asked_by, self.stop_code = node, exit_code
+                    self._stop_if_asked()
+            case notices.RankFailed(rank, follow_on):
+                self._failed_ranks.append(rank)
+                self._cause_known |= not follow_on
+                if not self.stop_code:
+                    self._collect_in(FOLLOW_ON_GRACE_S if follow_on else 0)
+                elif self._rules.stops_together:
+                    self._collect_in(BROKEN_STOP_GRACE_S)
+            case notices.Hang(description) if not self.stop_code and not self._stalled_nodes:
+                self._hang = self._hang or description
                 self._collect_in(0)
+            case Slowness():
+                report_slowness(node, notice, self._console, self._writer)
+            case notices.WarningPrinted(code) if code not in self._warnings_heard:
+                self._note_warning(node, code)
+            case notices.Progressed():
+                self.progressed = True
+            case notices.StorageChanged("lost"):
+                self._collect_in(0)
+            case notices.StorageChanged(state):
+                self._note_storage(node, state == "answers")
+            case notices.NodeDone():
+                self._nodes_done.add(node)
+                if len(self._nodes_done) == len(self._session.seated):
+                    self._collect_in(0)
 
     def _note_warning(self, node: int, code: str) -> None:
         self._warnings_heard.add(code)
@@ -323,21 +279,13 @@ class Attempt:
             worker.limit.skip_current()
 
     def _stop_if_asked(self) -> None:
-        if self.state is not AttemptState.RUNNING or not self._stop_notice:
+        if self.state is not AttemptState.RUNNING or self._stopping.asked_by is None:
             return
         self.state, grace_s = AttemptState.STOPPING, self._rules.stop_timeout_s
-        self._console.say(f"node {self._stop_notice[0]} was told to stop; the workers get up to {grace_s:g} s to save")
-        for stop_file in {worker.child.stop_file for worker in self._workers.values()}:
-            try:
-                if stop_file:
-                    stop_file.touch()
-            except OSError:  # the signal reaches `should_stop` too
-                self._stops_itself = False
-        if not self._stops_itself:
-            self._children.terminate(whole_group=self._signals_groups)
-        if self._wrappers:  # the scripts have just ended, and what they left behind gets the time too
-            for worker in self._workers.values():
-                self._wait_for(self._wait_for_group(worker.child))
+        self._console.say(
+            f"node {self._stopping.asked_by} was told to stop; the workers get up to {grace_s:g} s to save"
+        )
+        self._stopping.begin(self._children)
         self._collect_in(grace_s)
 
     def _collect_in(self, delay_s: float) -> None:
@@ -366,14 +314,14 @@ class Attempt:
                 rows = [vars(WorkerStatus(w.child.rank, w.child.pid, w.phase, w.step)) for w in workers]
                 self._writer.status("running", workers=rows, **vars(vitals))
             for worker in filter(self._inspector.hanging_card, workers):
-                self._announce(_Notice(failed_rank=worker.child.rank))
+                self._announce(notices.RankFailed(worker.child.rank))
             hang, age_s = activity.stuck_worker(), time.monotonic() - started
             if age_s > rules.forgive_after_s:
                 self._note_progress()
             if self._storage.look():
-                self._announce(_Notice(storage_answers=self._storage.answers))
+                self._announce(notices.StorageChanged("answers" if self._storage.answers else "stalled"))
             if self._storage.is_lost:
-                self._announce(_Notice(give_up=True))
+                self._announce(notices.StorageChanged("lost"))
             if self._session.hub:
                 hang = job_hang(self._all_vitals()) or hang
             if self._stalled_nodes or looked_at - self._excused_at < vitals.hang_limit_s:
@@ -381,7 +329,7 @@ class Attempt:
             if rules.deadline_s and age_s > rules.deadline_s:
                 hang = f"the stage was not done in {rules.deadline_s:g} s"
             if hang:
-                self._announce(_Notice(hang=hang))
+                self._announce(notices.Hang(hang))
 
     def _all_vitals(self) -> list[Vitals]:
         assert self._session.hub

@@ -108,4 +108,4 @@ class Roster:
 
     @staticmethod
     def job_end(session: Session) -> JobEnd | None:
-        return None if session.last_word is None else decode(JobEnd, session.last_word)
+        return None if session.job_end is None else decode(JobEnd, session.job_end)

@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 from harness.runfolder import stop
 from harness.runfolder.paths import RunFolder
-from netprobe.support.waiting import cancel, first_of, in_thread
+from netprobe.support.waiting import Tasks, cancel, first_of, in_thread
 
 _ANSWER_TIMEOUT_S = 5.0
 
 
 class StopWatch:
-    def __init__(self, folder: RunFolder, node_rank: int, on_request: Callable[[], None]) -> None:
+    def __init__(self, folder: RunFolder, node_rank: int, on_request: Callable[[], None], tasks: Tasks) -> None:
         self._folder, self._rank, self._on_request = folder, node_rank, on_request
         self._request = ""
-        self._watching = asyncio.create_task(self._watch())
+        self._watching = tasks.start(self._watch())
 
     async def close(self, exit_code: int) -> None:
         await cancel(self._watching)

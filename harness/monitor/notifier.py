@@ -11,7 +11,7 @@ from typing import Any
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.redact import Redactor
 from netprobe.support.terminal import printable
-from netprobe.support.waiting import cancel, first_of
+from netprobe.support.waiting import Tasks, cancel, first_of
 
 GATHER_S = 3.0
 """A failure and its restart come within this time."""
@@ -43,6 +43,7 @@ class Notifier:
         """Each has a few words for the title, and a line for the body."""
         self._left_out = 0
         self._ending = asyncio.get_running_loop().create_future()
+        self._tasks = Tasks(lambda bug: warn(f"a notification was lost, through a bug of ours: {type(bug).__name__}"))
         self._sending: asyncio.Task[None] | None = None
         self._checking: asyncio.Task[list[str]] | None = None
         self._sent_at = -GAP_S
@@ -94,7 +95,7 @@ class Notifier:
             del self._news[_MOST_LINES // 2]
             self._left_out += 1
         if not self._sending or self._sending.done():
-            self._sending = asyncio.create_task(self._send_news())
+            self._sending = self._tasks.start(self._send_news())
 
     async def _send_news(self) -> None:
         deliveries: list[asyncio.Task[None]] = []
@@ -105,7 +106,7 @@ class Notifier:
                 else:
                     await first_of(self._ending, timeout_s=max(GATHER_S, self._sent_at + GAP_S - time.monotonic()))
                     # It runs beside this loop, so that a dead endpoint cannot hold back the next message to the others.
-                    deliveries.append(asyncio.create_task(self._deliver(self._take_message())))
+                    deliveries.append(self._tasks.start(self._deliver(self._take_message())))
                 deliveries = [each for each in deliveries if not each.done()]
         finally:
             await cancel(*deliveries)

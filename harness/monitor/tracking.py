@@ -15,7 +15,7 @@ from typing import Any
 from harness.recipe.schema import Recipe
 from harness.runfolder.metrics import numbers_of
 from netprobe.support.redact import Redactor
-from netprobe.support.waiting import cancel, first_of
+from netprobe.support.waiting import Tasks, cancel
 
 FINISH_TIMEOUT_S = 30.0
 _MOST_WAITING_ROWS = 5000
@@ -25,6 +25,7 @@ class TrackerFeed:
     def __init__(self, recipe: Recipe, env: Mapping[str, str], redactor: Redactor, warn: Callable[[str], None]) -> None:
         self._recipe, self._env, self._redactor, self._warn = recipe, dict(env), redactor, warn
         self._queues: dict[str, asyncio.Queue[dict[str, Any]]] = {}
+        self._watched = Tasks(lambda bug: warn(f"train.log_to has failed, and the job goes on without it: {bug!r}"))
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def start(self) -> None:
@@ -32,7 +33,7 @@ class TrackerFeed:
         for name in self._recipe.train.trackers:
             if name not in self._tasks or self._tasks[name].done():
                 self._queues.setdefault(name, asyncio.Queue())
-                self._tasks[name] = asyncio.create_task(self._run(name))
+                self._tasks[name] = self._watched.start(self._run(name))
 
     def send(self, row: dict[str, Any]) -> None:
         for name, queue in self._queues.items():
@@ -44,7 +45,7 @@ class TrackerFeed:
     async def close(self, exit_code: int) -> None:
         for queue in self._queues.values():
             queue.put_nowait({"exit_code": exit_code})
-        if self._tasks and not await first_of(asyncio.gather(*self._tasks.values()), timeout_s=FINISH_TIMEOUT_S):
+        if self._tasks and (await asyncio.wait(self._tasks.values(), timeout=FINISH_TIMEOUT_S))[1]:
             late = " and ".join(name for name, task in self._tasks.items() if not task.done())
             self._warn(
                 f"train.log_to: {late} did not finish in {FINISH_TIMEOUT_S:g} s; upload the rest with its `sync`"
@@ -59,7 +60,7 @@ class TrackerFeed:
         )
         assert child.stdin and child.stdout
         first = {"name": recipe.name, "config": self._redactor.values(recipe.model_dump(mode="json"))}
-        feeding = asyncio.create_task(self._feed(child.stdin, first, self._queues[name]))
+        feeding = self._watched.start(self._feed(child.stdin, first, self._queues[name]))
         try:
             fault = (await child.stdout.readline()).decode(errors="replace").strip()
             if await child.wait():

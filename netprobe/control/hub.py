@@ -7,7 +7,8 @@ The others stand by: they may come and go without ending the session.
 import asyncio
 import socket
 import time
-from collections.abc import Callable, Coroutine
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -22,11 +23,11 @@ from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit
 from netprobe.support.lobby import ACCEPTED_AT_ONCE, Lobby, widen_queue
 from netprobe.support.terminal import printable
-from netprobe.support.waiting import NETWORK_ERRORS, cancel
+from netprobe.support.waiting import NETWORK_ERRORS, Tasks
 
 LINGER_S = 8.0
 """After a failed join, how long the hub waits for the next late node, to tell it the reason."""
-FAREWELL_S = 3.0
+SHUTDOWN_S = 3.0
 """How long to wait for the other side to confirm the end of a session."""
 
 
@@ -66,7 +67,7 @@ class Hub:
     """The server that all nodes of one session connect to, including node 0 itself."""
 
     def __init__(
-        self, place: Place, credentials: Credentials, rejoining: bool = False, seating: Seating | None = None
+        self, place: Place, credentials: Credentials, rejoining: bool, seating: Seating | None, tasks: Tasks
     ) -> None:
         """Without `seating`, the session begins when all nodes are there, and all are seated."""
         self._place, self._credentials, self._rejoining, self._seating = place, credentials, rejoining, seating
@@ -78,14 +79,14 @@ class Hub:
         self._lobby = Lobby()
         self._differing: dict[int, dict[str, str]] = {}
         """The content of the job's own nodes that differ from node 0, by rank. They wait without a seat."""
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = tasks
         self._server: asyncio.Server | None = None
         self._ending: Ending | None = None
         self._arrivals: set[str] = set()
         self._expected_arrivals = place.nnodes
         self._last_arrival = time.monotonic()
         self._turned_away = ""
-        self._spawn(self._send_heartbeats())
+        self._tasks.start(self._send_heartbeats())
 
     @property
     def _complete(self) -> bool:
@@ -97,7 +98,7 @@ class Hub:
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._lobby.enter(writer.transport)
-        self._spawn(self._serve(reader, writer))
+        self._tasks.start(self._serve(reader, writer))
 
     def statuses(self) -> dict[int, Any]:
         """Return the status from each seated node's latest heartbeat, by rank."""
@@ -111,10 +112,10 @@ class Hub:
     def seat(self, ranks: list[int]) -> None:
         self._seated = {rank: self._members[rank] for rank in ranks}
 
-    def give_last_word(self, value: Any) -> None:
+    def announce_end(self, value: Any) -> None:
         """Send a value to the nodes that stand by. They get it before the session's end."""
         for member in self._unseated().values():
-            member.link.send({"type": "last word", "value": value})
+            member.link.send({"type": "job end", "value": value})
 
     def round(self, name: str) -> _Round:
         """Return the values collected so far for the exchange with this name."""
@@ -146,22 +147,17 @@ class Hub:
                 member.link.send({"type": "end", "ending": self._ending})
             while self._awaits_latecomers() and time.monotonic() < self._last_arrival + LINGER_S:
                 await asyncio.sleep(0.02)
-            deadline = time.monotonic() + FAREWELL_S
+            deadline = time.monotonic() + SHUTDOWN_S
             while any(member.link.connected for member in self._members.values()) and time.monotonic() < deadline:
                 await asyncio.sleep(0.002)
         finally:
             if self._server:
                 self._server.close()
-            await cancel(*self._tasks)
+            await self._tasks.cancel()
 
     def _awaits_latecomers(self) -> bool:
         faulty = self._ending is not None and self._ending.exit_code == Exit.PREFLIGHT_FAILED
         return faulty and not self._complete and len(self._arrivals) < self._expected_arrivals
-
-    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(coroutine)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
 
     def _missing(self) -> list[int]:
         usable = {rank for rank, member in self._members.items() if member.hello.standing != "unfit"}
@@ -229,6 +225,7 @@ class Hub:
             self._begin_if_ready()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        caller = None
         try:
             caller = await self._challenge(reader, writer)
             hello = caller.hello
@@ -250,6 +247,10 @@ class Hub:
                     del self._members[hello.rank]
         except (*NETWORK_ERRORS, ProtocolError):
             pass  # a health check or a port scan
+        except Exception:
+            if caller and caller.has_token:
+                raise
+            traceback.print_exc()  # a stranger must not be able to end the job, even through a bug of ours
         finally:
             writer.close()
 
@@ -315,7 +316,7 @@ class Hub:
         elif (self._complete and self._ending) or hello.rank in self._members:
             answer("later")
         else:
-            link = Link(partial(self._handle, hello.rank))
+            link = Link(partial(self._handle, hello.rank), self._tasks)
             self._members[hello.rank] = _Member(hello, link)
             answer("welcome")
             if self._complete:

@@ -9,7 +9,7 @@ from typing import Any
 
 from netprobe.control.wire import Message, frame, read_frame
 from netprobe.support.decoding import ProtocolError, decode
-from netprobe.support.waiting import NETWORK_ERRORS
+from netprobe.support.waiting import NETWORK_ERRORS, Tasks
 
 BEAT_S = 1.0
 """The time between heartbeats."""
@@ -33,8 +33,8 @@ def small_segment_socket(family: int) -> socket.socket:
 class Link:
     """One end of a reliable message stream. Messages are kept until the peer's heartbeat confirms them."""
 
-    def __init__(self, deliver: Callable[[Message], None]) -> None:
-        self._deliver = deliver
+    def __init__(self, deliver: Callable[[Message], None], tasks: Tasks) -> None:
+        self._handle, self._tasks = deliver, tasks
         self._unconfirmed: deque[bytes] = deque()
         self._confirmed = 0
         self._writer: asyncio.StreamWriter | None = None
@@ -76,7 +76,7 @@ class Link:
         self.disconnect()
         self._writer, self._closed_by_peer, self._closed_beats, self.silent_beats = writer, False, 0, 0
         self._outgoing = asyncio.Queue()
-        sending = asyncio.create_task(_send_in_pieces(self._outgoing, writer))
+        sending = self._tasks.start(_send_in_pieces(self._outgoing, writer))
         try:
             self._confirm(peer_received)
             for data in self._unconfirmed:
@@ -97,6 +97,14 @@ class Link:
             if self._writer is writer:
                 self._closed_by_peer = True
                 self.disconnect()
+
+    def _deliver(self, message: Message) -> None:
+        try:
+            self._handle(message)
+        except ProtocolError:
+            raise
+        except Exception as bug:  # the connection stays open, so that the other nodes can be told
+            self._tasks.fail(bug)
 
     def _confirm(self, count: int) -> None:
         while self._confirmed < count and self._unconfirmed:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from netprobe.control import dialer, other_masters, session_errors
 from netprobe.control.dialer import Connection, NotReached
 from netprobe.control.greeting import PROTOCOL, Credentials, Ending, Hello, matches, new_nonce
-from netprobe.control.hub import FAREWELL_S, LINGER_S, Hub, listen
+from netprobe.control.hub import LINGER_S, SHUTDOWN_S, Hub, listen
 from netprobe.control.link import BEAT_S, LOST_AFTER_SILENT_BEATS, Link
 from netprobe.control.membership import Seating, Standing
 from netprobe.control.place import Place
@@ -24,7 +24,7 @@ from netprobe.control.wire import Message
 from netprobe.records.findings import name_nodes
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.host_name import host_name
-from netprobe.support.waiting import cancel, first_of, in_thread
+from netprobe.support.waiting import Tasks, cancel, first_of, in_thread
 
 Offer = TypeVar("Offer")
 Reply = TypeVar("Reply")
@@ -72,8 +72,10 @@ class Session:
         self._hub_knows: asyncio.Future[None] = loop.create_future()
         """Done when the hub has confirmed that the session is over."""
         self._replies: dict[str, asyncio.Future[Any]] = {}
-        self._link = Link(self._handle)
-        self._tasks: list[asyncio.Task[None]] = []
+        self.tasks = Tasks(self._end_for_bug)
+        """An error in one ends the session on all nodes. On this node, every wait and `close` then raise that error."""
+        self._link = Link(self._handle, self.tasks)
+        self._is_open = False
         self._last_failure = "no attempt finished"
         self._leaving: Ending | None = None
         self.hub: Hub | None = None
@@ -81,7 +83,7 @@ class Session:
         """The ranks of the nodes that take part in exchanges and notices, in the order of an exchange's offers."""
         self.job_has_run = False
         """Whether some node was in an earlier session. A node that replaces another knows nothing else of it."""
-        self.last_word: Any = None
+        self.job_end: Any = None
         """What node 0 sent to the nodes that stand by, before the session ended."""
         self.ended: asyncio.Future[Ending] = loop.create_future()
         self.on_notice: Callable[[int, Any], None] = lambda node, value: None
@@ -119,7 +121,7 @@ class Session:
             pause_s = min(pause_s * 3, 30)
         else:
             self._link.send({"type": "expired"})
-            if not (self._link.connected and await first_of(self._joined, self.ended, timeout_s=FAREWELL_S)):
+            if not (self._link.connected and await first_of(self._joined, self.ended, timeout_s=SHUTDOWN_S)):
                 self._end(session_errors.master_unreachable(self.place, self._last_failure))
         await self.unless_ended(self._joined)
 
@@ -136,7 +138,7 @@ class Session:
         Every node must call this with the same `name`. On node 0, `decide` turns the offers into one reply per node.
         """
         reply = self._replies[name] = asyncio.get_running_loop().create_future()
-        reminding = asyncio.create_task(self._remind(name, timeout_s))
+        reminding = self.tasks.start(self._remind(name, timeout_s))
         try:
             self._link.send({"type": "offer", "name": name, "value": offer})
             if self.hub:
@@ -194,6 +196,7 @@ class Session:
         task = asyncio.ensure_future(work)
         try:
             await first_of(task, self.ended)
+            self.tasks.raise_bug()
             if task.done():
                 return task.result()
             raise SessionEnded(self.ended.result())
@@ -226,11 +229,12 @@ class Session:
                 await self._open()
                 await first_of(self.ended, timeout_s=LINGER_S)
             if self._link.connected:
-                await first_of(self._hub_knows, timeout_s=FAREWELL_S)
+                await first_of(self._hub_knows, timeout_s=SHUTDOWN_S)
         finally:
-            await cancel(*self._tasks)
+            await self.tasks.cancel()
             if self.hub:
                 await self.hub.close()
+        self.tasks.raise_bug()
 
     async def _decide(self, hub: Hub, name: str, offer_type: Any, decide: Callable[..., Any], timeout_s: float) -> None:
         pending = hub.round(name)
@@ -252,27 +256,28 @@ class Session:
             self._say(f"waiting for {who} at the step {name!r}, for up to {left_min:.0f} more minutes")
 
     async def _open(self) -> None:
-        if self._tasks:
+        if self._is_open:
             return
-        self._tasks.append(asyncio.create_task(self._send_heartbeats()))
+        self._is_open = True
+        self.tasks.start(self._send_heartbeats())
         if self.place.rank:
-            self._tasks.append(asyncio.create_task(self._stay_connected()))
+            self.tasks.start(self._stay_connected())
             return
         try:
             listener = listen(self.place) if self.place.nnodes > 1 else None
         except OSError as error:
-            self._tasks.append(asyncio.create_task(self._explain_busy_port(error)))
+            self.tasks.start(self._explain_busy_port(error))
             return
-        self.hub = Hub(self.place, self.credentials, self._hello.rejoining, self._seating)
+        self.hub = Hub(self.place, self.credentials, self._hello.rejoining, self._seating, Tasks(self.tasks.fail))
         if self._leaving:
             self.hub.end(self._leaving)  # before any caller is compared with content that may be incomplete
         ours, theirs = socket.socketpair()
         self.hub.accept(*await asyncio.open_connection(sock=theirs))
         connection = await dialer.shake_hands(ours, self._hello, self.credentials)
-        self._tasks.append(asyncio.create_task(self._link.run(connection.reader, connection.writer, 0)))
+        self.tasks.start(self._link.run(connection.reader, connection.writer, 0))
         if listener:
             await self.hub.listen(listener)
-            self._tasks.append(asyncio.create_task(self._look_for_other_master()))
+            self.tasks.start(self._look_for_other_master())
 
     async def _explain_busy_port(self, error: OSError) -> None:
         self._end(await other_masters.explain_busy_port(self.place, self._hello, self.credentials, error))
@@ -323,7 +328,7 @@ class Session:
                 self._end(answer.ending)
             elif answer.kind in ("welcome", "resumed"):
                 if answer.kind == "welcome":
-                    self._link = Link(self._handle)
+                    self._link = Link(self._handle, self.tasks)
                     if self._leaving:
                         self._link.send({"type": "end", "ending": self._leaving})
                 self.local_address = writer.get_extra_info("sockname")[0]
@@ -366,6 +371,12 @@ class Session:
         """Return one field of the hub's latest heartbeat."""
         return self._link.peer_status.get(key) if isinstance(self._link.peer_status, dict) else None
 
+    def _end_for_bug(self, bug: BaseException) -> None:
+        ending = session_errors.internal_error(self.place.rank, bug)
+        if self.hub:
+            self.hub.end(ending)
+        self.interrupt(ending)
+
     def _end(self, ending: Ending) -> None:
         if not self.ended.done():
             self.ended.set_result(ending)
@@ -376,8 +387,8 @@ class Session:
             self.seated = sorted(set(self.seated) - set(decode(list[int], message.get("unseated"))))
             self.job_has_run = decode(bool, message.get("job_has_run"))
             self._joined.set_result(None)
-        elif kind == "last word":
-            self.last_word = message.get("value")
+        elif kind == "job end":
+            self.job_end = message.get("value")
         elif kind == "reply":
             reply = self._replies.get(decode(str, message.get("name")))
             if reply and not reply.done():

@@ -33,7 +33,7 @@ def node_lost(ranks: Iterable[int], how: str, last_status: Any = None) -> Ending
     return replace(error("node-lost", ranks, f"{name_nodes(ranks)} {how}", fix), last_status=last_status)
 
 
-def internal_error(rank: int, bug: Exception) -> Ending:
+def internal_error(rank: int, bug: BaseException) -> Ending:
     """Build the ending for an exception in our own code. Only its type is sent, as its text may hold secrets."""
     return error(
         "internal-error",

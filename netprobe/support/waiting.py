@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -45,11 +45,43 @@ async def first_of(*futures: "asyncio.Future[Any]", timeout_s: float | None = No
 
 
 async def cancel(*tasks: "asyncio.Future[Any]") -> None:
-    """Cancel the tasks, and wait until they have ended."""
+    """Cancel tasks whose results are no longer wanted, and wait until they have ended."""
     # Before Python 3.12, wait_for loses a cancellation that arrives together with its result, so repeat it.
     while pending := [task for task in tasks if task.cancel()]:
         await asyncio.wait(pending, timeout=0.1)
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Tasks:
+    """Background tasks that nobody awaits. An error in one goes to `on_bug` at once, and is kept in `bug`."""
+
+    def __init__(self, on_bug: Callable[[BaseException], None] = lambda bug: None) -> None:
+        self._on_bug = on_bug
+        self._running: set[asyncio.Task[None]] = set()
+        self.bug: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+
+    def start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._note_end)
+        return task
+
+    def fail(self, bug: BaseException) -> None:
+        if not self.bug.done():
+            self.bug.set_result(bug)
+        self._on_bug(bug)
+
+    def raise_bug(self) -> None:
+        if self.bug.done():
+            raise self.bug.result()
+
+    async def cancel(self) -> None:
+        await cancel(*self._running)
+
+    def _note_end(self, task: "asyncio.Task[None]") -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (bug := task.exception()):
+            self.fail(bug)
 
 
 async def run_program(command: Sequence[str], timeout_s: float) -> tuple[int | None, str]:

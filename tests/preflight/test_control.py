@@ -248,3 +248,35 @@ def test_no_exchange_is_decided_after_the_session_has_ended():
         assert not pending.complete.done()
 
     run(scenario)
+
+
+@pytest.mark.parametrize("bug", [KeyError("step"), FileNotFoundError("no network error")], ids=repr)
+@pytest.mark.parametrize("where", ["node 0's handler", "node 1's handler", "the hub's handler", "the hub's heartbeat"])
+def test_a_bug_in_a_task_ends_the_session_as_that_bug(where, bug):
+    rank = 1 if where == "node 1's handler" else 0
+
+    def fail(*_):
+        raise bug
+
+    async def scenario(session, port):
+        nodes = [session(0), session(1)]
+        await asyncio.gather(*(node.join(10) for node in nodes))
+        if where.startswith("node"):
+            nodes[rank].on_notice = fail
+            nodes[0].announce("news")
+        elif where == "the hub's handler":
+            nodes[0].hub.round = fail
+            nodes[1]._link.send({"type": "offer", "name": "sum", "value": 1})
+        else:
+            nodes[0].hub.statuses = fail
+        ends = await asyncio.gather(*(node.unless_ended(asyncio.sleep(25)) for node in nodes), return_exceptions=True)
+        assert ends[rank] is bug
+        [finding] = ends[1 - rank].ending.findings
+        assert (finding.code, finding.nodes) == ("internal-error", [rank])
+        assert type(bug).__name__ in finding.message
+        checked.append(where)
+
+    checked = []
+    with pytest.raises(type(bug)):  # from `close`, for an owner that was not waiting on the session
+        run(scenario)
+    assert checked

@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from netprobe.records.inventory import Card
 from netprobe.support.decoding import ProtocolError
 from netprobe.support.redact import Redactor
 from netprobe.support.terminal import printable
-from netprobe.support.waiting import cancel, first_of
+from netprobe.support.waiting import Tasks, first_of
 
 TAIL_LINES = 400
 KILL_TIMEOUT_S = 20.0
@@ -100,7 +100,8 @@ class Children:
         self._pumps: list[list[asyncio.Task[None]]] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._keeper: asyncio.subprocess.Process | None = None
-        self.bug: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self._watched = Tasks()
+        self.bug = self._watched.bug
         """Set if the listener raises. A child's output is then no longer read, so call `kill`, which re-raises it."""
 
     async def start(self) -> None:
@@ -112,7 +113,7 @@ class Children:
             specs.append({"command": child.command, "env": env, "output": output_end, "events": events_end})
             ends += [output_end, events_end]
             pumps = self._pump(child, output, self._take_output), self._pump(child, events, self._take_events)
-            self._pumps.append([self._spawn(pump) for pump in pumps])
+            self._pumps.append([self._watched.start(pump) for pump in pumps])
         try:
             self._keeper = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))),
@@ -125,7 +126,7 @@ class Children:
             for end in ends:
                 os.close(end)
         self._send(specs)
-        self._tasks.append(self._spawn(self._follow_keeper(self._keeper)))
+        self._tasks.append(self._watched.start(self._follow_keeper(self._keeper)))
 
     def terminate(self, whole_group: bool) -> None:
         """Send SIGTERM to each child, or to its whole process group. SIGCONT follows, in case it is stopped."""
@@ -141,9 +142,8 @@ class Children:
         pumps = [pump for pair in self._pumps for pump in pair]
         if pumps:
             await asyncio.wait(pumps + self._tasks, timeout=2)
-        await cancel(*pumps, *self._tasks)
-        if self.bug.done():
-            raise self.bug.result()
+        await self._watched.cancel()
+        self._watched.raise_bug()
 
     def survivors(self) -> list[int]:
         """List the children and their descendants that are still alive. The keeper ends only when none is left."""
@@ -151,15 +151,6 @@ class Children:
             if self._keeper and self._keeper.returncode is None:
                 return [process.pid for process in psutil.Process(self._keeper.pid).children(recursive=True)]
         return []
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        def note_bug(task: "asyncio.Task[None]") -> None:
-            if not task.cancelled() and (error := task.exception()) and not self.bug.done():
-                self.bug.set_result(error)
-
-        task = asyncio.create_task(work)
-        task.add_done_callback(note_bug)
-        return task
 
     def _send(self, message: Any) -> None:
         if self._keeper and self._keeper.stdin and not self._keeper.stdin.is_closing():
@@ -178,7 +169,7 @@ class Children:
             else:
                 running.discard(index)
                 ended_at[index] = time.monotonic()
-                self._tasks.append(self._spawn(self._report_exit(index, number)))
+                self._tasks.append(self._watched.start(self._report_exit(index, number)))
         await keeper.wait()
         for index in running:  # the keeper was killed, and the kernel then killed its children
             if pid := self._children[index].pid:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from netprobe.support.lobby import ACCEPTED_AT_ONCE, Lobby, widen_queue
-from netprobe.support.waiting import NETWORK_ERRORS, cancel
+from netprobe.support.waiting import NETWORK_ERRORS, Tasks, cancel
 
 KNOWN_PADDLES = ((2, 6), (3, 0), (3, 1), (3, 2), (3, 3))
 """The Paddle releases whose store protocol uses the numbers in `Command`."""
@@ -92,7 +92,7 @@ class Relay:
         self.gave_up: str | None = None
         """Why a worker's connection had to be closed."""
         self._framed, self._lobby = framed, Lobby()
-        self._clients: set[asyncio.Task[None]] = set()
+        self._clients = Tasks()
         self._server: asyncio.Server | None = None
 
     async def start(self) -> int:
@@ -108,16 +108,15 @@ class Relay:
     async def close(self) -> None:
         if self._server:
             self._server.close()
-        await cancel(*self._clients)
+        await self._clients.cancel()
+        self._clients.raise_bug()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if self._lobby.is_full:  # the oldest must stay: a worker's connection may be idle until its first request
             writer.transport.abort()
             return
         self._lobby.enter(writer.transport)
-        task = asyncio.create_task(self._serve(reader, writer))
-        self._clients.add(task)
-        task.add_done_callback(self._clients.discard)
+        self._clients.start(self._serve(reader, writer))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         line = _StoreConnection(self)
@@ -178,7 +177,7 @@ class _StoreConnection:
         self._writer.write(struct.pack("<IQ", *head))
         directions = [asyncio.create_task(copy(reader, self._writer)), asyncio.create_task(copy(self._reader, writer))]
         try:
-            await asyncio.wait(directions, return_when=asyncio.FIRST_COMPLETED)
+            await next(asyncio.as_completed(directions))
         finally:
             await cancel(*directions)
 
