@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from math import log
 
 from harness.models.config import ModelShape
-from harness.protocol.job import Shape, data_parallel, replicas
+from harness.protocol.job import Shape
 from harness.recipe.training import Parallel, Train
 from netprobe.support.errors import InputError
 
@@ -13,10 +13,7 @@ SUGGESTIONS = 4
 
 def describe(parallel: Parallel, shape: Shape) -> str:
     stage = f" (stage {parallel.sharding_stage})" if parallel.sharding > 1 else ""
-    return (
-        f"dp {data_parallel(parallel, shape)} x sharding {parallel.sharding}{stage} x "
-        f"pp {parallel.pp} x tp {parallel.tp}"
-    )
+    return f"dp {shape.dims(parallel).dp} x sharding {parallel.sharding}{stage} x pp {parallel.pp} x tp {parallel.tp}"
 
 
 def as_overrides(parallel: Parallel, current: Parallel) -> str:
@@ -27,7 +24,7 @@ def as_overrides(parallel: Parallel, current: Parallel) -> str:
 
 
 def _worker_faults(parallel: Parallel, shape: Shape) -> Iterator[str]:
-    needed = parallel.tp * parallel.pp * parallel.sharding
+    needed = parallel.least_workers
     if shape.world_size % needed:
         yield (
             f"tp {parallel.tp} x pp {parallel.pp} x sharding {parallel.sharding} needs {needed} workers or a multiple, "
@@ -56,12 +53,12 @@ def _model_faults(parallel: Parallel, model: ModelShape) -> Iterator[str]:
 def _batch_faults(parallel: Parallel, shape: Shape, train: Train) -> Iterator[str]:
     if shape.world_size % (parallel.tp * parallel.pp):
         return
-    unit = replicas(parallel, shape) * train.micro_batch_size
+    unit = shape.dims(parallel).replicas * train.micro_batch_size
     if train.global_batch_size % unit:
         below = train.global_batch_size // unit * unit
         yield (
             f"train.global_batch_size {train.global_batch_size} is not a multiple of {unit}: "
-            f"{replicas(parallel, shape)} data-parallel workers (dp x sharding) x train.micro_batch_size "
+            f"{shape.dims(parallel).replicas} data-parallel workers (dp x sharding) x train.micro_batch_size "
             f"{train.micro_batch_size}; {f'{below} or ' if below else ''}{below + unit} would work"
         )
 
@@ -95,7 +92,7 @@ def workable(current: Parallel, shape: Shape, model: ModelShape | None, train: T
                         "pp_layers": current.pp_layers if pp == current.pp else None,
                     }
                 )
-                offload_allowed = not (train and train.offload_optimizer and data_parallel(candidate, shape) > 1)
+                offload_allowed = not (train and train.offload_optimizer and shape.dims(candidate).dp > 1)
                 if offload_allowed and not layout_faults(candidate, shape, model, train):
                     yield candidate
 
@@ -116,7 +113,7 @@ def check_layout(parallel: Parallel, shape: Shape, model: ModelShape | None, tra
         if options := nearest(workable(parallel, fewer, model, train), parallel)[:SUGGESTIONS]:
             change = "" if fewer == shape else f" cluster.nproc_per_node={per_node}"
             lines.append(f"Layouts that would work on {fewer.world_size} worker{'s' * (fewer.world_size > 1)}:")
-            lines += [f"  {as_overrides(one, parallel)}{change}  (dp {data_parallel(one, fewer)})" for one in options]
+            lines += [f"  {as_overrides(one, parallel)}{change}  (dp {fewer.dims(one).dp})" for one in options]
             break
     if any(_worker_faults(parallel, shape)):
         lines.append("Or change the number of workers: cluster.nnodes, cluster.nproc_per_node or --local-nodes.")

@@ -6,7 +6,7 @@ from harness.models.config import ModelShape
 from harness.objectives import objective_of
 from harness.planning.engines.paddleformers_settings import LOGIT_BYTES, attention_of, logits_part, stage_layers
 from harness.planning.layout import as_overrides, nearest, workable
-from harness.protocol.job import Shape, data_parallel, replicas
+from harness.protocol.job import Shape
 from harness.recipe.schema import Recipe
 
 GIB = 2**30
@@ -74,7 +74,7 @@ def save_copy_bytes(recipe: Recipe, shape: Shape, model: ModelShape) -> float:
     parallel, stages = recipe.parallel, enumerate(_stages(recipe, model))
     trained = max(_parameters(recipe, model, stage, layers)[1] for stage, layers in stages)
     width = _width(recipe, model) + _state_width(recipe, model)
-    return shape.nproc_per_node * trained * width / replicas(parallel, shape)
+    return shape.nproc_per_node * trained * width / shape.dims(parallel).replicas
 
 
 def _stages(recipe: Recipe, model: ModelShape) -> list[range]:
@@ -133,7 +133,7 @@ def _stage(recipe: Recipe, shape: Shape, model: ModelShape, stage: int, layers: 
     if train.recompute:
         kept = len(layers) * tokens * model.hidden * width / (parallel.tp if parallel.sequence_parallel else 1)
     # One forward, one backward: a stage holds as many micro-batches as there are stages from it to the end.
-    micro_batches = max(train.global_batch_size // (replicas(parallel, shape) * train.micro_batch_size), 1)
+    micro_batches = max(train.global_batch_size // (shape.dims(parallel).replicas * train.micro_batch_size), 1)
     in_flight = min(parallel.pp - stage, micro_batches)
     activations = kept * in_flight + (max(whole, default=0) if train.recompute else 0)
     if stage == parallel.pp - 1 and model.engine == "paddleformers":
@@ -194,7 +194,7 @@ def suggest(recipe: Recipe, shape: Shape, model: ModelShape) -> str | None:
                     words = [f"cluster.nnodes={nnodes + recipe.cluster.spares}"] * (nnodes != shape.nnodes)
                     words += [as_overrides(parallel, recipe.parallel)]
                     words += [f"train.{key}=true" for key in saving if not getattr(recipe.train, key)]
-                    return f"{' '.join(words)} (dp {data_parallel(parallel, larger)}, {fitted.total / GIB:.0f} GiB)"
+                    return f"{' '.join(words)} (dp {larger.dims(parallel).dp}, {fitted.total / GIB:.0f} GiB)"
     return None
 
 

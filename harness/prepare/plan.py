@@ -14,7 +14,7 @@ from harness.planning import layout, memory
 from harness.planning.checks import find_shape
 from harness.prepare.data_warnings import counted
 from harness.prepare.recorded import recorded_inputs
-from harness.protocol.job import Job, replicas
+from harness.protocol.job import Job
 
 Rows = list[tuple[str, str]]
 
@@ -51,7 +51,7 @@ def _model_row(job: Job, model: ModelShape | None) -> tuple[str, str]:
 
 def _layout_rows(job: Job) -> Rows:
     parallel, train, shape = job.recipe.parallel, job.recipe.train, job.shape
-    copies = replicas(parallel, shape)
+    copies = shape.dims(parallel).replicas
     passes = train.global_batch_size // (copies * train.micro_batch_size)
     workers = f"{counted(shape.nnodes, 'node')} x {counted(shape.nproc_per_node, 'worker')} on {shape.device}"
     batch = f"{copies} data-parallel x {passes} accumulated x {train.micro_batch_size} a micro-batch"

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from harness.protocol.parallel_dims import ParallelDims
 from harness.protocol.prepared import Prepared
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Parallel
@@ -28,6 +29,9 @@ class Shape(BaseModel):
     @property
     def world_size(self) -> int:
         return self.nnodes * self.nproc_per_node
+
+    def dims(self, parallel: Parallel) -> ParallelDims:
+        return ParallelDims(self.world_size, parallel.sharding, parallel.pp, parallel.tp)
 
 
 class Task(BaseModel):
@@ -93,17 +97,8 @@ def resolve_shape(recipe: Recipe, nnodes: int, cards: Cards) -> Shape:
     elif on_xpu:
         nproc = cards.usable or P800_CARDS_PER_NODE
     else:
-        nproc = math.lcm(parallel.tp * parallel.pp * parallel.sharding, nnodes) // nnodes
+        nproc = math.lcm(parallel.least_workers, nnodes) // nnodes
     return Shape(device="xpu" if on_xpu else "cpu", nnodes=nnodes, nproc_per_node=nproc)
-
-
-def data_parallel(parallel: Parallel, shape: Shape) -> int:
-    return shape.world_size // (parallel.tp * parallel.pp * parallel.sharding)
-
-
-def replicas(parallel: Parallel, shape: Shape) -> int:
-    """Copies of the model that each take a part of the batch."""
-    return shape.world_size // (parallel.tp * parallel.pp)
 
 
 def dtype_of(recipe: Recipe, shape: Shape) -> str:

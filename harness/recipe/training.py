@@ -28,6 +28,11 @@ class Parallel(Section):
     sequence_parallel: bool = False
     """Split activations along the sequence, and MoE experts, inside each tensor-parallel group."""
 
+    @property
+    def least_workers(self) -> int:
+        """The layout needs this many workers, or a multiple."""
+        return self.tp * self.pp * self.sharding
+
 
 class Lora(Section):
     """Train low-rank adapters in place of the weights."""

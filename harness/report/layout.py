@@ -1,11 +1,11 @@
 """Prepare the report's tables of the parallel layout and the recipe."""
 
 import json
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from harness.protocol.parallel_dims import ParallelDims
 from harness.report.sources import Run
 from netprobe.support.redact import Redactor
 
@@ -40,7 +40,7 @@ def layout_of(run: Run) -> Layout | None:
     if (parallel := state.recipe.get("parallel")) and not run.own_script:
         # The Trainer's order, which is not fleet's own default.
         inner = {name: parallel.get(name) or 1 for name in ("sharding", "pp", "tp")}
-        degrees = {"dp": max(state.nnodes * state.nproc_per_node // math.prod(inner.values()), 1), **inner}
+        degrees = {"dp": max(ParallelDims(state.nnodes * state.nproc_per_node, **inner).dp, 1), **inner}
     return Layout(degrees, state.nnodes, state.nproc_per_node, state.training_nodes)
 
 

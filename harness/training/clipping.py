@@ -38,10 +38,9 @@ class GlobalNormClip:
         return None if norm is None else norm.item()
 
     def _copies(self, parameter: Any) -> int:
-        degrees = self._ranks.degrees
-        copies = degrees.dp * (1 if parameter.is_distributed else degrees.tp)
-        if self._sharding_stage == 3 and not parameter.name.startswith(SLICE_PREFIX):
-            copies *= degrees.sharding  # stage 3 leaves small parameters whole on every rank
+        # Stage 3 leaves small parameters whole on every rank.
+        sharded = self._sharding_stage < 3 or parameter.name.startswith(SLICE_PREFIX)
+        copies = self._ranks.dims.copies(sharded=sharded, split=parameter.is_distributed)
         return copies * (2 if parameter.name in self._on_two_stages else 1)
 
     def __call__(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:

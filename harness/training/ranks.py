@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from dataclasses import dataclass
 from typing import Any
 
 import paddle
@@ -11,39 +10,30 @@ from paddle.base import core
 from paddle.distributed import fleet
 
 from harness.data.batches import Sequence
-from harness.protocol.job import Job, data_parallel
-
-
-@dataclass(frozen=True)
-class Coordinates:
-    dp: int = 0
-    sharding: int = 0
-    pp: int = 0
-    tp: int = 0
+from harness.protocol.job import Job
+from harness.protocol.parallel_dims import Coordinates
 
 
 class Ranks:
     """The job's ranks, as this one sees them. Create it after `fleet.init`."""
 
     def __init__(self, job: Job) -> None:
-        parallel = job.recipe.parallel
         self._job = job
         self._meetings = itertools.count()
         self.rank: int = dist.get_rank()
         self.count = job.shape.world_size
-        self.degrees = Coordinates(data_parallel(parallel, job.shape), parallel.sharding, parallel.pp, parallel.tp)
+        self.dims = job.shape.dims(job.recipe.parallel)
         self.places = self._read_places()
         self.place = self.places[self.rank]
         self.node = self.node_of(self.rank)
-        self.data_ranks = self.degrees.dp * self.degrees.sharding
-        self.data_rank = self.place.dp * self.degrees.sharding + self.place.sharding
+        self.data_rank = self.place.dp * self.dims.sharding + self.place.sharding
         self.same_disk = [rank for rank in range(self.count) if job.shared_storage or self.node_of(rank) == self.node]
         self.keeps_disk = self.rank == self.same_disk[0]
         """This rank creates, renames and removes folders for all that share its disk."""
         self.disk_keepers = range(0, self.count, len(self.same_disk))
 
     def _read_places(self) -> list[Coordinates]:
-        if self.degrees.dp == self.count:
+        if self.dims.dp == self.count:
             return [Coordinates(dp=rank) for rank in range(self.count)]
         topology = fleet.get_hybrid_communicate_group().topology()
         coordinates = map(topology.get_coord, range(self.count))
@@ -54,7 +44,7 @@ class Ranks:
 
     def share_of(self, sequences: list[Sequence]) -> list[Sequence]:
         """Return this rank's sequences, longest first. Sharing them by length gives all ranks equal work."""
-        return sorted(sequences, key=lambda sequence: -sequence.length)[self.data_rank :: self.data_ranks]
+        return sorted(sequences, key=lambda sequence: -sequence.length)[self.data_rank :: self.dims.replicas]
 
     def add_up(self, values: list[float]) -> list[float]:
         """Add up each value over all ranks. This uses float32, which every backend has."""

@@ -58,7 +58,7 @@ def _keep_earlier(path: Path) -> None:
 def _predicted_records(session: StepTracker, predict: Predictor) -> Iterator[str]:
     prepared, done = session.job.prepared, 0
     prompts = _prompts(prepared.prompts)
-    while window := list(islice(prompts, WINDOW * session.ranks.data_ranks)):
+    while window := list(islice(prompts, WINDOW * session.ranks.dims.replicas)):
         answers: dict[int, dict[str, Any]] = {}
         for batch in predict([tokens for tokens, _ in window]):
             answers |= batch

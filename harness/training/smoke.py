@@ -16,6 +16,7 @@ from paddle.distributed import fleet
 
 from harness.protocol.events import Fatal, Measure, Phase, emit
 from harness.protocol.job import Job, dtype_of
+from harness.protocol.parallel_dims import ParallelDims
 from harness.training import cpu_shims
 from netprobe.support.errors import Exit
 
@@ -53,10 +54,14 @@ class SmokeTest:
         """Make the groups to test: the recipe's own if this stage has all workers, else one of the node's workers."""
         parallel, world = self._job.recipe.parallel, dist.get_world_size()
         whole_job = world == self._job.shape.world_size
-        tp, pp, sharding = (parallel.tp, parallel.pp, parallel.sharding) if whole_job else (1, 1, 1)
+        dims = self._job.shape.dims(parallel) if whole_job else ParallelDims(world)
         strategy = fleet.DistributedStrategy()
-        dp = world // (tp * pp * sharding)
-        strategy.hybrid_configs = {"dp_degree": dp, "mp_degree": tp, "pp_degree": pp, "sharding_degree": sharding}
+        strategy.hybrid_configs = {
+            "dp_degree": dims.dp,
+            "mp_degree": dims.tp,
+            "pp_degree": dims.pp,
+            "sharding_degree": dims.sharding,
+        }
         emit(Phase("fleet.init"))
         fleet.init(is_collective=True, strategy=strategy)
         topology = fleet.get_hybrid_communicate_group()

@@ -209,6 +209,5 @@ class TrainingState:
     @functools.cached_property
     def _replicas(self) -> dict[bool, list[int]]:
         """List the ranks on this disk that hold the same as this one: for sharded state (True), and for other."""
-        me, places = self._ranks.place, self._ranks.places
-        whole = [rank for rank in self._ranks.same_disk if (places[rank].pp, places[rank].tp) == (me.pp, me.tp)]
-        return {False: whole, True: [rank for rank in whole if places[rank].sharding == me.sharding]}
+        me, places, near = self._ranks.place, self._ranks.places, self._ranks.same_disk
+        return {each: [rank for rank in near if me.holds_same(places[rank], sharded=each)] for each in (False, True)}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from harness.protocol.job import Shape, dtype_of, replicas
+from harness.protocol.job import Shape, dtype_of
 from harness.recipe.schema import Recipe
 
 RECIPE_KEYS = {
@@ -33,7 +33,8 @@ def common_arguments(recipe: Recipe, shape: Shape, total_steps: int) -> dict[str
         "seed": train.seed,
         "max_steps": total_steps,
         "per_device_train_batch_size": train.micro_batch_size,
-        "gradient_accumulation_steps": train.global_batch_size // (replicas(parallel, shape) * train.micro_batch_size),
+        "gradient_accumulation_steps": train.global_batch_size
+        // (shape.dims(parallel).replicas * train.micro_batch_size),
         "learning_rate": train.learning_rate,
         "weight_decay": train.weight_decay,
         "adam_beta1": train.adam_beta1,

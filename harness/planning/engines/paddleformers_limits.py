@@ -4,7 +4,7 @@ from typing import Any
 
 from harness.objectives import unused_settings
 from harness.planning.engines.arguments import RECIPE_KEYS, common_problems
-from harness.protocol.job import Shape, data_parallel
+from harness.protocol.job import Shape
 from harness.recipe.schema import Recipe
 from netprobe.support.errors import InputError
 
@@ -98,7 +98,7 @@ def _layout_problems(recipe: Recipe, shape: Shape) -> list[str]:
         problems.append("parallel.sharding_stage: stage 2 does not combine with sequence_parallel; use stage 1")
     if parallel.pp_layers and len(parallel.pp_layers) != parallel.pp:
         problems.append(f"parallel.pp_layers: {len(parallel.pp_layers)} stages are listed, and pp is {parallel.pp}")
-    if recipe.train.offload_optimizer and (dp := data_parallel(parallel, shape)) > 1:
+    if recipe.train.offload_optimizer and (dp := shape.dims(parallel).dp) > 1:
         problems.append(
             f"train.offload_optimizer: the library cannot offload under data parallelism (dp is {dp}); "
             f"set parallel.sharding: {dp * parallel.sharding}"
@@ -151,7 +151,7 @@ def _warnings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> list[str]
             "--smoke first, then `python -m harness compare`, as in docs/getting-started/first-run.md"
         )
         halved = recipe.model.dtype != "float32"
-        if halved and parallel.sharding > 1 and parallel.sharding_stage > 1 and data_parallel(parallel, shape) > 1:
+        if halved and parallel.sharding > 1 and parallel.sharding_stage > 1 and shape.dims(parallel).dp > 1:
             warnings.append(
                 f"sharding stage {parallel.sharding_stage} beside data parallelism adds up gradients in 16 bits; "
                 "shard over all replicas, or use stage 1, to keep them in float32"

@@ -4,7 +4,7 @@ from typing import Any
 
 from harness.planning.engines.arguments import common_arguments
 from harness.planning.engines.paddleformers_limits import is_moe
-from harness.protocol.job import Shape, data_parallel, dtype_of
+from harness.protocol.job import Shape, dtype_of
 from harness.recipe.schema import Recipe
 
 # From the vendor's P800 recipes for ERNIE 4.5.
@@ -41,7 +41,7 @@ def trainer_arguments(recipe: Recipe, shape: Shape, total_steps: int, origin_ste
     parallel, train, dtype = recipe.parallel, recipe.train, dtype_of(recipe, shape)
     stage = parallel.sharding_stage if parallel.sharding > 1 else 0
     # Stages 2 and 3 cannot keep float32 gradients beside data parallelism.
-    master_grad = dtype != "float32" and not (stage > 1 and data_parallel(parallel, shape) > 1)
+    master_grad = dtype != "float32" and not (stage > 1 and shape.dims(parallel).dp > 1)
     master_grad = train.extra.get("amp_master_grad", master_grad)
     return {
         **common_arguments(recipe, shape, total_steps),

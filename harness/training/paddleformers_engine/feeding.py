@@ -19,7 +19,7 @@ class Feeder:
     def __init__(self, job: Job, ranks: Ranks, config: Any) -> None:
         self._ranks, self._config = ranks, config
         self._size = job.recipe.train.micro_batch_size
-        self._multiple = math.lcm(LENGTH_MULTIPLE[job.shape.device], ranks.degrees.tp)
+        self._multiple = math.lcm(LENGTH_MULTIPLE[job.shape.device], ranks.dims.tp)
 
     def split(self, sequences: list[Sequence]) -> list[list[Sequence]]:
         """Return the sequences of each of this rank's micro-batches, longest first."""
@@ -31,7 +31,7 @@ class Feeder:
         groups = self.split(sequences)
         for group in groups:
             # A pipeline sends all micro-batches of a step in one shape.
-            yield self._micro_batch(group, (groups[0] if self._ranks.degrees.pp > 1 else group)[0].length)
+            yield self._micro_batch(group, (groups[0] if self._ranks.dims.pp > 1 else group)[0].length)
 
     def _micro_batch(self, sequences: list[Sequence], longest: int) -> MicroBatch:
         length = math.ceil(max(longest, 1) / self._multiple) * self._multiple

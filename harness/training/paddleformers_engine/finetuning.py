@@ -190,7 +190,7 @@ class DecoderTraining(Loop):
 
     def _take_sums(self) -> dict[str, float]:
         """Return this rank's part of the objective's sums. The ranks of a tensor-parallel group all have the same."""
-        return {name: total / self._session.ranks.degrees.tp for name, total in self._loss.take_sums().items()}
+        return {name: total / self._session.ranks.dims.tp for name, total in self._loss.take_sums().items()}
 
     def _last_step(self) -> Step:
         shares = {name: total / self._count for name, total in self._take_sums().items()}

@@ -56,24 +56,24 @@ class Generator:
         """Yield each batch's replies, by their prompts' positions. A reply of `most_tokens` tokens has not ended."""
         waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         while waiting and not self._session.stopping:
-            count = self._rows_that_fit(len(prompts[waiting[0]])) * self._ranks.data_ranks
+            count = self._rows_that_fit(len(prompts[waiting[0]])) * self._ranks.dims.replicas
             batch, waiting = waiting[:count], waiting[count:]
             with self._generating():
                 replies = self._answer([prompts[index] for index in batch])
             yield dict(zip(batch, replies, strict=True))
 
     def _rows_that_fit(self, longest: int) -> int:
-        config, degrees = self._config, self._ranks.degrees
-        values = 2 * -(-config.num_hidden_layers // degrees.pp) * config.num_key_value_heads * config.head_dim
-        token_bytes = values // degrees.tp * (4 if "32" in str(config.dtype) else 2)
+        config, dims = self._config, self._ranks.dims
+        values = 2 * -(-config.num_hidden_layers // dims.pp) * config.num_key_value_heads * config.head_dim
+        token_bytes = values // dims.tp * (4 if "32" in str(config.dtype) else 2)
         return min(max(CACHE_BYTES // (token_bytes * (longest + self._most_tokens)), 1), MOST_ROWS)
 
     def _round_rows(self, rows: int) -> int:
         """Sequence parallelism divides a pass's tokens among its ranks."""
-        return rows + -rows % self._ranks.degrees.tp
+        return rows + -rows % self._ranks.dims.tp
 
     def _answer(self, prompts: list[Any]) -> list[list[int]]:
-        replicas, me = self._ranks.data_ranks, self._ranks.data_rank
+        replicas, me = self._ranks.dims.replicas, self._ranks.data_rank
         slots = np.full(self._round_rows(-(-len(prompts) // replicas)) * replicas, _NO_PROMPT)
         slots[: len(prompts)] = range(len(prompts))
         slots = slots.reshape(-1, replicas).T.copy()  # for each replica and row: the prompt that it still answers
@@ -110,7 +110,7 @@ class Generator:
         """Return the best next token for each replica and row."""
         ranks, self._chooser.best = self._ranks, None
         self._forward(cache, last[:, None])
-        table = np.zeros((ranks.data_ranks, len(last), ranks.degrees.tp, 2))
+        table = np.zeros((ranks.dims.replicas, len(last), ranks.dims.tp, 2))
         if self._chooser.best is not None:  # only the last stage has logits
             table[ranks.data_rank, :, ranks.place.tp] = self._chooser.best
         table = np.reshape(self._session.add_up(table.ravel().tolist()), table.shape)

@@ -118,7 +118,7 @@ def _split(name: str, parameter: Any, ranks: Ranks) -> Split:
     # Experts are distributed too, but each lies whole on one rank.
     if not parameter.is_distributed or not hasattr(parameter, "split_axis"):
         return Split()
-    return Split(parameter.split_axis, ranks.place.tp, ranks.degrees.tp, blocks=2 if ".up_gate_proj." in name else 1)
+    return Split(parameter.split_axis, ranks.place.tp, ranks.dims.tp, blocks=2 if ".up_gate_proj." in name else 1)
 
 
 def on_two_stages(model: Any) -> set[str]:
