@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from harness.models.weight_names import weight_names
+from harness.models.headers import weight_names
 from netprobe.support.errors import InputError
 
 Engine = Literal["paddleformers", "paddlenlp"]
@@ -65,6 +65,8 @@ class ModelShape:
     expert_layers: frozenset[int] = frozenset()
     labels: list[str] = field(default_factory=list)
     """The classes of a model that is finetuned already."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """config.json as it was read, without the recipe's overrides. Empty for a model that is not here."""
 
     def layer_parameters(self, layer: int) -> int:
         attention = 2 * self.hidden * self.head_dim * (self.heads + self.kv_heads)
@@ -110,10 +112,11 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_shape(folder: Path, overrides: dict[str, Any]) -> ModelShape:
-    config = read_config(folder) | overrides
+    stored = read_config(folder)
+    config = stored | overrides
     if config.get("model_type") == "ernie4_5_moe" and config.get("moe_num_shared_experts") is None:
         config["moe_num_shared_experts"] = assumed_shared_experts(weight_names(folder))
-    return _shape(config, str(config_file(folder)))
+    return replace(_shape(config, str(config_file(folder))), config=stored)
 
 
 def assumed_shared_experts(names: Iterable[str]) -> int:

@@ -1,14 +1,13 @@
 """The files of a model folder: whether they are whole, and what they hold."""
 
 import hashlib
-import json
 import os
 from pathlib import Path
 
 from harness.models.config import Engine, config_file, read_json_object
-from harness.models.weight_names import MAX_HEADER_BYTES
+from harness.models.headers import read_entries
 from netprobe.support.digests import digest, file_digest
-from netprobe.support.errors import InputError
+from netprobe.support.errors import DamagedError, InputError
 
 _SAFETENSORS = ("model.safetensors.index.json", "model.safetensors")
 _PDPARAMS = ("model_state.pdparams", "model_state.pdparams.index.json")
@@ -51,20 +50,16 @@ def check_weights(folder: Path, engine: Engine) -> None:
         try:
             size = path.stat().st_size
             with path.open("rb") as file:
-                start = file.read(8)
-                if start == b"version ":
+                if file.read(8) == b"version ":
                     raise InputError(f"{path}: this is a Git LFS pointer. Fetch the weights with `git lfs pull`.")
                 if path.suffix == ".safetensors":
-                    header_bytes = int.from_bytes(start, "little")
-                    header = json.loads(file.read(min(header_bytes, MAX_HEADER_BYTES, size)))
-                    ends = (tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__")
-                    whole = size >= 8 + header_bytes + max(ends)
+                    whole = bool(read_entries(path)[0])
                 else:
                     file.seek(max(size - 1, 0))
                     whole = path.suffix != ".pdparams" or file.read(1) == b"."  # a pickle's last opcode
         except OSError as error:
             raise InputError(f"{path}: cannot be read: {error.strerror}. Fetch the whole model.") from None
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except DamagedError:
             whole = False
         if not whole:
             raise InputError(f"{path}: the file is cut off or damaged ({size} bytes). Fetch it again.")

@@ -87,7 +87,7 @@ def _is_whole(folder: Path) -> bool:
 
 def fetch_description(model: Model, patience_s: float = PATIENCE_S, revision: str = "") -> Path:
     """Fetch only the config and the tokenizer, so that mistakes show before the large download."""
-    return local_folder(model, revision) or _fetch(model, _SMALL_FILES, patience_s, revision)
+    return _fetch(model, _SMALL_FILES, patience_s, revision)
 
 
 def fetch_weights(model: Model, engine: str, patience_s: float = PATIENCE_S, revision: str = "") -> Path:

@@ -15,10 +15,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from harness.models.checksums import CHECKSUM_LENGTH, checksum
+from harness.models.headers import read_entries
 from netprobe.support.errors import DamagedError
 
 Array = np.ndarray[Any, np.dtype[Any]]
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 TAGS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "I64": "<i8", "I32": "<i4", "I8": "i1", "U8": "u1", "BOOL": "?"}
 _CHECKSUM_OF = "checksum of "
@@ -76,34 +76,10 @@ class PendingTensor:
 
 
 def read_header(path: Path, header_checksum: str | None = None) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """Read a file's list of tensors, and its metadata."""
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            text = file.read(length) if length <= MAX_HEADER_BYTES else b""
-        if header_checksum and checksum(text) != header_checksum:
-            raise DamagedError(f"the header of {path.name} has a wrong checksum")
-        header = json.loads(text)
-        metadata = header.pop("__metadata__", None) or {}
-        expected = 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0)
-        tensors = {
-            name: StoredTensor(
-                path,
-                entry["dtype"],
-                tuple(entry["shape"]),
-                8 + length + entry["data_offsets"][0],
-                metadata.get(_CHECKSUM_OF + name) if header_checksum else None,
-            )
-            for name, entry in header.items()
-        }
-    except OSError as error:
-        raise DamagedError(f"{path.name} cannot be read ({error.strerror})") from None
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise DamagedError(
-            f"{path.name} is not a safetensors file (a Git LFS pointer, or a failed download?)"
-        ) from None
-    if (size := path.stat().st_size) < expected:
-        raise DamagedError(f"{path.name} has {size} of its {expected} bytes")
+    """Return a file's tensors, unread, and its metadata."""
+    entries, metadata = read_entries(path, lambda text: not header_checksum or checksum(text) == header_checksum)
+    checksums = metadata if header_checksum else {}
+    tensors = {name: StoredTensor(path, *entry, checksums.get(_CHECKSUM_OF + name)) for name, entry in entries.items()}
     if unknown := {tensor.tag for tensor in tensors.values()} - {*_TYPES, "BF16", "U16"}:
         raise DamagedError(f"{path.name} holds {min(unknown)} tensors, and quantised weights cannot be trained")
     return tensors, metadata

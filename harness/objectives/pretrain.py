@@ -20,7 +20,7 @@ from netprobe.support.errors import InputError
 if TYPE_CHECKING:
     from harness.data.store import TokenFolder
     from harness.data.writer import ExampleWriter
-    from harness.models.plain_tokenizer import PlainTokenizer
+    from harness.models.tokenizers.plain import PlainTokenizer
     from harness.recipe.data import Data
 
 PASSAGE_CHARACTERS = 1 << 18
@@ -36,7 +36,7 @@ class _Passage(NamedTuple):
 
 
 def _load_tokenizer(model_dir: Path, data: Data) -> PlainTokenizer:
-    from harness.models.plain_tokenizer import PlainTokenizer
+    from harness.models.tokenizers.plain import PlainTokenizer
 
     return PlainTokenizer(model_dir)
 

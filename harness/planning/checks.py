@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.data.files import class_names, expand
 from harness.data.splits import mixed_splits
 from harness.models import hub
-from harness.models.config import ModelShape, config_file, published_shape, read_config, read_shape
+from harness.models.config import ModelShape, config_file, published_shape, read_shape
 from harness.models.folder import check_weights
 from harness.planning.engines.known_arguments import known_arguments, refuse_unknown
 from harness.planning.engines.paddleformers_limits import check as check_chat_model
@@ -48,7 +48,7 @@ def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool =
     model = find_shape(recipe.model, folder)
     if folder and model and files:
         check_weights(folder, model.engine)
-    warnings = check_settings(recipe, shape, model, folder)
+    warnings = check_settings(recipe, shape, model)
     node_counts(recipe, shape)
     warnings += _encoding_warnings(recipe.data) if files else []
     if installed:
@@ -69,7 +69,7 @@ def find_shape(model: Model, folder: Path | None) -> ModelShape | None:
     return read_shape(folder, model.config) if folder else published_shape(model.path, model.config)
 
 
-def check_settings(recipe: Recipe, shape: Shape, model: ModelShape | None, folder: Path | None) -> list[str]:
+def check_settings(recipe: Recipe, shape: Shape, model: ModelShape | None) -> list[str]:
     assert recipe.model and recipe.data
     if model and recipe.model.engine not in ("auto", model.engine):
         raise InputError(f"model.engine: this model needs {model.engine}, not {recipe.model.engine}. Set it to auto.")
@@ -78,7 +78,7 @@ def check_settings(recipe: Recipe, shape: Shape, model: ModelShape | None, folde
         raise InputError(f"data.eval: evaluation reads each record once. Remove the weight of {weighted[0]}.")
     if not model:
         return []
-    warnings = _check_for_engine(recipe, shape, model, folder) + memory_warnings(recipe, shape, model)
+    warnings = _check_for_engine(recipe, shape, model) + memory_warnings(recipe, shape, model)
     if recipe.train.extra and (known := known_arguments(model.engine)):
         refuse_unknown(recipe.train.extra, known, model.engine)
     elif recipe.train.extra:
@@ -93,12 +93,12 @@ def check_settings(recipe: Recipe, shape: Shape, model: ModelShape | None, folde
     return warnings
 
 
-def _check_for_engine(recipe: Recipe, shape: Shape, model: ModelShape, folder: Path | None) -> list[str]:
+def _check_for_engine(recipe: Recipe, shape: Shape, model: ModelShape) -> list[str]:
     assert recipe.data
     if model.engine == "paddlenlp":
         return check_classifier(recipe, shape)
     known = {"num_hidden_layers": model.layers, "model_type": "ernie4_5_moe" if model.experts else "ernie4_5"}
-    warnings = check_chat_model(recipe, shape, read_config(folder) if folder else known)
+    warnings = check_chat_model(recipe, shape, model.config or known)
     if recipe.data.max_length > model.positions and "max_length" in recipe.data.model_fields_set:
         warnings.append(f"data.max_length is beyond the {model.positions} positions that the model was trained for.")
     return warnings

@@ -57,7 +57,10 @@ def _as_json(value: object) -> str:
     return Redactor().text(json.dumps(value, sort_keys=True, ensure_ascii=False))
 
 
-def model_identity(model: Model) -> str:
+def model_identity(model: Model, known: dict[str, str] | None = None) -> str:
+    """`known` is the job's identity, if the agent has made one. It spares reading the model again."""
+    if known:
+        return known["model.path"]
     folder = Path(model.path)
     return (
         model.path if is_hub_name(model) else f"content {model_digest(folder, read_shape(folder, model.config).engine)}"

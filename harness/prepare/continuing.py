@@ -17,14 +17,13 @@ _DECIDE_THE_ORDER = ("data.", "train.global_batch_size", "train.seed", "train.ob
 
 def find_start(job: Job, model_dir: Path, engine: str) -> Start:
     recipe, run_dir = job.recipe, job.recipe.run_dir
-    assert recipe.model
     if not recipe.train.continue_from:
         return NEW_RUN
     if own := newest_manifest(run_dir):
         classes = classes_of(checkpoint_dir(run_dir, own.step), own)
         return Start(own.first_step, own.origin_step, classes, reference=own.inputs.reference)
     checkpoint, manifest = _source(Path(recipe.train.continue_from))
-    refuse_other_model(recipe.model, model_dir, engine, checkpoint, manifest)
+    refuse_other_model(job, model_dir, engine, checkpoint, manifest)
     before, now = identity_of(checkpoint, manifest), job.identity or planning.identity(recipe)
     same_data = all(before.get(key) == now.get(key) for key in before | now if key.startswith(_DECIDE_THE_ORDER))
     origin_step = manifest.origin_step if same_data else manifest.step

@@ -24,25 +24,22 @@ from harness.protocol.prepared import Inputs, Prepared
 
 
 def prepare(job: Job) -> Prepared:
-    """Fetch the model and tokenise the data."""
-    recipe = job.recipe
+    """Read the model's config, check the recipe, tokenise the data, and only then fetch the weights."""
+    recipe, recorded = job.recipe, recorded_inputs(job)
     assert recipe.model
-    patience_s = min(PATIENCE_S, recipe.cluster.join_timeout)
-    recorded, seen_by_agent = recorded_inputs(job), hub.local_folder(recipe.model)
-    folder = hub.fetch_description(recipe.model, patience_s, job.revision or recorded.revision)
+    patience_s, wanted = min(PATIENCE_S, recipe.cluster.join_timeout), job.revision or recorded.revision
+    local = hub.local_folder(recipe.model, wanted)
+    folder = local or hub.fetch_description(recipe.model, patience_s, wanted)
     revision = hub.revision_of(recipe.model, folder)  # the hub may move on before the weights are fetched
     model = read_shape(folder, recipe.model.config)
-    if folder != seen_by_agent:  # The agent could not see this model's config.
-        check_settings(recipe, job.shape, model, folder)
-        check_installation(model.engine, job.shape.device)
 
+    if not local or (wanted and local != hub.local_folder(recipe.model)):  # The agent has not seen this config.
+        check_settings(recipe, job.shape, model)
+        check_installation(model.engine, job.shape.device)
     prepared = prepare_task(job, model, folder) if job.task else _prepare_training(job, model, folder)
-    folder = hub.fetch_weights(recipe.model, model.engine, patience_s, revision)
-    check_weights(folder, model.engine)
-    if model.engine == "paddleformers":
-        SourceModel(folder)  # refuses weights that are not ERNIE 4.5's
-    refuse_damaged_weights(folder)
-    content = content_digest(folder, weight_files(folder, model.engine))
+
+    folder = local or hub.fetch_weights(recipe.model, model.engine, patience_s, revision)
+    content = _digest_of_sound_weights(folder, model)
     refuse_other_files(recipe.model, folder, recorded, content)
     reference = recorded.reference if job.task else prepared.inputs.reference
     inputs, is_recorded = Inputs(revision, content, prepared.inputs.tokens, reference), bool(recorded.revision)
@@ -51,9 +48,16 @@ def prepare(job: Job) -> Prepared:
     )
 
 
+def _digest_of_sound_weights(folder: Path, model: ModelShape) -> str:
+    check_weights(folder, model.engine)
+    if model.engine == "paddleformers":
+        SourceModel(folder)  # refuses weights that are not ERNIE 4.5's
+    refuse_damaged_weights(folder)
+    return content_digest(folder, weight_files(folder, model.engine))
+
+
 def _prepare_training(job: Job, model: ModelShape, model_dir: Path) -> Prepared:
     recipe, start = job.recipe, find_start(job, model_dir, model.engine)
-    assert recipe.model
     data = Preparation(recipe, model, model_dir, recipe.run_dir / "cache").run(start)
     refuse_other_tokens(recipe.run_dir, data.train.tokens_digest)
     for line in filter(None, (summary_line(data), describe_start(recipe, start, data))):

@@ -14,7 +14,7 @@ from harness.checkpoints.folder import (
 from harness.checkpoints.origin import identity_of, refuse_changed_base
 from harness.planning.same_run import model_identity
 from harness.protocol.events import Caution, emit
-from harness.recipe.training import Model
+from harness.protocol.job import Job
 from netprobe.support.errors import InputError
 
 
@@ -36,8 +36,10 @@ def classes_of(checkpoint: Path, manifest: Manifest) -> list[str]:
     return list(read_description(checkpoint)[0].config["id2label"].values()) if manifest.engine == "paddlenlp" else []
 
 
-def refuse_other_base(model: Model, identity: dict[str, str], run_dir: Path) -> None:
-    before, now = identity.get("model.path"), model_identity(model)
+def refuse_other_base(job: Job, identity: dict[str, str], run_dir: Path) -> None:
+    model = job.recipe.model
+    assert model
+    before, now = identity.get("model.path"), model_identity(model, job.identity)
     # A hub's name and a folder's content cannot be compared. The workers still check every tensor's shape.
     if before and before != now and before.startswith("content ") == now.startswith("content "):
         raise InputError(
@@ -46,14 +48,15 @@ def refuse_other_base(model: Model, identity: dict[str, str], run_dir: Path) -> 
         )
 
 
-def refuse_other_model(model: Model, model_dir: Path, engine: str, checkpoint: Path, manifest: Manifest) -> None:
+def refuse_other_model(job: Job, model_dir: Path, engine: str, checkpoint: Path, manifest: Manifest) -> None:
     """A checkpoint holds only what was trained, so the rest of the model must be as it was."""
-    refuse_other_base(model, identity_of(checkpoint, manifest), checkpoint.parent)
+    assert job.recipe.model
+    refuse_other_base(job, identity_of(checkpoint, manifest), checkpoint.parent)
     if engine != manifest.engine:
         raise InputError(f"model.path: {checkpoint} is of another kind of model. Name the one that it started from.")
     had, has = (
         lora and {"rank": lora.rank, "alpha": lora.alpha, "targets": sorted(set(lora.targets))}
-        for lora in (manifest.details.lora, LoraDetails.of(model.lora))
+        for lora in (manifest.details.lora, LoraDetails.of(job.recipe.model.lora))
     )
     if had != has:
         raise InputError(

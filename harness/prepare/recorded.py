@@ -24,7 +24,8 @@ def recorded_inputs(job: Job) -> Inputs:
         return Inputs()
     identity, inputs = found
     # A hub's name may stand where the run had a folder, or the other way round. Then only DPO's reference still holds.
-    return inputs if identity.get("model.path") == model_identity(recipe.model) else Inputs(reference=inputs.reference)
+    is_same = identity.get("model.path") == model_identity(recipe.model, job.identity)
+    return inputs if is_same else Inputs(reference=inputs.reference)
 
 
 def _of_run(path: Path) -> tuple[dict[str, str], Inputs] | None:

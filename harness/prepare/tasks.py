@@ -16,7 +16,6 @@ from harness.prepare.other_run import classes_of, newest_complete, refuse_other_
 from harness.protocol.events import Caution, Note, emit
 from harness.protocol.job import Job
 from harness.protocol.prepared import Inputs, Prepared, TaskSummary
-from harness.recipe.training import Model
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.timeline import model_entry, read_timeline
 from netprobe.support.digests import digest
@@ -36,9 +35,7 @@ class _Weights:
 def prepare_task(job: Job, model: ModelShape, model_dir: Path) -> Prepared:
     recipe, run = job.recipe, RunFolder(job.recipe.run_dir.parent)
     assert recipe.model and recipe.data and job.task
-    weights = _result_of(run, recipe.model, model_dir, model.engine) or _Weights(
-        recipe.model.path, classes=model.labels
-    )
+    weights = _result_of(run, job, model_dir, model.engine) or _Weights(recipe.model.path, classes=model.labels)
     classes, predicts = weights.classes, job.task.kind == "predict"
     if model.engine == "paddlenlp":
         classes = _known_classes(weights, listed_classes(recipe.data), predicts)
@@ -70,7 +67,7 @@ def prepare_task(job: Job, model: ModelShape, model_dir: Path) -> Prepared:
     )
 
 
-def _result_of(run: RunFolder, model: Model, model_dir: Path, engine: Any) -> _Weights | None:
+def _result_of(run: RunFolder, job: Job, model_dir: Path, engine: Any) -> _Weights | None:
     steps = saved_steps(run.root)
     if not steps and not run.model.is_dir():
         return None
@@ -78,7 +75,7 @@ def _result_of(run: RunFolder, model: Model, model_dir: Path, engine: Any) -> _W
     step = entry.step if entry else state.total_steps if state and state.state == "finished" else None
     # Without shared storage only node 0 has model/, and each node has its part of the checkpoint.
     if run.model.is_dir() and (not state or state.shared_storage or not steps):
-        refuse_other_base(model, state.identity if state else {}, run.root)
+        refuse_other_base(job, state.identity if state else {}, run.root)
         if fault := find_damage(run.model):
             raise InputError(
                 f"model-damaged: {run.model} is not what the run wrote: {fault}. Run the training's own command "
@@ -101,7 +98,7 @@ def _result_of(run: RunFolder, model: Model, model_dir: Path, engine: Any) -> _W
     else:
         checkpoint, manifest = newest_complete(run.root)
         emit(Caution(f"the run in {run.root} has no model/ yet, so its newest checkpoint is used"))
-    refuse_other_model(model, model_dir, engine, checkpoint, manifest)
+    refuse_other_model(job, model_dir, engine, checkpoint, manifest)
     return _Weights(str(checkpoint), manifest.save_id, manifest.step, classes_of(checkpoint, manifest), "checkpoint")
 
 

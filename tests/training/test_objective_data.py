@@ -16,7 +16,7 @@ from harness.data import grouping
 from harness.data.batches import NO_LOSS, collate, locate_replies
 from harness.data.store import MARK
 from harness.examples.tiny_model import write_tiny_model
-from harness.models.plain_tokenizer import PlainTokenizer
+from harness.models.tokenizers.plain import PlainTokenizer
 from harness.objectives import pretrain
 from harness.protocol.events import Caution
 from netprobe.support.errors import InputError
