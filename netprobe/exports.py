@@ -30,9 +30,9 @@ Exports = dict[str, Export]
 
 def exports_for(node: Node, verdict: Verdict, settings: Settings, inherited: Mapping[str, str]) -> Exports:
     """Build this node's variables for sockets, cards, rails and proxies. The recipe's `env` overrides them."""
-    if node.rank >= len(verdict.assignments) or not verdict.ports:
-        raise ProtocolError("the verdict has no part for this node, or no store port")
-    own = verdict.assignments[node.rank]
+    if not verdict.ports:
+        raise ProtocolError("the verdict has no store port")
+    own = verdict.assignment(node.rank)
     _check_selection(node, own)
     exports = _sockets(node, own, settings, len(verdict.assignments)) | _cards(own, settings.apply_env(inherited))
     if own.socket_nic and "NCCL_SOCKET_IFNAME" in inherited:

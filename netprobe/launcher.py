@@ -14,7 +14,7 @@ def launcher_exports(verdict: Verdict, rank: int, inherited: Mapping[str, str]) 
     """Build the variables that make Paddle's launcher use the tested address and store port."""
     store_port = verdict.ports[0]
     exports = {
-        "POD_IP": Export(verdict.assignments[rank].address, "replaces the launcher's look-up of the hostname"),
+        "POD_IP": Export(verdict.assignment(rank).address, "replaces the launcher's look-up of the hostname"),
         "PORT_RANGE": Export(f"{store_port}:{store_port}", "makes the launcher put the store on the tested port"),
         "FLAGS_FIXED_PORT": Export(
             "6070", "numbers the workers' endpoints, on which nothing listens, outside that range"

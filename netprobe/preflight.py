@@ -11,7 +11,7 @@ from netprobe.control.session_errors import SessionEnded
 from netprobe.decide.plan import ALL_PAIRS_UP_TO, common_rdma_program, plan_dials, plan_rdma_tests
 from netprobe.decide.rails import local_troubles
 from netprobe.decide.sockets import Quality
-from netprobe.decide.verdict import Assignment, Evidence, Judge, Verdict
+from netprobe.decide.verdict import Evidence, Judge, Verdict
 from netprobe.exports import Exports, exports_for
 from netprobe.launcher import launcher_exports
 from netprobe.observe import storage
@@ -23,7 +23,6 @@ from netprobe.probe.tcp import DIAL_TIMEOUT_S, dial_all, node_tag
 from netprobe.records.inventory import Node
 from netprobe.records.probes import Path, RdmaPlan, RdmaTest, StorageTrial, Target
 from netprobe.records.settings import Settings
-from netprobe.renumbering import renumber_report
 from netprobe.report import Report, build_report, own_entry
 from netprobe.support.decoding import ProtocolError
 from netprobe.support.redact import Redactor
@@ -37,11 +36,6 @@ class PreflightResult:
     report: Report
     verdict: Verdict
     exports: Exports
-    ranks: list[int] = field(default_factory=list)
-    """The nodes that took part. The verdict numbers them by their place in this list, and the report by their ranks."""
-
-    def assignment(self, rank: int) -> Assignment:
-        return self.verdict.assignments[self.ranks.index(rank)]
 
 
 @dataclass(frozen=True)
@@ -63,8 +57,7 @@ async def run_preflight(
     Raise SessionEnded if a node leaves meanwhile. Any other fault is a finding in the report. On node 0, the chosen
     ports stay in `reservations`, which the caller must close when its job is over.
     """
-    coordinator, ranks = _Coordinator(settings), session.seated
-    node = replace(node, rank=ranks.index(node.rank))
+    coordinator = _Coordinator(settings, session.seated)
     async with contextlib.AsyncExitStack() as held:
         listeners = Listeners(
             node_tag(session.job_id, node.rank), reservations, await _needs_only_loopback(session, node)
@@ -112,7 +105,7 @@ async def run_preflight(
     report = await session.agree(
         "report", entry, Report, lambda all_: build_report(coordinator.judge, verdict, all_, settings)
     )
-    return PreflightResult(renumber_report(report, ranks), verdict, exports, ranks)
+    return PreflightResult(report, verdict, exports)
 
 
 async def _needs_only_loopback(session: Session, node: Node) -> bool:
@@ -160,15 +153,15 @@ class _Coordinator:
 
     judge: Judge
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, ranks: list[int]) -> None:
+        self._settings, self._ranks = settings, ranks
 
     @property
     def _mismatched(self) -> bool:
         return any(finding.severity == "error" for finding in self.judge.mismatches) and not self._settings.skip_probes
 
     def plan(self, nodes: list[Node]) -> list[_Plan]:
-        if any(node.rank != rank for rank, node in enumerate(nodes)):
+        if [node.rank for node in nodes] != self._ranks:
             raise ProtocolError("an inventory gives another rank than its sender's")
         judge = self.judge = Judge(nodes, self._settings)
         if self._mismatched or self._settings.skip_probes:
@@ -179,7 +172,7 @@ class _Coordinator:
     def plan_rdma(self, evidence: list[Evidence]) -> list[RdmaPlan]:
         judge = self.judge
         judge.weigh(evidence)
-        connected = all(option and option.quality != Quality.FAILED for option in judge.sockets.chosen)
+        connected = all(option and option.quality != Quality.FAILED for option in judge.sockets.chosen.values())
         if not (connected and judge.paths) or common_rdma_program(judge.cluster) is None:
             return [RdmaPlan()] * len(evidence)
         sound = [rail for rail in judge.rails if not any(local_troubles(judge.cluster, rail))]

@@ -99,7 +99,7 @@ def build_report(judge: Judge, verdict: Verdict, entries: list[NodeEntry], setti
     if len(entries) > DETAIL_UP_TO_NODES:
         return Report(REPORT_VERSION, ok, verdict.findings, entries, store, coverage)
     by_pair: dict[tuple[int, int, str], list[Path]] = defaultdict(list)
-    for path in (path for own in judge.sockets.options for option in own for path in option.needed):
+    for path in (path for own in judge.sockets.options.values() for option in own for path in option.needed):
         by_pair[path.source, path.node, path.nic].append(path)
     paths = [PathEntry(*key, _worst(alike)) for key, alike in by_pair.items()]
     nodes = [_detailed(judge, verdict, entry) for entry in entries]
@@ -113,11 +113,11 @@ def _worst(paths: list[Path]) -> str:
 
 
 def _detailed(judge: Judge, verdict: Verdict, entry: NodeEntry) -> NodeEntry:
-    node, own = judge.cluster.nodes[entry.rank], verdict.assignments[entry.rank]
+    node, own = judge.cluster.by_rank[entry.rank], verdict.assignment(entry.rank)
     probed = {option.nic.name: option.needed for option in judge.sockets.options[node.rank]}
     nics = []
     for nic in node.nics:
-        roles = ["socket"] * (nic.name == own.socket_nic) + ["rail"] * (nic.name in own.rails)
+        roles = [role for role, names in (("socket", [own.socket_nic]), ("rail", own.rails)) if nic.name in names]
         if roles or (not nic.loopback and (nic.address or nic.has_ipv6)):
             defect = None if roles == ["rail"] else judge.cluster.defect(nic)  # InfiniBand needs no address
             status = defect or _worst(probed.get(nic.name, []))

@@ -258,7 +258,7 @@ class Agent:
         shape = self._job.shape.model_copy(update={"nnodes": len(membership.training)})
         changes = {"shared_storage": verdict.shared_storage, "node_rank": membership.position(rank), "shape": shape}
         by_index = {card.index: card for card in self._node.cards.visible}
-        cards = [by_index[index] for index in self._preflight.assignment(rank).cards]
+        cards = [by_index[index] for index in verdict.assignment(rank).cards]
         job, real_cards = self._job.model_copy(update=changes), self._options.sysroot is None
         if len(verdict.assignments) > 1:
             self._rails = count_rails(self._preflight)
@@ -275,7 +275,7 @@ class Agent:
             self.reporter.failure(outcome.failure)
         if outcome.stop_code or not outcome.failure:
             return self._done(outcome.stop_code or Exit.DONE)
-        self._failure = suspect_the_path(outcome.failure, [self._preflight.ranks[n] for n in verdict.intercepted])
+        self._failure = suspect_the_path(outcome.failure, verdict.intercepted)
         if job.shape.device == "xpu":
             self._failure = await kernel_log.explain(session, self._failure)
         return AgentState.DECIDING

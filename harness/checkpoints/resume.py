@@ -51,10 +51,13 @@ def with_damage(seen: Survey, damage: Mapping[str, str]) -> Survey:
     return seen | {"saved": saved}
 
 
-def agree(surveys: list[Survey], job: Job) -> Resume:
-    """Choose the newest checkpoint that every node can use. `surveys` is ordered by node rank."""
+def agree(surveys: dict[int, Survey], job: Job) -> Resume:
+    """Choose the newest checkpoint that every node can use.
+
+    `surveys` is by node rank, in the job's order. A manifest knows a node by its position in that order.
+    """
     layout = layout_of(job)
-    steps = sorted({int(step) for seen in surveys for step in seen["saved"]}, reverse=True)
+    steps = sorted({int(step) for seen in surveys.values() for step in seen["saved"]}, reverse=True)
     problems, chosen = {}, None
     for step in steps:
         _check_layout(surveys, step, layout)
@@ -67,17 +70,17 @@ def agree(surveys: list[Survey], job: Job) -> Resume:
         _check_nothing_is_lost(surveys, steps, job)
         _refuse_if_all_are_damaged(damaged, job)
     warnings = [
-        f"{'checkpoint-damaged: ' * (step in damaged)}checkpoint-{step} is skipped: {problem}"
+        f"{'checkpoint-damaged: ' if step in damaged else ''}checkpoint-{step} is skipped: {problem}"
         for step, problem in problems.items()
     ]
-    interrupted = {step for seen in surveys for step in seen["partial"] if step > (chosen or 0)} - set(steps)
+    interrupted = {step for seen in surveys.values() for step in seen["partial"] if step > (chosen or 0)} - set(steps)
     warnings += [f"checkpoint-{step} is skipped: {_INTERRUPTED}" for step in sorted(interrupted)]
     return Resume(chosen, warnings)
 
 
-def _problem(surveys: list[Survey], step: int, layout: dict[str, Any]) -> str | None:
-    entries = [seen["saved"].get(str(step)) for seen in surveys]
-    for node, entry in enumerate(entries):
+def _problem(surveys: dict[int, Survey], step: int, layout: dict[str, Any]) -> str | None:
+    entries = {node: seen["saved"].get(str(step)) for node, seen in surveys.items()}
+    for position, (node, entry) in enumerate(entries.items()):
         if entry is None:
             interrupted = step in surveys[node]["partial"]
             return f"{_INTERRUPTED} on node {node}" if interrupted else f"node {node} does not have it"
@@ -87,18 +90,18 @@ def _problem(surveys: list[Survey], step: int, layout: dict[str, Any]) -> str | 
             return str(entry["unloadable"])
         own_files_suffice = entry["per_node"] and entry["layout"] == layout
         for owner, fault in entry["faults"].items():
-            if int(owner) == node or not own_files_suffice:
+            if int(owner) == position or not own_files_suffice:
                 return f"{fault} on node {node}"
-    if len({entry["save_id"] for entry in entries}) > 1:
+    if len({entry["save_id"] for entry in entries.values()}) > 1:
         return "the nodes hold different saves of it"
     return None
 
 
-def _check_layout(surveys: list[Survey], step: int, layout: dict[str, Any]) -> None:
+def _check_layout(surveys: dict[int, Survey], step: int, layout: dict[str, Any]) -> None:
     """Refuse a new layout unless every node has every file. An older checkpoint would not help."""
-    for node, seen in enumerate(surveys):
+    for position, (node, seen) in enumerate(surveys.items()):
         entry = seen["saved"].get(str(step), {})
-        if entry.get("per_node") and entry["layout"] != layout and set(entry["faults"]) - {str(node)}:
+        if entry.get("per_node") and entry["layout"] != layout and set(entry["faults"]) - {str(position)}:
             changes = ", ".join(
                 f"{key} was {old} and is {layout.get(key)}"
                 for key, old in entry["layout"].items()
@@ -111,15 +114,15 @@ def _check_layout(surveys: list[Survey], step: int, layout: dict[str, Any]) -> N
             )
 
 
-def _check_nothing_is_lost(surveys: list[Survey], steps: list[int], job: Job) -> None:
+def _check_nothing_is_lost(surveys: dict[int, Survey], steps: list[int], job: Job) -> None:
     """Refuse to start anew if one node lacks what the others saved: it has lost its disk or changed its rank."""
     for step in steps:
-        entries = [seen["saved"].get(str(step)) for seen in surveys]
-        holders = [node for node, entry in enumerate(entries) if entry and "save_id" in entry]
+        entries = {node: seen["saved"].get(str(step)) for node, seen in surveys.items()}
+        holders = [node for node, entry in entries.items() if entry and "save_id" in entry]
         strangers = [
             node
-            for node, entry in enumerate(entries)
-            if (entry is None and step not in surveys[node]["partial"]) or (entry and _is_anothers(entry, node))
+            for position, (node, entry) in enumerate(entries.items())
+            if (entry is None and step not in surveys[node]["partial"]) or (entry and _is_anothers(entry, position))
         ]
         if holders and strangers:
             raise InputError(
@@ -139,6 +142,6 @@ def _refuse_if_all_are_damaged(damaged: dict[int, str], job: Job) -> None:
         )
 
 
-def _is_anothers(entry: dict[str, Any], node: int) -> bool:
+def _is_anothers(entry: dict[str, Any], position: int) -> bool:
     faults = entry.get("faults", {})
-    return bool(entry.get("per_node")) and str(node) in faults and len(faults) < entry["layout"]["nnodes"]
+    return bool(entry.get("per_node")) and str(position) in faults and len(faults) < entry["layout"]["nnodes"]

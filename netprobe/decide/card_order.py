@@ -46,7 +46,7 @@ def assign_cards(cluster: Inventories, rails: list[Rail]) -> list[tuple[list[int
 
     return [
         ([card.index for card in own], [rails[slot].nics[rank] or "" for slot in own_slots])
-        for rank, (own, own_slots) in enumerate(map(assign, cluster.nodes))
+        for rank, (own, own_slots) in zip(cluster.by_rank, map(assign, cluster.nodes), strict=True)
     ]
 
 

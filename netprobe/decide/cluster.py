@@ -15,6 +15,8 @@ class Inventories:
     def __init__(self, nodes: list[Node], reachable_alone: bool = False) -> None:
         """With `reachable_alone`, a job of one node chooses a NIC that peers could reach, and not loopback."""
         self.nodes = nodes
+        """In the job's order, node 0 first. Their ranks have gaps if some nodes stand by."""
+        self.by_rank = {node.rank: node for node in nodes}
         self.local = len({node.network_id for node in nodes}) == 1 and bool(nodes[0].network_id)
         """True if all agents share one network stack."""
         self.has_cards = any(node.cards.visible for node in nodes)
@@ -50,11 +52,11 @@ class Inventories:
         return not self.local and "." in self._master_address and self._master_address not in own
 
     @cached_property
-    def rails(self) -> list[dict[str, RdmaPort]]:
+    def rails(self) -> dict[int, dict[str, RdmaPort]]:
         """Each node's RDMA ports that are rails, by interface name. Rails that do not work are included."""
-        roce = [self._rails_of(node, ethernet=True) for node in self.nodes]
+        roce = {node.rank: self._rails_of(node, ethernet=True) for node in self.nodes}
         # Where there are RoCE rails, InfiniBand is taken to serve something else, such as storage.
-        return roce if any(roce) else [self._rails_of(node, ethernet=False) for node in self.nodes]
+        return roce if any(roce.values()) else {node.rank: self._rails_of(node, ethernet=False) for node in self.nodes}
 
     @cached_property
     def leaves_rails_to_bkcl(self) -> bool:
@@ -63,15 +65,15 @@ class Inventories:
         This is so when all nodes have working InfiniBand ports without network interfaces, because BKCL's list of rails
         takes only interface names.
         """
-        return not any(self.rails) and all(
+        return not any(self.rails.values()) and all(
             any(not port.ethernet and port.state == "ACTIVE" and port.device_node for port in node.rdma)
             for node in self.nodes
         )
 
     @cached_property
-    def candidates(self) -> list[list[Nic]]:
+    def candidates(self) -> dict[int, list[Nic]]:
         """Each node's possible socket NICs, best first."""
-        return [self._candidates_of(node) for node in self.nodes]
+        return {node.rank: self._candidates_of(node) for node in self.nodes}
 
     def _candidates_of(self, node: Node) -> list[Nic]:
         wished = node.wishes.pinned_nic or node.wishes.preferred_nic

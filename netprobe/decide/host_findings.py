@@ -23,9 +23,9 @@ def size(count: int) -> str:
 
 def version_drift(nodes: list[Node]) -> Iterator[Finding]:
     """Yield a finding for each piece of software whose version differs between nodes."""
-    versions = [{**node.versions, "the XPU driver": node.cards.driver} for node in nodes]
+    versions = {node.rank: {**node.versions, "the XPU driver": node.cards.driver} for node in nodes}
     for name in versions[0]:
-        known = {rank: value for rank, own in enumerate(versions) if (value := own.get(name))}
+        known = {rank: value for rank, own in versions.items() if (value := own.get(name))}
         if found := spread(known):
             severity: Severity = "error" if name in ("fleet-harness", "Paddle") else "warning"
             fix = "Install one driver on all hosts." if "driver" in name else "Use one image on all nodes."

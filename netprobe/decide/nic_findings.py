@@ -12,8 +12,9 @@ from netprobe.records.inventory import Nic, Node
 def nic_findings(cluster: Inventories, choice: SocketChoice, store_pinned: bool) -> Iterator[Finding]:
     """Yield the findings about every node's NICs, hostname and proxy settings, and about the store's port."""
     yield from _busy_store_port(cluster.nodes[0], store_pinned)
-    addresses = [option.nic.address or "" for option in choice.chosen if option]
-    for node, options, chosen in zip(cluster.nodes, choice.options, choice.chosen, strict=True):
+    addresses = [option.nic.address or "" for option in choice.chosen.values() if option]
+    for node in cluster.nodes:
+        options, chosen = choice.options[node.rank], choice.chosen[node.rank]
         if chosen is None:
             yield _no_nic(cluster, node, options)
             continue
@@ -26,9 +27,7 @@ def nic_findings(cluster: Inventories, choice: SocketChoice, store_pinned: bool)
             message = "node 0's name did not resolve at first; it appeared later"
             fix = "Nothing, if the pods were only starting. A headless Service needs `publishNotReadyAddresses: true`."
             yield Finding("master-unreachable", "warning", [node.rank], message, fix)
-    nics = {
-        rank: option.nic for rank, option in enumerate(choice.chosen) if option and option.quality != Quality.FAILED
-    }
+    nics = {rank: option.nic for rank, option in choice.chosen.items() if option and option.quality != Quality.FAILED}
     yield from mtu_mismatch("the socket NICs", nics)
     if names := spread({rank: nic.name for rank, nic in nics.items()}):
         fix = "Nothing: each node gets its own name. Do not set one BKCL_SOCKET_IFNAME for all of them."

@@ -34,13 +34,15 @@ def path_findings(cluster: Inventories, choice: SocketChoice, store_relay: bool)
 class _Explainer:
     def __init__(self, cluster: Inventories, choice: SocketChoice, store_relay: bool) -> None:
         self._cluster, self._choice, self._store_relay = cluster, choice, store_relay
-        self._tested = {(path.source, path.node) for own in choice.options for each in own for path in each.probed}
-        self._needed = {path for option in choice.chosen if option for path in option.needed}
+        self._tested = {
+            (path.source, path.node) for own in choice.options.values() for each in own for path in each.probed
+        }
+        self._needed = {path for option in choice.chosen.values() if option for path in option.needed}
 
     def errors(self) -> Iterator[Finding]:
         hopeless: list[Path] = []
         wrongly_pinned: dict[str, list[Path]] = defaultdict(list)
-        for own, chosen in zip(self._choice.options, self._choice.chosen, strict=True):
+        for own, chosen in zip(self._choice.options.values(), self._choice.chosen.values(), strict=True):
             if chosen and chosen.quality == Quality.FAILED:
                 working = best_working(own)
                 failed = [path for path in chosen.needed if not path.passed]
@@ -58,7 +60,7 @@ class _Explainer:
     def survivable(self) -> Iterator[Finding]:
         """Yield the faults that do not stop the job, each with what the job does about it."""
         by_level: dict[Severity, list[Path]] = {"warning": [], "info": []}
-        for own, chosen in zip(self._choice.options, self._choice.chosen, strict=True):
+        for own, chosen in zip(self._choice.options.values(), self._choice.chosen.values(), strict=True):
             for option in own:
                 wanted = chosen is not None and own.index(option) <= own.index(chosen)
                 for path in option.probed:
@@ -72,7 +74,7 @@ class _Explainer:
 
     def _on_same_subnet(self, source: int, option: Option) -> bool:
         """Return whether `source` has a NIC on this NIC's subnet. If not, being unreachable may be intended."""
-        return any(not nic.defect and nic.subnet == option.nic.subnet for nic in self._cluster.nodes[source].nics)
+        return any(not nic.defect and nic.subnet == option.nic.subnet for nic in self._cluster.by_rank[source].nics)
 
     def _suspects(self, paths: list[Path]) -> Iterator[tuple[str, Suspect, list[Path]]]:
         by_code: dict[str, list[Path]] = defaultdict(list)
@@ -90,12 +92,12 @@ class _Explainer:
         return f"TCP {suspect.where} on {nics}, {self._ports(paths)}, {_SYMPTOMS[outcome]}{detail}"
 
     def _ephemeral(self, path: Path) -> bool:
-        return path.port in self._cluster.nodes[path.node].ephemeral_ports
+        return path.port in self._cluster.by_rank[path.node].ephemeral_ports
 
     def _ports(self, paths: list[Path]) -> str:
         store = sorted({path.port for path in paths if not self._ephemeral(path)})
         ephemeral = [path.port for path in paths if self._ephemeral(path)]
-        parts = [f"store port{'s' * (len(store) > 1)} {', '.join(map(str, store))}"] if store else []
+        parts = [f"store port{'s' if len(store) > 1 else ''} {', '.join(map(str, store))}"] if store else []
         return " and ".join(parts + ([f"ephemeral ports such as {min(ephemeral)}"] if ephemeral else []))
 
     def _remedy(self, paths: list[Path]) -> str:
@@ -109,7 +111,7 @@ class _Explainer:
 
     def _fix(self, code: str, paths: list[Path]) -> str:
         example = paths[0]
-        nic = self._cluster.nodes[example.node].nic(example.nic)
+        nic = self._cluster.by_rank[example.node].nic(example.nic)
         assert nic
         if code == "mtu-black-hole":
             return (

@@ -9,16 +9,16 @@ MAX_CANDIDATES = 16
 """At most this many NICs are probed on one node, best first."""
 
 
-def peers_of(rank: int, nnodes: int, all_pairs: bool = False) -> list[int]:
-    """Return the nodes that `rank` probes: all others, or a sample in a job of more than 16 nodes.
+def peers_of(position: int, nnodes: int, all_pairs: bool = False) -> list[int]:
+    """Return the positions of the nodes that one probes: all others, or a sample in a job of more than 16 nodes.
 
-    With the ranks arranged in a ring, the sample is node 0, both neighbours, and the nodes that are an eighth, a third
+    With the nodes arranged in a ring, the sample is node 0, both neighbours, and the nodes that are an eighth, a third
     and half of the ring ahead.
     """
     if all_pairs or nnodes <= ALL_PAIRS_UP_TO:
-        return [peer for peer in range(nnodes) if peer != rank]
+        return [peer for peer in range(nnodes) if peer != position]
     offsets = (1, -1, nnodes // 8, nnodes // 3, nnodes // 2)
-    return sorted({0, *((rank + offset) % nnodes for offset in offsets)} - {rank})
+    return sorted({0, *((position + offset) % nnodes for offset in offsets)} - {position})
 
 
 def describe_coverage(nnodes: int, all_pairs: bool) -> str:
@@ -40,14 +40,14 @@ def plan_dials(cluster: Inventories, rails: list[Rail], all_pairs: bool) -> list
         for node in nodes
     ]
     plan: list[list[Target]] = []
-    for node in nodes:
-        peers = peers_of(node.rank, len(nodes), all_pairs)
+    for position, node in enumerate(nodes):
+        peers = peers_of(position, len(nodes), all_pairs)
         plan.append([target for peer in peers for target in targets[peer]])
         for rail in rails:
-            for peer in peers:
-                ours, theirs = node.nic(rail.nics[node.rank]), nodes[peer].nic(rail.nics[peer])
+            for peer in (nodes[each] for each in peers):
+                ours, theirs = node.nic(rail.nics[node.rank]), peer.nic(rail.nics[peer.rank])
                 if ours and theirs and theirs.address and not cluster.defect(ours) and not cluster.defect(theirs):
-                    plan[-1].append(Target(peer, theirs.name, theirs.address, nodes[peer].ephemeral_ports, ours.name))
+                    plan[-1].append(Target(peer.rank, theirs.name, theirs.address, peer.ephemeral_ports, ours.name))
     return plan
 
 
@@ -66,8 +66,8 @@ def plan_rdma_tests(
     for index, rail in enumerate(rails):
         mtu = min(nic.mtu for node in cluster.nodes if (nic := node.nic(rail.nics[node.rank])))
         path_mtu = next((size for size in (4096, 2048, 1024, 512) if size + 100 <= mtu), 256)  # less the headers
-        for rank, name in enumerate(rail.nics):
-            peer = (rank + 1) % len(addresses)
-            meeting = Target(peer, "", addresses[peer], [ports[peer][index]])
-            tasks[rank].append(RdmaTask(name or "", ports[rank][index], path_mtu, meeting))
+        for position, name in enumerate(rail.nics.values()):
+            peer = (position + 1) % len(addresses)
+            meeting = Target(cluster.nodes[peer].rank, "", addresses[peer], [ports[peer][index]])
+            tasks[position].append(RdmaTask(name or "", ports[position][index], path_mtu, meeting))
     return [RdmaPlan(program, own) for own in tasks]

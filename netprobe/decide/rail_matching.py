@@ -13,12 +13,12 @@ _Nics = dict[int, Nic]
 class Rail:
     """One RDMA network, to which each node connects with one NIC."""
 
-    nics: list[str | None]
-    """The rail's interface name on each node, or None where the node has none."""
+    nics: dict[int, str | None]
+    """The rail's interface name by rank, or None where the node has none."""
 
     @property
     def name(self) -> str:
-        return next(name for name in self.nics if name)
+        return next(name for name in self.nics.values() if name)
 
 
 def match_rails(cluster: Inventories) -> list[Rail]:
@@ -26,14 +26,14 @@ def match_rails(cluster: Inventories) -> list[Rail]:
     own = [[nic for name in cluster.rails[node.rank] if (nic := node.nic(name))] for node in cluster.nodes]
     # Each rail is known by its NIC on the first node that has it.
     known = max(own, key=len).copy()
-    rails = [Rail([None] * len(own)) for _ in known]
-    for rank, nics in enumerate(own):
+    rails = [Rail(dict.fromkeys(cluster.by_rank)) for _ in known]
+    for rank, nics in zip(cluster.by_rank, own, strict=True):
         matches = _match(nics, known)
         for position, nic in enumerate(nics):
             if position not in matches:
                 matches[position] = len(known)
                 known.append(nic)
-                rails.append(Rail([None] * len(own)))
+                rails.append(Rail(dict.fromkeys(cluster.by_rank)))
             rails[matches[position]].nics[rank] = nic.name
     return rails
 

@@ -33,7 +33,7 @@ def wanted_rails(cluster: Inventories, rails: list[Rail]) -> list[Rail]:
 
 def local_troubles(cluster: Inventories, rail: Rail) -> Iterator[_Trouble]:
     """Yield a rail's faults that show in the inventories, before any probe."""
-    for node, name in zip(cluster.nodes, rail.nics, strict=True):
+    for node, name in zip(cluster.nodes, rail.nics.values(), strict=True):
         nic, here = node.nic(name), [node.rank]
         if not nic:
             yield "rdma-no-device", here, f"there is no RDMA device for the rail {rail.name}", _GIVE_DEVICES
@@ -57,7 +57,7 @@ def choose_rails(
     pinned = any(node.wishes.pinned_rails for node in cluster.nodes)
     severity: Severity = "error" if required or pinned else "warning"
     # InfiniBand does not run on IP, so TCP says nothing about it.
-    on_ip = [{name for name, port in own.items() if port.ethernet} for own in cluster.rails]
+    on_ip = {rank: {name for name, port in own.items() if port.ethernet} for rank, own in cluster.rails.items()}
     bound = [path for path in paths if path.rail in on_ip[path.source]]
     live, findings = [], list(_out_of_locked_memory(cluster, tests, required))
     starved = {test.source for test in tests if test.out_of_locked_memory}
@@ -161,21 +161,21 @@ def _no_rails(cluster: Inventories, node: Node, required: bool) -> Iterator[Find
 def _unproven(live: list[Rail], tests: list[RdmaTest]) -> Iterator[Finding]:
     """Report the rails that are used without a passed RDMA test."""
     passed = {(test.source, test.rail) for test in tests if test.passed}
-    if unproven := [rail for rail in live if not passed.issuperset(enumerate(rail.nics))]:
+    if unproven := [rail for rail in live if not passed.issuperset(rail.nics.items())]:
         reason = next((test.detail for test in tests if test.passed is None), "no RDMA test program ran")
         message = f"the RDMA data path of {', '.join(rail.name for rail in unproven)} was not checked: {reason}"
         fix = "Install ibverbs-utils or perftest, and ibverbs-providers, on all nodes."
-        yield Finding("not-checked", "info", list(range(len(live[0].nics))), message, fix)
+        yield Finding("not-checked", "info", sorted(live[0].nics), message, fix)
 
 
 def _unevenness(cluster: Inventories, live: list[Rail]) -> Iterator[Finding]:
     """Warn where the rails differ in MTU, speed, name or GID index, or have unsafe ARP settings."""
-    ports = [[cluster.rails[rank][name or ""] for rank, name in enumerate(rail.nics)] for rail in live]
-    fastest = max((port.rate_gbps for row in ports for port in row), default=0)
+    ports = [{rank: cluster.rails[rank][name or ""] for rank, name in rail.nics.items()} for rail in live]
+    fastest = max((port.rate_gbps for row in ports for port in row.values()), default=0)
     for rail, row in zip(live, ports, strict=True):
         nics = {node.rank: nic for node in cluster.nodes if (nic := node.nic(rail.nics[node.rank]))}
         yield from mtu_mismatch(f"the rail {rail.name}", nics)
-        for rank, port in enumerate(row):
+        for rank, port in row.items():
             if 0 < port.rate_gbps < fastest:
                 message = f"{port.netdev} runs at {port.rate_gbps:g} Gb/s, other rails at {fastest:g}"
                 yield Finding("rdma-slow", "warning", [rank], message, f"Check its cable: `ethtool {port.netdev}`.")

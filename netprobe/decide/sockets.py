@@ -44,9 +44,9 @@ class Option:
 
 @dataclass(frozen=True)
 class SocketChoice:
-    options: list[list[Option]]
-    """For each node, in order of preference."""
-    chosen: list[Option | None]
+    options: dict[int, list[Option]]
+    """By rank, in order of preference."""
+    chosen: dict[int, Option | None]
     """Each node's chosen option, or None if it has no usable NIC.
 
     If no option works, this is a failed one, in case the operator ignores the error.
@@ -59,15 +59,17 @@ def choose_sockets(cluster: Inventories, paths: list[Path], store_pinned: bool) 
     for path in paths:
         if path.rail is None:
             arriving[path.node, path.nic].append(path)
-    options = [
-        [_assess(node, nic, arriving[node.rank, nic.name], store_pinned) for nic in nics[:MAX_CANDIDATES]]
-        for node, nics in zip(cluster.nodes, cluster.candidates, strict=True)
-    ]
-    equals = [_best_options(node, own) for node, own in zip(cluster.nodes, options, strict=True)]
+    options = {
+        rank: [
+            _assess(cluster.by_rank[rank], nic, arriving[rank, nic.name], store_pinned) for nic in nics[:MAX_CANDIDATES]
+        ]
+        for rank, nics in cluster.candidates.items()
+    }
+    equals = [_best_options(node, options[node.rank]) for node in cluster.nodes]
     chosen = [own[0] if own else None for own in equals]
-    if any(own and own[0] is not best for own, best in zip(options, chosen, strict=True)):
+    if any(own and own[0] is not best for own, best in zip(options.values(), chosen, strict=True)):
         chosen = _on_one_network(equals) or chosen
-    return SocketChoice(options, chosen)
+    return SocketChoice(options, dict(zip(options, chosen, strict=True)))
 
 
 def _assess(node: Node, nic: Nic, paths: list[Path], store_pinned: bool) -> Option:

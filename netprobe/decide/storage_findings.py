@@ -12,15 +12,15 @@ _FOR_SAVES = {"seek": "seek in a file", "rename": "rename a folder"}
 _FOR_OWNERSHIP = {"rewrite": "rewrite a file", "create": "refuse to create a file twice"}
 
 
-def storage_findings(trials: list[StorageTrial], settings: Settings) -> Iterator[Finding]:
-    if apart := [rank for rank, trial in enumerate(trials) if not trial.shared]:
+def storage_findings(trials: dict[int, StorageTrial], settings: Settings) -> Iterator[Finding]:
+    if apart := [rank for rank, trial in trials.items() if not trial.shared]:
         needed = settings.needs_shared_storage
         message = "output_dir is not the folder that node 0 has, so each node keeps its own part of a checkpoint"
         fix = "Mount one shared volume there on all nodes; otherwise a replaced node cannot resume."
         if needed:
             fix = "Mount one shared volume there on all nodes: cluster.spares and cluster.min_nodes need it."
         yield Finding("storage-not-shared", "error" if needed else "warning", apart, message, fix)
-    for rank, trial in enumerate(trials):
+    for rank, trial in trials.items():
         yield from _node_findings([rank], trial, "error" if settings.saves_checkpoints else "warning")
 
 

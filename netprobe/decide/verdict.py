@@ -16,6 +16,7 @@ from netprobe.records.findings import Finding, demote, merge_alike, mismatches
 from netprobe.records.inventory import Node, address_number, check_port
 from netprobe.records.probes import Path, RdmaTest, StorageTrial
 from netprobe.records.settings import Settings
+from netprobe.support.decoding import ProtocolError
 
 _NEVER_SKIPPED = ("job-mismatch", "xpu-not-granted")
 """Reported even with --skip-preflight: the job would train the wrong thing, or take another job's cards."""
@@ -42,6 +43,7 @@ class Assignment:
     address: str
     cards: list[int]
     rails: list[str]
+    rank: int = 0
 
     def __post_init__(self) -> None:
         address_number(self.address)
@@ -64,6 +66,12 @@ class Verdict:
         for port in self.ports:
             check_port(port)
 
+    def assignment(self, rank: int) -> Assignment:
+        for assignment in self.assignments:
+            if assignment.rank == rank:
+                return assignment
+        raise ProtocolError(f"the verdict has no part for node {rank}")
+
 
 class Judge:
     """Collects the results of each preflight step on node 0, and decides the verdict."""
@@ -75,7 +83,7 @@ class Judge:
         self.rails: list[Rail] = [] if settings.rdma == "off" else wanted_rails(self.cluster, match_rails(self.cluster))
         self.evidence: list[Evidence] = []
         self.paths: list[Path] = []
-        self.sockets = SocketChoice([], [])
+        self.sockets = SocketChoice({}, {})
 
     def weigh(self, evidence: list[Evidence]) -> None:
         """Store the results of the TCP probes, and choose the socket NICs from them."""
@@ -87,7 +95,7 @@ class Judge:
         guesses = [self.cluster.nodes[-1].master_address, *(node.control_address for node in self.cluster.nodes[1:])]
         return [
             (option and option.nic.address) or (guess if "." in guess else "127.0.0.1")
-            for option, guess in zip(self.sockets.chosen, guesses, strict=True)
+            for option, guess in zip(self.sockets.chosen.values(), guesses, strict=True)
         ]
 
     def verdict(self, tests: list[RdmaTest]) -> Verdict:
@@ -101,7 +109,8 @@ class Judge:
         findings += path_findings(cluster, self.sockets, settings.store_relay)
         findings += nic_findings(cluster, self.sockets, settings.store_port is not None)
         findings += card_findings(cluster.nodes, settings)
-        findings += storage_findings([own.storage for own in self.evidence], settings)
+        trials = {rank: own.storage for rank, own in zip(cluster.by_rank, self.evidence, strict=True)}
+        findings += storage_findings(trials, settings)
         cards_and_rails = assign_cards(cluster, live)
         starved = {test.source for test in tests if test.out_of_locked_memory}  # these have a finding already
         for node, (cards, _) in zip(cluster.nodes, cards_and_rails, strict=True):
@@ -113,17 +122,17 @@ class Judge:
             findings = [skipped, *(finding for finding in findings if finding.code in _NEVER_SKIPPED)]
 
         assignments = [
-            Assignment(option.nic.name if option else node.wishes.pinned_nic, address, cards, rails)
+            Assignment(option.nic.name if option else node.wishes.pinned_nic, address, cards, rails, node.rank)
             for node, option, address, (cards, rails) in zip(
-                cluster.nodes, self.sockets.chosen, self.addresses(), cards_and_rails, strict=True
+                cluster.nodes, self.sockets.chosen.values(), self.addresses(), cards_and_rails, strict=True
             )
         ]
         ports = self.sockets.chosen[0].ports if self.sockets.chosen[0] else master.store_ports + master.ephemeral_ports
         if settings.store_port:
             ports = [settings.store_port, *(port for port in ports if port != settings.store_port)]
         shared = all(own.storage.shared for own in self.evidence)
-        qualities = [option and option.quality for option in self.sockets.chosen]
-        intercepted = [rank for rank, quality in enumerate(qualities) if quality == Quality.INTERCEPTED]
+        chosen = self.sockets.chosen
+        intercepted = [rank for rank, option in chosen.items() if option and option.quality == Quality.INTERCEPTED]
         findings = merge_alike(demote(findings, settings.ignore))
         unnamed_rails = cluster.leaves_rails_to_bkcl and settings.rdma != "off"
         return Verdict(findings, assignments, ports[:2], shared, intercepted, unnamed_rails)

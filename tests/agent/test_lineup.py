@@ -8,7 +8,6 @@ from harness.agent.lineup import Lineup, Reserve
 from harness.agent.restart_policy import History, decide
 from harness.diagnosis.failure import Failure
 from netprobe.control.membership import Arrivals, Membership
-from netprobe.renumbering import renumber_text
 from tests.rigs.commands import run_module
 
 SPARE = Lineup(4, [3], patience_s=60)
@@ -85,11 +84,6 @@ def test_the_decision(case):
     decision = decide(failure, history, 3, reserve=reserve, stuck_nodes=stuck)
     assert (decision.action, decision.standing, decision.node) == (action, standing, None if standing == "fit" else 1)
     assert decision.history.restarts == history.restarts + (action != "stop")
-
-
-def test_findings_name_nodes_by_their_ranks():
-    text = "TCP from nodes 0-2 to node 3 fails; MTU 9000 on nodes 1, 3; node 77"
-    assert renumber_text(text, [0, 2, 3, 5]) == "TCP from nodes 0, 2-3 to node 5 fails; MTU 9000 on nodes 2, 5; node 77"
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def save(disks, *steps, save_id="a", by_clock=False):
 
 
 def resume(disks, **parallel):
-    return agree([json.loads(json.dumps(survey(disk))) for disk in disks], job(**parallel))
+    return agree({rank: json.loads(json.dumps(survey(disk))) for rank, disk in enumerate(disks)}, job(**parallel))
 
 
 @pytest.fixture
@@ -153,3 +153,10 @@ def test_pruning_on_a_nodes_own_disk(apart):
     save(apart, 1, 2, 3)
     prune(apart[1], newest=3, keep=1, node=1)
     assert saved_steps(apart[1]) == [3]
+
+
+def test_a_node_is_named_by_its_rank_and_owns_the_files_of_its_position(apart):
+    save(apart, 1, 2)
+    (checkpoint_dir(apart[1], 2) / "weights-1").unlink()
+    chosen = agree({0: survey(apart[0]), 5: survey(apart[1])}, job())
+    assert chosen.step == 1 and chosen.warnings[0].endswith("weights-1 is missing on node 5")

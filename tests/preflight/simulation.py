@@ -28,9 +28,13 @@ def simulate_probes(judge, outcome):
     """`outcome(source, node, nic, port)` is the network."""
     return [
         Evidence(
-            [Path(rank, t.node, t.nic, port, outcome(rank, t.node, t.nic, port)) for t in targets for port in t.ports]
+            [
+                Path(rank, t.node, t.nic, port, outcome(rank, t.node, t.nic, port), rail=t.rail)
+                for t in targets
+                for port in t.ports
+            ]
         )
-        for rank, targets in enumerate(plan_dials(judge.cluster, judge.rails, False))
+        for rank, targets in zip(judge.cluster.by_rank, plan_dials(judge.cluster, judge.rails, False), strict=True)
     ]
 
 

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -90,3 +91,16 @@ def test_all_pairs_up_to_16_nodes_then_a_sample_that_reaches_everyone():
     assert all(0 in peers for peers in sample[1:])
     assert {peer for peers in sample for peer in peers} == set(range(1024))
     assert len(peers_of(3, 1024, all_pairs=True)) == 1023
+
+
+def test_findings_name_nodes_by_their_ranks():
+    ranks = [0, 2, 3, 5]
+    nodes = [replace(node, rank=rank) for node, rank in zip(make_nodes(4, 1), ranks, strict=True)]
+    nodes[1] = replace(nodes[1], nics=[replace(nodes[1].nics[0], mtu=9000)], versions={"Python": "node 1"})
+    nodes[0] = replace(nodes[0], versions={"Python": "3.11"})
+    verdict = decide(nodes, lambda source, node, nic, port: "timeout" if node == 5 else "ok")
+    found = {finding.code: finding for finding in verdict.findings}
+    assert found["tcp-blocked"].nodes == [5] and "TCP from nodes 0, 2-3 to node 5 " in found["tcp-blocked"].message
+    assert found["mtu-mismatch"].nodes == [2] and "9000 on node 2" in found["mtu-mismatch"].message
+    assert found["version-drift"].message == "Python is 3.11 on node 0; node 1 on node 2"  # a value is no rank
+    assert [verdict.assignment(rank).address for rank in ranks] == [node.nics[0].address for node in nodes]

@@ -9,9 +9,11 @@ import pytest
 from netprobe.decide.card_findings import card_findings
 from netprobe.decide.cluster import Inventories
 from netprobe.decide.host_findings import host_findings, version_drift
+from netprobe.decide.plan import plan_rdma_tests
 from netprobe.decide.rail_matching import match_rails
 from netprobe.records.inventory import Card, Cards, Host, Nic, Node, RdmaPort
 from netprobe.records.settings import Settings
+from tests.preflight.simulation import decide
 from tests.rigs.commands import ROOT
 from tests.rigs.hardware import RAILS, Sysroot, p800_node
 from tests.rigs.pods import Pods, address
@@ -235,7 +237,7 @@ def node_with_rails(rank, **addresses):
 )
 def test_routed_rails_are_matched(first, second, rails):
     cluster = Inventories([node_with_rails(0, **first), node_with_rails(1, **second)])
-    assert [rail.nics for rail in match_rails(cluster)] == rails
+    assert [list(rail.nics.values()) for rail in match_rails(cluster)] == rails
 
 
 def test_busy_and_faulty_cards_are_errors_and_healthy_ones_are_not():
@@ -250,3 +252,17 @@ def test_memlock_matters_only_with_rdma():
     node = Node(0, "host", [], host=Host(memlock_bytes=65536))
     assert list(host_findings(node, uses_rdma=False, required=False)) == []
     assert [finding.severity for finding in host_findings(node, uses_rdma=True, required=True)] == ["error"]
+
+
+def test_rails_are_tested_and_blamed_by_real_ranks():
+    ranks = [0, 4, 2]
+    nodes = [node_with_rails(rank, a=f"198.19.{rank}.1", b=f"198.19.{128 + rank}.1") for rank in ranks]
+    nodes = [
+        replace(node, ephemeral_ports=[4000], wishes=replace(node.wishes, pinned_rails=["a", "b"])) for node in nodes
+    ]
+    verdict = decide(nodes, lambda source, node, nic, port: "timeout" if (node, nic) == (4, "b") else "ok")
+    assert [finding.nodes for finding in verdict.findings if finding.code == "rdma-unreachable"] == [[4]]
+    assert [verdict.assignment(rank).rails for rank in ranks] == [["a"]] * 3
+    cluster = Inventories(nodes)
+    plans = plan_rdma_tests(cluster, match_rails(cluster), [node.nics[0].address for node in nodes], [[1, 2]] * 3)
+    assert [plan.tasks[0].next_node.node for plan in plans] == [4, 2, 0]

@@ -64,7 +64,7 @@ class Launcher:
     ) -> AsyncIterator[Store]:
         """Run the relay to Paddle's store. The store itself is started by rank 0."""
         node_rank, ports = self._writer.node_rank, preflight.verdict.ports
-        addresses = [preflight.assignment(rank).address for rank in membership.training]
+        addresses = [preflight.verdict.assignment(rank).address for rank in membership.training]
         position = membership.position(node_rank)
         async with contextlib.AsyncExitStack() as held:
             own = others = f"{addresses[0]}:{ports[0]}"

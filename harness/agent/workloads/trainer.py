@@ -12,7 +12,6 @@ from harness.checkpoints.finished import WorkLeft, work_left
 from harness.checkpoints.origin import newest_manifest, refuse_changed_base
 from harness.protocol.job import Job
 from harness.runfolder.state import RunState
-from netprobe.renumbering import renumber_text
 from netprobe.support.errors import InputError
 from netprobe.support.files import set_aside
 from netprobe.support.waiting import in_thread
@@ -128,13 +127,12 @@ def _decide_start(nodes: list[_FolderSurvey], job: Job, ranks: list[int]) -> _St
     if nodes[0].is_finished:
         return _Start(is_finished=True)
     try:
-        resume = checkpoints.agree([node.checkpoints for node in nodes], job)
+        resume = checkpoints.agree({rank: node.checkpoints for rank, node in zip(ranks, nodes, strict=True)}, job)
     except InputError as error:
-        return _Start(refusal=renumber_text(str(error), ranks))
+        return _Start(refusal=str(error))
     if job.recipe.train.continue_from and resume.step is None and (fault := _source_fault(nodes, ranks)):
         return _Start(refusal=f"train.continue_from: {fault}")
-    warnings = [renumber_text(warning, ranks) for warning in resume.warnings]
-    return _Start(resume.step, warnings)
+    return _Start(resume.step, resume.warnings)
 
 
 def _source_fault(nodes: list[_FolderSurvey], ranks: list[int]) -> str | None:
