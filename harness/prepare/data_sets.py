@@ -12,8 +12,7 @@ from harness.data.cache import build_once
 from harness.data.checked_rows import EXAMPLES, write_checks
 from harness.data.files import class_names, expand
 from harness.data.grouping import Grouping, write_data_set
-from harness.data.holdout import Side, find_threshold
-from harness.data.overlap import count_shared
+from harness.data.holdout import Side, count_shared, find_threshold
 from harness.data.readers import open_records
 from harness.data.store import CACHE_VERSION, count_examples
 from harness.data.writer import ExampleWriter
