@@ -9,9 +9,8 @@ from typing import Any
 import yaml
 
 from harness import planning
-from harness.convert.config import ForeignConfig
+from harness.convert.config import ForeignConfig, account_for_the_rest
 from harness.convert.layout import convert_layout
-from harness.convert.leftovers import account_for_the_rest
 from harness.convert.sections import data_section, model_section, train_section
 from harness.protocol.job import resolve_shape
 from harness.recipe.cluster import Cluster
