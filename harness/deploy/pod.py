@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from harness.deploy.patch import merge
 from harness.deploy.storage import RECIPE_FILE, RECIPE_FOLDER, Storage
 from harness.deploy.target import seconds_to_stop
 from harness.protocol.job import Shape
@@ -17,6 +16,13 @@ CONTAINER = "harness"
 SITE_TOKEN_SECRET = "fleet-harness"
 
 Manifest = dict[str, Any]
+_MERGE_KEYS = {
+    **dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets"), "name"),
+    "volumeMounts": "mountPath",
+    "ports": "containerPort",
+}
+_APPENDED_LISTS = ("add", "envFrom", "tolerations")
+"""Lists that a patch appends to. kubectl would replace them, and so drop what the job needs, such as IPC_LOCK."""
 
 
 @dataclass(frozen=True)
@@ -177,3 +183,31 @@ def _patched(template: Manifest, job: Deployment) -> Manifest:
     if not isinstance(labels, dict) or not job.labels.items() <= labels.items():
         raise InputError(f"kubernetes.pod_patch: the pods find each other by {' and '.join(job.labels)}; keep those")
     return patched
+
+
+def merge(base: Any, patch: Any, name: str = "") -> Any:
+    """Return `base` with `patch` applied. This works much as `kubectl patch`. `name` is the key of both.
+
+    Mappings are merged, and null removes a key. Lists in `_MERGE_KEYS` are merged item by item, lists in
+    `_APPENDED_LISTS` are appended to, and all other lists are replaced.
+    """
+    if isinstance(patch, dict):
+        merged = dict(base) if isinstance(base, dict) else {}
+        for key, value in patch.items():
+            if value is None:
+                merged.pop(key, None)
+            else:
+                merged[key] = merge(merged.get(key), value, key)
+        return merged
+    if not isinstance(base, list) or not isinstance(patch, list):
+        return patch
+    if name in _APPENDED_LISTS:
+        return base + [item for item in patch if item not in base]
+    if (key := _MERGE_KEYS.get(name)) and all(isinstance(item, dict) for item in patch):
+        items = {str(item.get(key)): item for item in base}
+        for item in patch:
+            # Replace a variable or volume as a whole, because it can have only one source.
+            old = None if name in ("env", "volumes") else items.get(str(item.get(key)))
+            items[str(item.get(key))] = merge(old, item)
+        return list(items.values())
+    return patch
