@@ -12,7 +12,7 @@ from harness.agent.options import Options
 from harness.recipe.data import DataFile
 from harness.recipe.document import MAX_BYTES, Document
 from harness.recipe.encoding import decode
-from harness.recipe.from_secret import restore_secrets
+from harness.recipe.kubernetes import restore_secrets
 from harness.recipe.load import assemble, default_output_dir, validate
 from harness.recipe.place import node_count_of, place_of
 from harness.recipe.schema import Recipe

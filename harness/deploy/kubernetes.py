@@ -11,7 +11,7 @@ from harness.deploy.pod import CONTAINER, Deployment, Manifest, pod_template, wi
 from harness.deploy.storage import RECIPE_FILE, UNSAVED_VOLUME, plan_storage
 from harness.deploy.target import checked_shape, digest, object_name, warn
 from harness.deploy.yaml_text import to_yaml
-from harness.recipe.from_secret import variable_for
+from harness.recipe.kubernetes import variable_for
 from harness.recipe.load import load_recipe
 from harness.recipe.monitor import NOTIFY_VARIABLE
 from netprobe.support.errors import Exit, InputError

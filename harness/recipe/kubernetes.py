@@ -1,13 +1,16 @@
-"""The recipe's `kubernetes` section, which only `python -m harness k8s` reads."""
+"""The recipe's `kubernetes` section, and the values that `python -m harness k8s` moves from a recipe into a Secret."""
 
+import json
 import posixpath
 import re
+from collections.abc import MutableMapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from harness.recipe.fields import Count, InputPath, Scalar, Section, infer_types
 from netprobe.control.place import DEFAULT_MASTER_PORT
+from netprobe.support.errors import InputError
 
 
 def matching(pattern: str, otherwise: str) -> AfterValidator:
@@ -126,3 +129,25 @@ class Kubernetes(Section):
     """Count failures and delays for each pod, not for the Job. Turn it off before Kubernetes 1.29."""
     pod_patch: Annotated[dict[str, Any], BeforeValidator(_as_kubectl_reads)] = Field(default_factory=dict)
     """Merged into the pod template (`metadata` and `spec`). The container is called `harness`."""
+
+
+def variable_for(key: str) -> str:
+    """Return the variable that holds a dotted key's value: the text of an `env` entry, or the JSON of another key."""
+    return key.removeprefix("env.") if key.startswith("env.") else f"HARNESS_RECIPE_{key.replace('.', '_').upper()}"
+
+
+def restore_secrets(values: dict[str, Any], env: MutableMapping[str, str], keep_command: bool = False) -> None:
+    """Change `values`, and take the variables that only carried a value out of `env`."""
+    site = values.get("kubernetes")
+    keys = site.get("from_secret") if isinstance(site, dict) else None
+    for key in map(str, keys if isinstance(keys, list) else []):
+        (section, _, name), variable = key.rpartition("."), variable_for(key)
+        try:
+            value = env[variable] if section == "env" else json.loads(env.pop(variable))
+        except (KeyError, ValueError):
+            raise InputError(
+                f"kubernetes.from_secret: {variable} does not hold the value of {key}; keep the pod's `envFrom`"
+            ) from None
+        target = values.setdefault(section, {}) if section else values
+        if isinstance(target, dict) and not (keep_command and key == "command"):
+            target[name] = value

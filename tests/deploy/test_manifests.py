@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from harness.deploy import kubernetes_manifests
 from harness.deploy.target import object_name
-from harness.recipe.from_secret import restore_secrets
-from harness.recipe.kubernetes import Kubernetes
+from harness.recipe.kubernetes import Kubernetes, restore_secrets
 from harness.recipe.load import assemble, load_recipe, validate
 from harness.recipe.slurm import Slurm
 from netprobe.support.errors import InputError
