@@ -16,9 +16,8 @@ from harness.planning.engines.paddleformers_limits import check as check_chat_mo
 from harness.planning.engines.paddlenlp_settings import check as check_classifier
 from harness.planning.host import memory_limit_bytes
 from harness.planning.installation import check_installation, check_loggers
-from harness.planning.layout import check_layout, check_worker_count
+from harness.planning.layout import check_layout, check_worker_count, node_counts
 from harness.planning.memory import host_memory_warnings, memory_warnings
-from harness.planning.resizing import node_counts
 from harness.protocol.job import Shape
 from harness.recipe.data import Data, DataFile
 from harness.recipe.encoding import UTF_8, encoding_notice, guess_encoding
