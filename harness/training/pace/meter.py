@@ -10,8 +10,7 @@ from paddle.base import core
 
 from harness.protocol.events import Pace, emit
 from harness.training.cards import drain
-from harness.training.pace.cpu_clock import cpu_clock
-from harness.training.pace.stopwatch import Stopwatch
+from harness.training.pace.stopwatch import Stopwatch, cpu_clock
 from harness.training.pace.times import SIZES, LayerTimes, slowness
 from harness.training.ranks import Ranks
 

@@ -1,11 +1,20 @@
 """Time the calls of a layer, without the time that they wait for other ranks. This file needs no Paddle."""
 
+import contextlib
 import functools
+import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 from harness.training.pace.times import LayerTimes
+
+QUEUE_WEIGHT = 0.2
+"""How much the time counts in which this thread was ready, but another process had the core.
+
+The kernel shares cores unevenly: beside two busy processes, one of two equal ranks took 1.4 times as long for minutes.
+With this weight that is no alarm, but a rank that gets only a quarter of a core still is one.
+"""
 
 
 class Stopwatch:
@@ -72,3 +81,17 @@ class Stopwatch:
             self._drain()
             self._readings += 1
         return self._clock()
+
+
+def cpu_clock(schedstat: str = "/proc/thread-self/schedstat") -> Callable[[], float]:
+    """Return a clock for a thread that computes on the CPU: the plain one if the kernel does not count its waits."""
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        descriptor = os.open(schedstat, os.O_RDONLY)
+
+        def clock() -> float:
+            queued_s = int(os.pread(descriptor, 80, 0).split()[1]) / 1e9
+            return time.perf_counter() - (1 - QUEUE_WEIGHT) * queued_s
+
+        clock()
+        return clock
+    return time.perf_counter
