@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from harness.data.readers import RecordFile, read_labelled
 from harness.data.tokenise import MARK, Parts, chunks, counted_characters, record_length
-from harness.objectives.class_scores import details, figures
 from harness.objectives.objective import Objective
 from harness.objectives.showing import visible
 from netprobe.support.errors import InputError
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from harness.recipe.data import Data
 
 MAX_CLASSES = 100_000
+MOST_MATRIX_CLASSES = 1000
 
 
 def _load_tokenizer(model_dir: Path, data: Data) -> WordPiece:
@@ -89,6 +92,40 @@ def _cut_longest_first(first: list[int], second: list[int], room: int) -> tuple[
 def _show_example(tokenizer: WordPiece, folder: TokenFolder) -> str:
     text = tokenizer.decode([token % MARK for token in folder.example(0).tolist()])
     return f"{visible(text)}\nlabel: {visible(list(folder.summary['labels'])[folder.targets[0]])}"
+
+
+def _by_class(confusion: Mapping[tuple[int, int], int]) -> dict[int, dict[str, float]]:
+    """Score each class, from the counts of each pair of true and predicted class. A share of nothing is 0."""
+    actual: Counter[int] = Counter()
+    predicted: Counter[int] = Counter()
+    for (true, guess), count in confusion.items():
+        actual[true] += count
+        predicted[guess] += count
+    right = {index: confusion.get((index, index), 0) for index in sorted({*actual, *predicted})}
+    return {
+        index: {
+            "precision": count / max(predicted[index], 1),
+            "recall": count / max(actual[index], 1),
+            "f1": 2 * count / (actual[index] + predicted[index]),
+            "support": actual[index],
+        }
+        for index, count in right.items()
+    }
+
+
+def figures(sums: Mapping[str, Any], count: int) -> dict[str, float]:
+    right = sum(records for (true, guess), records in sums["confusion"].items() if true == guess)
+    macro_f1 = fmean(scores["f1"] for scores in _by_class(sums["confusion"]).values())
+    return {"loss": sums["loss"] / count, "accuracy": right / count, "f1": macro_f1}
+
+
+def details(sums: Mapping[str, Any], classes: list[str]) -> dict[str, Any]:
+    confusion, indices = sums["confusion"], range(len(classes))
+    scores, unseen = _by_class(confusion), {"precision": 0.0, "recall": 0.0, "f1": 0.0, "support": 0}
+    matrix = None
+    if len(classes) <= MOST_MATRIX_CLASSES:
+        matrix = [[confusion.get((true, guess), 0) for guess in indices] for true in indices]
+    return {"classes": {classes[index]: scores.get(index, unseen) for index in indices}, "confusion_matrix": matrix}
 
 
 CLASSIFY = Objective(
