@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.runfolder.logs import append_to_log
 from harness.runfolder.metrics import numbers_of
 from harness.runfolder.paths import RunFolder, read_lines
 from harness.runfolder.status import STATUS_EVERY_S, STATUS_VERSION
@@ -29,6 +28,8 @@ _READ_BACK = ("code", "codes", "event", "identity", "mode", "phase", "severity",
 """Fields that programs compare. A password such as `failed` must not damage them."""
 _QUOTING = ("exception", "fix", "log", "message")
 """Fields that may quote a worker's output or the command, and that the report shows."""
+PART_BYTES = 256 * 2**20
+"""A log's limit, so that a script that never stops printing cannot fill the disk."""
 
 
 class Writer:
@@ -167,3 +168,14 @@ class Writer:
 def _append(path: Path, text: str) -> None:
     with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
         file.write(text)
+
+
+def append_to_log(path: Path, text: str) -> None:
+    """A full log becomes `.first` the first time and `.previous` later, and a new one begins."""
+    with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        file.write(text)
+        full = file.tell() >= PART_BYTES
+    if full:
+        first, previous = path.with_name(f"{path.name}.first"), path.with_name(f"{path.name}.previous")
+        path.replace(previous if first.exists() else first)
+        path.write_text(f"fleet-harness: this log was full. Its start is in {first.name}.\n", encoding="utf-8")
