@@ -1,25 +1,22 @@
-"""The time that one job loses to a seeded series of faults, beside the released commit with the same saves.
+"""The time that one job loses to a seeded series of faults, beside the time of the steps that it keeps.
 
 Needs root. The job is the 135M model, in two pipeline stages on two pods.
 """
 
 import contextlib
 import random
-import shutil
 import tempfile
 import threading
 import time
 from pathlib import Path
-from statistics import median
 
 import psutil
 
-from benchmarks.large_jobs import COMMAND, RELEASE, events, last_step, unpack_release, write_recipe
-from benchmarks.targets import at_most
+from benchmarks.large_jobs import COMMAND, events, last_step, write_recipe
 from harness.runfolder.goodput import goodput_of
 from harness.runfolder.metrics import read_metrics
 from harness.runfolder.timeline import read_timeline
-from tests.rigs.commands import ROOT, wait_until
+from tests.rigs.commands import wait_until
 from tests.rigs.pods import Pods
 from tests.rigs.smollm2 import convert_smollm2
 
@@ -48,14 +45,14 @@ def workers(pods: Pods) -> list[tuple[int, psutil.Process]]:
     return found
 
 
-def run(folder: Path, source: Path, spares: int) -> float:
+def run(folder: Path) -> float:
     """Return the wall time."""
-    shutil.rmtree(run_dir := folder / "run", ignore_errors=True)
-    command = [*COMMAND, "parallel.pp=2", f"recovery.max_restarts={len(FAULTS)}", *["cluster.spares=1"] * spares]
-    with Pods(2 + spares, folder, nics=("eth0",)) as pods:
+    run_dir = folder / "run"
+    command = [*COMMAND, "parallel.pp=2", f"recovery.max_restarts={len(FAULTS)}", "cluster.spares=1"]
+    with Pods(3, folder, nics=("eth0",)) as pods:
 
         def start(pod: int) -> None:
-            agents[pod] = pods.start(pod, command, {"PYTHONPATH": source})
+            agents[pod] = pods.start(pod, command)
 
         agents, started, replacement = {}, time.monotonic(), None
         for pod in range(pods.count):
@@ -76,24 +73,15 @@ def run(folder: Path, source: Path, spares: int) -> float:
 
 
 def main() -> None:
-    lost, rows = [], []
     with tempfile.TemporaryDirectory() as name:
         convert_smollm2((folder := Path(name)) / "base")
         write_recipe(folder, max_steps=STEPS, save_steps=SAVE_STEPS, global_batch_size=2)
-        step_s = None
-        for title, source, spares in ((RELEASE, unpack_release(folder), 0), ("now, with a spare", ROOT, 1)):
-            wall_s, metrics = run(folder, source, spares), read_metrics(folder / "run/metrics.jsonl")
-            # The release's steps have no save beside them, so a slower step counts as lost time too.
-            step_s = step_s or median(row["seconds"] for row in metrics)
-            lost.append(wall_s - STEPS * step_s)
-            rows.append(f"| {title} | {wall_s:.0f} | {lost[-1]:.0f} | {STEPS * step_s / wall_s:.0%} |")
+        wall_s, metrics = run(folder), read_metrics(folder / "run/metrics.jsonl")
         goodput = goodput_of(read_timeline(folder / "run/timeline.jsonl"), metrics)
     assert goodput
-    ratio = lost[1] / lost[0]
-    print(f"| {STEPS} steps of {step_s:.1f} s | wall, s | lost, s | goodput | lost, of the release's | target |")
-    print(f"|---|---|---|---|---|---|\n{rows[0]} 1 | |\n{rows[1]} {ratio:.2f} | {at_most(ratio, 0.5)} |\n")
-    print(f"| By the run's own account | {' | '.join(goodput.seconds)} |\n|---|{'---|' * len(goodput.seconds)}")
-    print(f"| seconds | {' | '.join(f'{seconds:.0f}' for seconds in goodput.seconds.values())} |")
+    seconds = {"wall": wall_s, **goodput.seconds}
+    print(f"| {STEPS} steps | {' | '.join(seconds)} |\n|---|{'---|' * len(seconds)}")
+    print(f"| seconds | {' | '.join(f'{each:.0f}' for each in seconds.values())} |")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,13 @@
-"""Jobs whose checkpoints have gigabytes, and the released commit to compare them with."""
+"""Jobs whose checkpoints have gigabytes."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import yaml
 
 from harness.runfolder.paths import read_lines
-from tests.rigs.commands import ROOT
 
-RELEASE = "6cb2de1"
 COMMAND = [sys.executable, "-m", "harness.run", "recipe.yaml"]
 
 
@@ -26,16 +23,6 @@ def write_recipe(folder: Path, **train: object) -> None:
         "train": {"global_batch_size": 1, "keep_checkpoints": 1, **train},
     }
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-
-
-def unpack_release(folder: Path) -> Path:
-    """Return the folder to put on PYTHONPATH."""
-    (release := folder / "release").mkdir()
-    archive = subprocess.run(["git", "archive", RELEASE, "harness", "netprobe"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        sys.exit(f"this benchmark needs the commit {RELEASE} in the checkout's history")
-    subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)
-    return release
 
 
 def events(run_dir: Path, kind: str) -> list[dict]:

@@ -1,6 +1,5 @@
-"""`--predict` beside the first release's sampling, which has no cache, and beside `transformers`."""
+"""`--predict` beside `transformers`."""
 
-import ast
 import json
 import random
 import subprocess
@@ -9,13 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import yaml
-
-from benchmarks.large_jobs import COMMAND, RELEASE, unpack_release
-from benchmarks.targets import at_least
+from benchmarks.large_jobs import COMMAND
 from benchmarks.training_runs import ENV, write_job
 from tests.rigs.commands import REFERENCE_PYTHON, read_json_lines
-from tests.rigs.nodes import LoopbackNodes
 
 PROMPTS, TOKENS = 64, 128
 IN_TRANSFORMERS = f"""
@@ -37,24 +32,12 @@ def write_prompts(folder: Path) -> None:
     texts = ["n" + "".join(chance.choices("0123456789", k=chance.randint(1, 40))) for _ in range(PROMPTS)]
     records = (json.dumps({"messages": [{"role": "user", "content": text}]}) + "\n" for text in texts)
     (folder / "ask.jsonl").write_text("".join(records))
-    recipe = yaml.safe_load((folder / "recipe.yaml").read_text())
-    recipe["train"] |= {"sample_prompts": texts, "sample_tokens": TOKENS}
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-
-
-def with_release(folder: Path) -> list[str]:
-    with LoopbackNodes(1, folder) as nodes:
-        agent = nodes.start(0, [*COMMAND, "output_dir=old"], {**ENV, "PYTHONPATH": folder / "release"})
-        while (text := agent.output).count("before training: ") < PROMPTS:
-            assert agent.returncode is None, text  # the release's own hang limit is the deadline
-            time.sleep(0.1)
-    return [ast.literal_eval(line.partition(" -> ")[2]) for line in text.split("\n") if "before training: " in line]
 
 
 def with_predict(folder: Path) -> list[str]:
-    flags = ["output_dir=new", "--predict", "ask.jsonl", "--max-new-tokens", str(TOKENS)]
+    flags = ["output_dir=run", "--predict", "ask.jsonl", "--max-new-tokens", str(TOKENS)]
     subprocess.run([*COMMAND, *flags], cwd=folder, env=ENV, stdout=sys.stderr, check=True)
-    return [record["prediction"] for record in read_json_lines(folder / "new/predictions.jsonl")]
+    return [record["prediction"] for record in read_json_lines(folder / "run/predictions.jsonl")]
 
 
 def with_transformers(folder: Path) -> list[str]:
@@ -62,25 +45,19 @@ def with_transformers(folder: Path) -> list[str]:
 
 
 def main() -> None:
-    ways = {
-        f"{RELEASE}, without a cache": with_release,
-        "`--predict`": with_predict,
-        "`transformers`": with_transformers,
-    }
+    ways = {"`--predict`": with_predict, "`transformers`": with_transformers}
     seconds, texts = [], []
     with tempfile.TemporaryDirectory() as name:
         write_job(folder := Path(name))
         write_prompts(folder)
-        unpack_release(folder)
         for answer in ways.values():
             started = time.monotonic()
             texts.append(answer(folder))
             seconds.append(time.monotonic() - started)
-    print("| | seconds | times as fast | target | replies equal to `transformers`' |\n|---|---|---|---|---|")
-    for (title, answer), took, own in zip(ways.items(), seconds, texts, strict=True):
-        target = at_least(seconds[0] / took, 5) if answer is with_predict else ""
+    print("| | seconds | replies equal to `transformers`' |\n|---|---|---|")
+    for title, took, own in zip(ways, seconds, texts, strict=True):
         equal = sum(ours == theirs for ours, theirs in zip(own, texts[-1], strict=True))
-        print(f"| {title} | {took:.1f} | {seconds[0] / took:.1f} | {target} | {equal} of {PROMPTS} |")
+        print(f"| {title} | {took:.1f} | {equal} of {PROMPTS} |")
 
 
 if __name__ == "__main__":

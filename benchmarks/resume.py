@@ -1,6 +1,5 @@
-"""The time from a kill to the end of the next step, with a 302M model, beside the released commit."""
+"""The time from a kill to the end of the next step, with a 302M model."""
 
-import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -8,9 +7,9 @@ from statistics import median
 
 import psutil
 
-from benchmarks.large_jobs import COMMAND, RELEASE, events, unpack_release, write_recipe
+from benchmarks.large_jobs import COMMAND, events, write_recipe
 from harness.examples.tiny_model import write_tiny_model
-from tests.rigs.commands import ROOT, wait_until
+from tests.rigs.commands import wait_until
 from tests.rigs.nodes import LoopbackNodes
 
 KILLS = 3
@@ -18,16 +17,16 @@ MODEL = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 18
 MODEL |= {"num_attention_heads": 16, "num_key_value_heads": 16}
 
 
-def measure(folder: Path, source: Path) -> list[tuple[float, float]]:
+def measure(folder: Path) -> list[tuple[float, float]]:
     """Return, for each kill, the seconds until the weights are loaded, and until the first step is done."""
-    shutil.rmtree(run_dir := folder / "run", ignore_errors=True)
+    run_dir = folder / "run"
     log, results = run_dir / "node-0/worker-0.log", []
 
     def steps_done() -> int:
         return log.read_text().count(" - loss: ")
 
     with LoopbackNodes(1, folder) as nodes:
-        agent = nodes.start(0, [*COMMAND, f"recovery.max_restarts={KILLS}"], {"PYTHONPATH": source})
+        agent = nodes.start(0, [*COMMAND, f"recovery.max_restarts={KILLS}"])
         agent.wait_for("saved checkpoint-4", 300)
         for _ in range(KILLS):
             killed = time.time()
@@ -43,11 +42,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         write_tiny_model((folder := Path(name)) / "base", **MODEL)
         write_recipe(folder, max_steps=100, save_steps=4)
-        rows = {RELEASE: measure(folder, unpack_release(folder)), "now": measure(folder, ROOT)}
-    print("| From a kill, s | weights loaded | next step done (range) |\n|---|---|---|")
-    for title, results in rows.items():
-        loaded, done = zip(*results, strict=True)
-        print(f"| {title} | {median(loaded):.1f} | {median(done):.1f} ({min(done):.1f}-{max(done):.1f}) |")
+        loaded, done = zip(*measure(folder), strict=True)
+    print("| Seconds from a kill until the weights are loaded | until the next step is done (range) |\n|---|---|")
+    print(f"| {median(loaded):.1f} | {median(done):.1f} ({min(done):.1f}-{max(done):.1f}) |")
 
 
 if __name__ == "__main__":

@@ -311,7 +311,8 @@ def test_users_text_reaches_the_pod_unchanged(tmp_path_factory, text):
 @pytest.mark.parametrize(("page", "section"), [("kubernetes", Kubernetes), ("starting", Slurm)])
 def test_the_docs_name_every_key_and_their_examples_work(tmp_path, page, section):
     text = (ROOT / f"docs/guides/{page}.md").read_text()
-    assert [key for key in section.model_fields if f"`{key}`" not in text] == []
+    reference = (ROOT / "docs/reference/recipe.md").read_text()
+    assert [key for key in section.model_fields if f"`{section.__name__.lower()}.{key}`" not in reference] == []
     examples = re.findall(r"```yaml\n(.*?)```", text, re.S)
     assert examples
     for settings_text in examples:
