@@ -57,7 +57,7 @@ class Notifier:
             self._urls = {name: url for name, url in self._urls.items() if name not in unknown}
             raise InputError(
                 f"{unknown[0]}: Apprise does not understand this URL, which is not shown because it is a secret. "
-                "docs/monitoring.md has the forms"
+                "docs/guides/monitoring.md has the forms"
             )
 
     def on_event(self, row: dict[str, Any]) -> None:
