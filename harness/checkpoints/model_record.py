@@ -54,7 +54,7 @@ def find_damage(folder: Path) -> str | None:
     if record:
         return _first_changed(folder, record.files)
     try:
-        check_weights(folder, read_shape(folder, {}).engine)
+        check_weights(folder, read_shape(folder, {}).family)
     except InputError as error:
         return str(error).partition(". ")[0].removeprefix("model.path: ")
     return None

@@ -105,7 +105,7 @@ def short_job(recipe: Recipe) -> list[str]:
     """Build the overrides that make a recipe small, free of randomness, and learning from its first step."""
     assert recipe.model and recipe.data
     model = find_shape(recipe.model, hub.local_folder(recipe.model))
-    classifies = model.engine == "paddlenlp" if model else hub.hub_of(recipe.model) == "paddlenlp"
+    classifies = (family := hub.expected_family(recipe.model, model)) and family.classifies
     # Each device draws other dropout masks.
     dropouts = ["lora.dropout"] if recipe.model.lora else []
     dropouts += [f"config.{key}" for key in recipe.model.config if "dropout" in key]

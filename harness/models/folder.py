@@ -4,17 +4,12 @@ import hashlib
 import os
 from pathlib import Path
 
-from harness.models.config import Engine, config_file, read_json_object
+from harness.models.config import config_file, read_json_object
+from harness.models.families.family import SAFETENSORS, ModelFamily
 from harness.models.headers import read_entries
 from netprobe.support.digests import digest, file_digest
 from netprobe.support.errors import DamagedError, InputError
 
-_SAFETENSORS = ("model.safetensors.index.json", "model.safetensors")
-_PDPARAMS = ("model_state.pdparams", "model_state.pdparams.index.json")
-_WEIGHTS = {"paddleformers": _SAFETENSORS, "paddlenlp": (*_SAFETENSORS, *_PDPARAMS, "pytorch_model.bin")}
-"""In the order of preference."""
-_IDENTIFYING_WEIGHTS = _WEIGHTS | {"paddlenlp": (*_PDPARAMS, *_WEIGHTS["paddlenlp"])}
-"""Stored runs know their model by the first of these that it has, so this order must stay."""
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -27,8 +22,8 @@ _TOKENIZER_FILES = (
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
-def weight_files(folder: Path, engine: Engine) -> list[Path]:
-    return _first_present(folder, _WEIGHTS[engine])
+def weight_files(folder: Path, family: ModelFamily) -> list[Path]:
+    return _first_present(folder, family.weight_files)
 
 
 def _first_present(folder: Path, choices: tuple[str, ...]) -> list[Path]:
@@ -44,9 +39,9 @@ def _first_present(folder: Path, choices: tuple[str, ...]) -> list[Path]:
     return [folder / name for name in sorted(set(map(str, names.values())))]
 
 
-def check_weights(folder: Path, engine: Engine) -> None:
+def check_weights(folder: Path, family: ModelFamily) -> None:
     """Refuse weight files that are missing or cut short, before any worker starts to load them."""
-    for path in weight_files(folder, engine):
+    for path in weight_files(folder, family):
         try:
             size = path.stat().st_size
             with path.open("rb") as file:
@@ -69,9 +64,9 @@ def tokenizer_digest(folder: Path) -> str:
     return digest({name: file_digest(folder / name) for name in _TOKENIZER_FILES if (folder / name).exists()})
 
 
-def model_digest(folder: Path, engine: Engine) -> str:
+def model_digest(folder: Path, family: ModelFamily) -> str:
     """Hash a model for a run's identity."""
-    return content_digest(folder, _first_present(folder, _IDENTIFYING_WEIGHTS[engine]))
+    return content_digest(folder, _first_present(folder, family.identifying_files))
 
 
 def content_digest(folder: Path, weights: list[Path]) -> str:
@@ -83,10 +78,10 @@ def content_digest(folder: Path, weights: list[Path]) -> str:
 
 
 def file_digests(folder: Path) -> dict[str, str]:
-    """Hash what `model_digest` reads of an ERNIE 4.5 folder, file by file."""
+    """Hash what `model_digest` reads of a decoder's folder, file by file."""
     digests = {"config.json": digest(read_json_object(config_file(folder)))}
     digests |= {name: file_digest(folder / name) for name in _TOKENIZER_FILES if (folder / name).exists()}
-    return digests | {path.name: digest(_samples(path).hex()) for path in weight_files(folder, "paddleformers")}
+    return digests | {path.name: digest(_samples(path).hex()) for path in _first_present(folder, SAFETENSORS)}
 
 
 def _samples(path: Path) -> bytes:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from harness.models.config import read_shape
 from harness.models.downloading import PATIENCE_S, HubUnavailable, download_patiently, http_status, is_passing
+from harness.models.families import ModelFamily, ModelShape, default_family
 from harness.models.folder import check_weights
 from harness.protocol.events import Note, emit
 from harness.recipe.training import Model
@@ -19,7 +20,6 @@ from netprobe.support.files import write_json
 DOWNLOAD_TIMEOUT_S = 24 * 3600
 _HUBS = {"huggingface": "Hugging Face", "modelscope": "ModelScope", "aistudio": "AI Studio", "paddlenlp": "PaddleNLP"}
 _SMALL_FILES = ["*.json", "*.model", "*.jinja", "*.txt"]
-_WEIGHT_FILES = {"paddleformers": ["*.safetensors"], "paddlenlp": ["*.pdparams", "*.safetensors", "pytorch_model.bin"]}
 
 
 def is_hub_name(model: Model) -> bool:
@@ -34,6 +34,12 @@ def hub_of(model: Model) -> str:
     if hub not in ("huggingface", "modelscope", "aistudio"):
         raise InputError(f"DOWNLOAD_SOURCE is {hub!r}. Set it, or model.hub, to huggingface, modelscope or aistudio.")
     return hub
+
+
+def expected_family(model: Model, shape: ModelShape | None) -> ModelFamily | None:
+    """Without the model's shape, go by its hub or by `model.engine`."""
+    engine = "paddlenlp" if is_hub_name(model) and hub_of(model) == "paddlenlp" else model.engine
+    return shape.family if shape else None if engine == "auto" else default_family(engine)
 
 
 def _cache_root(hub: str) -> Path:
@@ -79,7 +85,7 @@ def local_folder(model: Model, revision: str = "") -> Path | None:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        check_weights(folder, read_shape(folder, {}).engine)
+        check_weights(folder, read_shape(folder, {}).family)
     except InputError:
         return False
     return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.txt"))
@@ -90,8 +96,8 @@ def fetch_description(model: Model, patience_s: float = PATIENCE_S, revision: st
     return _fetch(model, _SMALL_FILES, patience_s, revision)
 
 
-def fetch_weights(model: Model, engine: str, patience_s: float = PATIENCE_S, revision: str = "") -> Path:
-    return local_folder(model, revision) or _fetch(model, _SMALL_FILES + _WEIGHT_FILES[engine], patience_s, revision)
+def fetch_weights(model: Model, family: ModelFamily, patience_s: float = PATIENCE_S, revision: str = "") -> Path:
+    return local_folder(model, revision) or _fetch(model, [*_SMALL_FILES, *family.downloads], patience_s, revision)
 
 
 def _fetch(model: Model, patterns: list[str], patience_s: float, revision: str) -> Path:

@@ -4,6 +4,7 @@ The agent imports this package, so importing it loads no NumPy, no tokenizer and
 need of those as arguments.
 """
 
+from harness.models.families import ModelFamily
 from harness.objectives.classify import CLASSIFY
 from harness.objectives.dpo import DPO
 from harness.objectives.objective import Objective
@@ -17,9 +18,8 @@ __all__ = ["Objective", "objective_of", "unused_settings"]
 _BY_NAME = {objective.name: objective for objective in (SFT, DPO, PRETRAIN)}
 
 
-def objective_of(recipe: Recipe, engine: str) -> Objective:
-    """Return the objective of a recipe whose model needs this engine."""
-    return CLASSIFY if engine == "paddlenlp" else _BY_NAME[recipe.train.objective]
+def objective_of(recipe: Recipe, family: ModelFamily) -> Objective:
+    return CLASSIFY if family.classifies else _BY_NAME[recipe.train.objective]
 
 
 def unused_settings(train: Train) -> list[str]:

@@ -9,15 +9,15 @@ from pathlib import Path
 from harness.data.files import class_names, expand
 from harness.data.splits import mixed_splits
 from harness.models import hub
-from harness.models.config import ModelShape, config_file, published_shape, read_shape
+from harness.models.config import config_file, published_shape, read_shape
+from harness.models.families import ModelShape
+from harness.models.families.arguments import known_arguments, refuse_unknown
 from harness.models.folder import check_weights
-from harness.planning.engines.known_arguments import known_arguments, refuse_unknown
-from harness.planning.engines.paddleformers_limits import check as check_chat_model
-from harness.planning.engines.paddlenlp_settings import check as check_classifier
+from harness.objectives import unused_settings
 from harness.planning.host import memory_limit_bytes
 from harness.planning.installation import check_installation, check_loggers
 from harness.planning.layout import check_layout, check_worker_count, node_counts
-from harness.planning.memory import host_memory_warnings, memory_warnings
+from harness.planning.memory import host_memory_warnings, memory_warnings, sequence_limit
 from harness.protocol.job import Shape
 from harness.recipe.data import Data, DataFile
 from harness.recipe.encoding import UTF_8, encoding_notice, guess_encoding
@@ -46,13 +46,13 @@ def check(recipe: Recipe, shape: Shape, *, installed: bool = True, files: bool =
     folder = folder if folder and (files or config_file(folder).exists()) else None
     model = find_shape(recipe.model, folder)
     if folder and model and files:
-        check_weights(folder, model.engine)
+        check_weights(folder, model.family)
     warnings = check_settings(recipe, shape, model)
     node_counts(recipe, shape)
     warnings += _encoding_warnings(recipe.data) if files else []
     if installed:
-        engine = model.engine if model else "paddlenlp" if hub.hub_of(recipe.model) == "paddlenlp" else None
-        warnings += check_installation(engine if recipe.model.engine == "auto" else recipe.model.engine, shape.device)
+        family = hub.expected_family(recipe.model, model)
+        warnings += check_installation(family.engine if family else None, shape.device)
         check_loggers(recipe.train.trainer_logs + recipe.train.trackers)
         warnings += host_memory_warnings(recipe, shape, model, memory_limit_bytes()) if model else []
     return warnings
@@ -70,18 +70,21 @@ def find_shape(model: Model, folder: Path | None) -> ModelShape | None:
 
 def check_settings(recipe: Recipe, shape: Shape, model: ModelShape | None) -> list[str]:
     assert recipe.model and recipe.data
-    if model and recipe.model.engine not in ("auto", model.engine):
-        raise InputError(f"model.engine: this model needs {model.engine}, not {recipe.model.engine}. Set it to auto.")
+    if model and recipe.model.engine not in ("auto", engine := model.family.engine):
+        raise InputError(f"model.engine: this model needs {engine}, not {recipe.model.engine}. Set it to auto.")
     check_layout(recipe.parallel, shape, model, recipe.train)
     if weighted := [file.path for file in recipe.data.eval or () if file.weight != 1]:
         raise InputError(f"data.eval: evaluation reads each record once. Remove the weight of {weighted[0]}.")
     if not model:
         return []
-    warnings = _check_for_engine(recipe, shape, model) + memory_warnings(recipe, shape, model)
-    if recipe.train.extra and (known := known_arguments(model.engine)):
-        refuse_unknown(recipe.train.extra, known, model.engine)
+    warnings = model.family.check(recipe, shape, model.config) + unused_settings(recipe.train)
+    if sequence_limit(recipe, model) > model.positions and "max_length" in recipe.data.model_fields_set:
+        warnings.append(f"data.max_length is beyond the {model.positions} positions that the model was trained for.")
+    warnings += memory_warnings(recipe, shape, model)
+    if recipe.train.extra and (known := known_arguments(engine)):
+        refuse_unknown(recipe.train.extra, known, engine)
     elif recipe.train.extra:
-        warnings.append(f"the keys in train.extra are not checked, because {model.engine} is not installed here.")
+        warnings.append(f"the keys in train.extra are not checked, because {engine} is not installed here.")
     if recipe.train.keep_best and not recipe.train.eval_steps:
         warnings.append("train.keep_best has only the last evaluation to choose from. Set train.eval_steps.")
     if shape.device == "xpu" and shape.nproc_per_node % recipe.parallel.tp:
@@ -89,17 +92,6 @@ def check_settings(recipe: Recipe, shape: Shape, model: ModelShape | None) -> li
             f"parallel.tp {recipe.parallel.tp} does not divide the {shape.nproc_per_node} cards of a node, so every "
             "layer's activations cross the network. Keep tp inside a node, and use pp between nodes."
         )
-    return warnings
-
-
-def _check_for_engine(recipe: Recipe, shape: Shape, model: ModelShape) -> list[str]:
-    assert recipe.data
-    if model.engine == "paddlenlp":
-        return check_classifier(recipe, shape)
-    known = {"num_hidden_layers": model.layers, "model_type": "ernie4_5_moe" if model.experts else "ernie4_5"}
-    warnings = check_chat_model(recipe, shape, model.config or known)
-    if recipe.data.max_length > model.positions and "max_length" in recipe.data.model_fields_set:
-        warnings.append(f"data.max_length is beyond the {model.positions} positions that the model was trained for.")
     return warnings
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from math import log
 
-from harness.models.config import ModelShape
+from harness.models.families import ModelShape
 from harness.protocol.job import Shape
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Parallel, Train
@@ -34,9 +34,9 @@ def _worker_faults(parallel: Parallel, shape: Shape) -> Iterator[str]:
 
 
 def _model_faults(parallel: Parallel, model: ModelShape) -> Iterator[str]:
-    if model.engine == "paddlenlp":
+    if model.family.classifies:
         if parallel.tp > 1 or parallel.pp > 1:
-            yield "ERNIE 1.0 to 3.0 have no tensor or pipeline parallelism: tp and pp must be 1"
+            yield f"{model.family.title} have no tensor or pipeline parallelism: tp and pp must be 1"
         return
     sizes = {
         "attention heads": model.heads,

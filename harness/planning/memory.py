@@ -2,9 +2,9 @@
 
 from dataclasses import astuple, dataclass
 
-from harness.models.config import ModelShape
+from harness.models.families import ModelShape
+from harness.models.families.decoder.settings import LOGIT_BYTES, attention_of, logits_part, stage_layers
 from harness.objectives import objective_of
-from harness.planning.engines.paddleformers_settings import LOGIT_BYTES, attention_of, logits_part, stage_layers
 from harness.planning.layout import as_overrides, nearest, workable
 from harness.protocol.job import Shape
 from harness.recipe.schema import Recipe
@@ -45,11 +45,11 @@ class Estimate:
 def sequence_limit(recipe: Recipe, model: ModelShape) -> int:
     """Return the most tokens of one text: `data.max_length`, but for an encoder no more than it has positions."""
     assert recipe.data
-    return min(recipe.data.max_length, model.positions) if model.engine == "paddlenlp" else recipe.data.max_length
+    return min(recipe.data.max_length, model.positions) if model.family.classifies else recipe.data.max_length
 
 
 def _longest_sequence(recipe: Recipe, model: ModelShape) -> int:
-    return sequence_limit(recipe, model) * objective_of(recipe, model.engine).sides
+    return sequence_limit(recipe, model) * objective_of(recipe, model.family).sides
 
 
 def estimate(recipe: Recipe, shape: Shape, model: ModelShape) -> Estimate:
@@ -85,7 +85,7 @@ def _stages(recipe: Recipe, model: ModelShape) -> list[range]:
 def _width(recipe: Recipe, model: ModelShape) -> int:
     """Return the bytes of one weight or activation."""
     assert recipe.model
-    return _FLOAT32 if recipe.model.dtype == "float32" or model.engine == "paddlenlp" else 2
+    return _FLOAT32 if recipe.model.dtype == "float32" or model.family.classifies else 2
 
 
 def _state_width(recipe: Recipe, model: ModelShape) -> int:
@@ -136,7 +136,7 @@ def _stage(recipe: Recipe, shape: Shape, model: ModelShape, stage: int, layers: 
     micro_batches = max(train.global_batch_size // (shape.dims(parallel).replicas * train.micro_batch_size), 1)
     in_flight = min(parallel.pp - stage, micro_batches)
     activations = kept * in_flight + (max(whole, default=0) if train.recompute else 0)
-    if stage == parallel.pp - 1 and model.engine == "paddleformers":
+    if stage == parallel.pp - 1 and not model.family.classifies:
         at_once = min(tokens, logits_part(recipe, model.vocabulary) or tokens)
         activations += at_once * model.vocabulary / parallel.tp * LOGIT_BYTES
     expert_layers = len(model.expert_layers.intersection(layers))
@@ -176,7 +176,7 @@ def _activations_per_token(recipe: Recipe, shape: Shape, model: ModelShape, laye
         experts = model.active_experts / _expert_ranks(recipe) + model.shared_experts / tp
         feed_forward = experts * (4 * model.expert_ffn + 2 * model.hidden)
     scores = 0.0
-    if attention_of(recipe, shape.model_copy(update={"device": "xpu"})) == "eager" or model.engine == "paddlenlp":
+    if attention_of(recipe, shape.model_copy(update={"device": "xpu"})) == "eager" or model.family.classifies:
         scores = model.heads / tp * _longest_sequence(recipe, model) * (width + _FLOAT32)
     return (norms + attention + feed_forward) * width + scores
 
@@ -186,7 +186,7 @@ def suggest(recipe: Recipe, shape: Shape, model: ModelShape) -> str | None:
     savings: list[dict[str, bool]] = [{}, {"recompute": True}, {"recompute": True, "offload_optimizer": True}]
     for nnodes in range(shape.nnodes, max(shape.nnodes, _MOST_NODES_SUGGESTED) + 1):
         larger = shape.model_copy(update={"nnodes": nnodes, "device": "xpu"})
-        for saving in savings if model.engine == "paddleformers" else savings[:1]:
+        for saving in savings if not model.family.classifies else savings[:1]:
             train = recipe.train.model_copy(update=saving)
             for parallel in nearest(workable(recipe.parallel, larger, model, train), recipe.parallel):
                 fitted = estimate(recipe.model_copy(update={"parallel": parallel, "train": train}), larger, model)

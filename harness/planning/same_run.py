@@ -63,7 +63,7 @@ def model_identity(model: Model, known: dict[str, str] | None = None) -> str:
         return known["model.path"]
     folder = Path(model.path)
     return (
-        model.path if is_hub_name(model) else f"content {model_digest(folder, read_shape(folder, model.config).engine)}"
+        model.path if is_hub_name(model) else f"content {model_digest(folder, read_shape(folder, model.config).family)}"
     )
 
 

@@ -4,7 +4,7 @@ from harness.data.files import class_names
 from harness.data.readers.classes import refuse_look_alikes
 from harness.data.readers.labelled import label_name
 from harness.data.readers.records import list_names
-from harness.models.config import ModelShape
+from harness.models.families import ModelShape
 from harness.models.tokenizers.conversation import BadRecord
 from harness.prepare.prepared_data import Tokenised
 from harness.recipe.data import Data

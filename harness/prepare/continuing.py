@@ -5,6 +5,7 @@ from pathlib import Path
 from harness import planning
 from harness.checkpoints.folder import MANIFEST, DamagedCheckpoint, Manifest, checkpoint_dir, read_complete, saved_steps
 from harness.checkpoints.origin import identity_of, newest_manifest
+from harness.models.families import ModelFamily
 from harness.prepare.other_run import classes_of, refuse_other_model
 from harness.prepare.prepared_data import NEW_RUN, PreparedData, Start
 from harness.prepare.reference import choose_reference
@@ -15,7 +16,7 @@ from netprobe.support.errors import InputError
 _DECIDE_THE_ORDER = ("data.", "train.global_batch_size", "train.seed", "train.objective")
 
 
-def find_start(job: Job, model_dir: Path, engine: str) -> Start:
+def find_start(job: Job, model_dir: Path, family: ModelFamily) -> Start:
     recipe, run_dir = job.recipe, job.recipe.run_dir
     if not recipe.train.continue_from:
         return NEW_RUN
@@ -23,7 +24,7 @@ def find_start(job: Job, model_dir: Path, engine: str) -> Start:
         classes = classes_of(checkpoint_dir(run_dir, own.step), own)
         return Start(own.first_step, own.origin_step, classes, reference=own.inputs.reference)
     checkpoint, manifest = _source(Path(recipe.train.continue_from))
-    refuse_other_model(job, model_dir, engine, checkpoint, manifest)
+    refuse_other_model(job, model_dir, family, checkpoint, manifest)
     before, now = identity_of(checkpoint, manifest), job.identity or planning.identity(recipe)
     same_data = all(before.get(key) == now.get(key) for key in before | now if key.startswith(_DECIDE_THE_ORDER))
     origin_step = manifest.origin_step if same_data else manifest.step

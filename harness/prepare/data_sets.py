@@ -16,7 +16,7 @@ from harness.data.holdout import Side, count_shared, find_threshold
 from harness.data.readers import open_records
 from harness.data.store import CACHE_VERSION, count_examples
 from harness.data.writer import ExampleWriter
-from harness.models.config import ModelShape
+from harness.models.families import ModelShape
 from harness.models.folder import tokenizer_digest
 from harness.objectives import objective_of
 from harness.planning.memory import sequence_limit
@@ -44,7 +44,7 @@ class Preparation:
         assert recipe.data
         self._data, self._train, self._model = recipe.data, recipe.train, model
         self._model_dir, self._cache = model_dir, cache
-        self.objective = objective_of(recipe, model.engine)
+        self.objective = objective_of(recipe, model.family)
         self.limit = sequence_limit(recipe, model)
         if self.limit < self.objective.least_length:
             raise InputError(f"data.max_length: {self.limit} leaves no room for text beside [CLS] and [SEP].")

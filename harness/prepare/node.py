@@ -5,9 +5,9 @@ from pathlib import Path
 
 from harness.checkpoints.model_record import refuse_damaged_weights
 from harness.models import hub
-from harness.models.base_weights import SourceModel
-from harness.models.config import ModelShape, read_shape
+from harness.models.config import open_weights, read_shape
 from harness.models.downloading import PATIENCE_S
+from harness.models.families import ModelShape
 from harness.models.folder import check_weights, content_digest, weight_files
 from harness.planning.checks import check_settings
 from harness.planning.installation import check_installation
@@ -35,29 +35,29 @@ def prepare(job: Job) -> Prepared:
 
     if not local or (wanted and local != hub.local_folder(recipe.model)):  # The agent has not seen this config.
         check_settings(recipe, job.shape, model)
-        check_installation(model.engine, job.shape.device)
+        check_installation(model.family.engine, job.shape.device)
     prepared = prepare_task(job, model, folder) if job.task else _prepare_training(job, model, folder)
 
-    folder = local or hub.fetch_weights(recipe.model, model.engine, patience_s, revision)
+    folder = local or hub.fetch_weights(recipe.model, model.family, patience_s, revision)
     content = _digest_of_sound_weights(folder, model)
     refuse_other_files(recipe.model, folder, recorded, content)
     reference = recorded.reference if job.task else prepared.inputs.reference
     inputs, is_recorded = Inputs(revision, content, prepared.inputs.tokens, reference), bool(recorded.revision)
     return replace(
-        prepared, engine=model.engine, model_dir=str(folder), inputs=inputs, revision_is_recorded=is_recorded
+        prepared, family=model.family.name, model_dir=str(folder), inputs=inputs, revision_is_recorded=is_recorded
     )
 
 
 def _digest_of_sound_weights(folder: Path, model: ModelShape) -> str:
-    check_weights(folder, model.engine)
-    if model.engine == "paddleformers":
-        SourceModel(folder)  # refuses weights that are not ERNIE 4.5's
+    check_weights(folder, model.family)
+    if model.family.weights:
+        open_weights(folder)  # refuses weights that are not of this family
     refuse_damaged_weights(folder)
-    return content_digest(folder, weight_files(folder, model.engine))
+    return content_digest(folder, weight_files(folder, model.family))
 
 
 def _prepare_training(job: Job, model: ModelShape, model_dir: Path) -> Prepared:
-    recipe, start = job.recipe, find_start(job, model_dir, model.engine)
+    recipe, start = job.recipe, find_start(job, model_dir, model.family)
     data = Preparation(recipe, model, model_dir, recipe.run_dir / "cache").run(start)
     refuse_other_tokens(recipe.run_dir, data.train.tokens_digest)
     for line in filter(None, (summary_line(data), describe_start(recipe, start, data))):

@@ -12,6 +12,7 @@ from harness.checkpoints.folder import (
     saved_steps,
 )
 from harness.checkpoints.origin import identity_of, refuse_changed_base
+from harness.models.families import ModelFamily, default_family
 from harness.planning.same_run import model_identity
 from harness.protocol.events import Caution, emit
 from harness.protocol.job import Job
@@ -33,7 +34,11 @@ def newest_complete(run_dir: Path) -> tuple[Path, Manifest]:
 
 
 def classes_of(checkpoint: Path, manifest: Manifest) -> list[str]:
-    return list(read_description(checkpoint)[0].config["id2label"].values()) if manifest.engine == "paddlenlp" else []
+    return (
+        list(read_description(checkpoint)[0].config["id2label"].values())
+        if default_family(manifest.engine).classifies
+        else []
+    )
 
 
 def refuse_other_base(job: Job, identity: dict[str, str], run_dir: Path) -> None:
@@ -48,11 +53,11 @@ def refuse_other_base(job: Job, identity: dict[str, str], run_dir: Path) -> None
         )
 
 
-def refuse_other_model(job: Job, model_dir: Path, engine: str, checkpoint: Path, manifest: Manifest) -> None:
+def refuse_other_model(job: Job, model_dir: Path, family: ModelFamily, checkpoint: Path, manifest: Manifest) -> None:
     """A checkpoint holds only what was trained, so the rest of the model must be as it was."""
     assert job.recipe.model
     refuse_other_base(job, identity_of(checkpoint, manifest), checkpoint.parent)
-    if engine != manifest.engine:
+    if family.engine != manifest.engine:
         raise InputError(f"model.path: {checkpoint} is of another kind of model. Name the one that it started from.")
     had, has = (
         lora and {"rank": lora.rank, "alpha": lora.alpha, "targets": sorted(set(lora.targets))}

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.data.files import expand
 from harness.data.readers import open_records
 from harness.models import hub
-from harness.models.config import ModelShape
+from harness.models.families import ModelShape
 from harness.objectives import objective_of
 from harness.planning import layout, memory
 from harness.planning.checks import find_shape
@@ -41,11 +41,11 @@ def _model_row(job: Job, model: ModelShape | None) -> tuple[str, str]:
         return "model", f"{job.recipe.model.path}: not downloaded yet, so its shape is not checked"
     size = f"{model.parameters / 1e9:.1f}B" if model.parameters >= 1e9 else f"{model.parameters / 1e6:.1f}M"
     experts = f", {model.experts} experts" if model.experts else ""
-    objective = objective_of(job.recipe, model.engine).name
+    objective = objective_of(job.recipe, model.family).name
     method = f"LoRA of rank {job.recipe.model.lora.rank}" if job.recipe.model.lora else "all weights trained"
     return "model", (
         f"{job.recipe.model.path}\n{size} parameters, {model.layers} layers, {model.heads} heads, {model.kv_heads} "
-        f"key/value heads{experts}; {method}; objective {objective}; engine {model.engine}"
+        f"key/value heads{experts}; {method}; objective {objective}; engine {model.family.engine}"
     )
 
 
@@ -80,10 +80,9 @@ def _memory_rows(job: Job, model: ModelShape | None) -> Rows:
 def _record_rows(job: Job, model: ModelShape | None) -> Rows:
     data, recipe_model = job.recipe.data, job.recipe.model
     assert data and recipe_model
-    engine = model.engine if model else "paddlenlp" if hub.hub_of(recipe_model) == "paddlenlp" else recipe_model.engine
-    if engine == "auto":
+    if not (family := hub.expected_family(recipe_model, model)):
         return [("data", "not checked: set model.engine to say whether it holds conversations or labelled texts")]
-    objective = objective_of(job.recipe, engine)
+    objective = objective_of(job.recipe, family)
     rows = []
     for name, files in (("train", data.train), ("eval", data.eval or [])):
         for file in expand(files):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX
 from harness.checkpoints.folder import Manifest
+from harness.models.families import default_family
 from harness.objectives import objective_of
 from harness.objectives.dpo_losses import needs_reference
 from harness.protocol.events import Alive, emit
@@ -28,7 +29,7 @@ BLOCK_BYTES = 8 << 20
 
 def choose_reference(recipe: Recipe, source: Manifest, identity: dict[str, str]) -> str:
     """Return `Inputs.reference` for a run that begins at `source`. DPO that goes on from DPO keeps its reference."""
-    if not objective_of(recipe, source.engine).needs_reference(recipe.train):
+    if not objective_of(recipe, default_family(source.engine)).needs_reference(recipe.train):
         return ""
     before = {key: json.loads(identity[f"train.{key}"]) for key in ("objective", "dpo") if f"train.{key}" in identity}
     goes_on = before.get("objective") == "dpo" and needs_reference(Train(**before))

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.data.store import TokenFolder
-from harness.models.config import ModelShape
+from harness.models.families import ModelShape
 from harness.objectives.showing import visible
 from harness.prepare.continuing import describe_start, find_start
 from harness.prepare.data_sets import Preparation
@@ -18,7 +18,7 @@ _SHOWN_FILES = 10
 
 
 def data_rows(job: Job, model: ModelShape, model_dir: Path, cache: Path) -> list[tuple[str, str]]:
-    recipe, start = job.recipe, find_start(job, model_dir, model.engine)
+    recipe, start = job.recipe, find_start(job, model_dir, model.family)
     preparation = Preparation(recipe, model, model_dir, cache)
     data = preparation.run(start)
     rows = _file_rows("train", data.train.files, data) + _file_rows("eval", data.eval.files if data.eval else [], data)

@@ -4,7 +4,7 @@ import contextlib
 import math
 import shutil
 
-from harness.models.config import ModelShape
+from harness.models.families import ModelShape
 from harness.planning.memory import GIB, adapter_size
 from harness.protocol.job import Job, dtype_of
 
@@ -12,7 +12,7 @@ from harness.protocol.job import Job, dtype_of
 def storage_warnings(job: Job, model: ModelShape, total_steps: int) -> list[str]:
     recipe = job.recipe
     assert recipe.model
-    lora, halved = recipe.model.lora, model.engine == "paddleformers" and dtype_of(recipe, job.shape) != "float32"
+    lora, halved = recipe.model.lora, not model.family.classifies and dtype_of(recipe, job.shape) != "float32"
     trained = lora.rank * sum(adapter_size(model, layer) for layer in range(model.layers)) if lora else model.parameters
     # A new checkpoint is complete before the oldest goes.
     count = min(recipe.train.keep_checkpoints + 1, math.ceil(total_steps / recipe.train.save_steps))

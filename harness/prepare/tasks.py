@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from harness.checkpoints.folder import checkpoint_dir, read_complete, saved_steps
 from harness.checkpoints.model_record import find_damage, read_record
 from harness.checkpoints.origin import known_state
-from harness.models.config import ModelShape, read_shape
+from harness.models.config import read_shape
+from harness.models.families import ModelFamily, ModelShape
 from harness.models.folder import model_digest
 from harness.prepare.classes import listed_classes
 from harness.prepare.data_sets import Preparation
@@ -35,9 +36,9 @@ class _Weights:
 def prepare_task(job: Job, model: ModelShape, model_dir: Path) -> Prepared:
     recipe, run = job.recipe, RunFolder(job.recipe.run_dir.parent)
     assert recipe.model and recipe.data and job.task
-    weights = _result_of(run, job, model_dir, model.engine) or _Weights(recipe.model.path, classes=model.labels)
+    weights = _result_of(run, job, model_dir, model.family) or _Weights(recipe.model.path, classes=model.labels)
     classes, predicts = weights.classes, job.task.kind == "predict"
-    if model.engine == "paddlenlp":
+    if model.family.classifies:
         classes = _known_classes(weights, listed_classes(recipe.data), predicts)
     if predicts and classes:  # the readers then know a column of labels by its values
         recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"labels": classes})})
@@ -67,7 +68,7 @@ def prepare_task(job: Job, model: ModelShape, model_dir: Path) -> Prepared:
     )
 
 
-def _result_of(run: RunFolder, job: Job, model_dir: Path, engine: Any) -> _Weights | None:
+def _result_of(run: RunFolder, job: Job, model_dir: Path, family: ModelFamily) -> _Weights | None:
     steps = saved_steps(run.root)
     if not steps and not run.model.is_dir():
         return None
@@ -86,7 +87,7 @@ def _result_of(run: RunFolder, job: Job, model_dir: Path, engine: Any) -> _Weigh
         else:
             emit(Caution(f"not-checked: {run.model} has no checksums, so only the sizes of its files were checked"))
         classes = read_shape(run.model, {}).labels
-        return _Weights(str(run.model), model_digest(run.model, engine), step, classes, "exported")
+        return _Weights(str(run.model), model_digest(run.model, family), step, classes, "exported")
     if step in steps:
         checkpoint = checkpoint_dir(run.root, step)
         manifest = read_complete(checkpoint)
@@ -98,7 +99,7 @@ def _result_of(run: RunFolder, job: Job, model_dir: Path, engine: Any) -> _Weigh
     else:
         checkpoint, manifest = newest_complete(run.root)
         emit(Caution(f"the run in {run.root} has no model/ yet, so its newest checkpoint is used"))
-    refuse_other_model(job, model_dir, engine, checkpoint, manifest)
+    refuse_other_model(job, model_dir, family, checkpoint, manifest)
     return _Weights(str(checkpoint), manifest.save_id, manifest.step, classes_of(checkpoint, manifest), "checkpoint")
 
 

@@ -30,7 +30,7 @@ class TaskSummary:
 class Prepared:
     """A job that runs the user's own command has only the defaults."""
 
-    engine: str = ""
+    family: str = ""
     model_dir: str = ""
     inputs: Inputs = Inputs()
     revision_is_recorded: bool = False

@@ -92,7 +92,7 @@ class Train(Section):
     """What the model learns, and how its weights are updated."""
 
     objective: Literal["sft", "dpo", "pretrain"] = "sft"
-    """ERNIE 4.5 learns replies (`sft`), preferences (`dpo`) or plain text (`pretrain`). ERNIE 3.0 always classifies."""
+    """A chat model learns replies (`sft`), preferences (`dpo`) or plain text (`pretrain`). ERNIE 3.0 classifies."""
     dpo: Dpo = Field(default_factory=Dpo)
     epochs: float = Field(default=1, gt=0)
     """Passes over the data."""

@@ -27,9 +27,9 @@ def run(job: Job) -> Exit:
             emit(Phase("load"))
         cpu_shims.install()
         vendor_layers.hide()
-        engine = importlib.import_module(f"harness.training.{job.prepared.engine}_engine")
+        family = importlib.import_module(f"harness.training.families.{job.prepared.family}")
         store.connect(job.shape.world_size)
-        engine.train(job)
+        family.train(job)
     except stopping.Stopped:
         return Exit.TERMINATED
     except DamagedCheckpoint as error:

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from harness.checkpoints.best import Best
-from harness.planning.engines.known_arguments import known_arguments
-from harness.planning.engines.paddleformers_settings import trainer_arguments
-from harness.planning.engines.paddlenlp_settings import learning_rate
+from harness.models.families.arguments import known_arguments
+from harness.models.families.decoder.settings import trainer_arguments
+from harness.models.families.ernie3.settings import learning_rate
 from harness.recipe.load import load_recipe
 from harness.recipe.training import Train
 from netprobe.support.errors import InputError

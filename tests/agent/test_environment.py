@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from harness.agent.workers.environment import ERNIE_XPU_DEFAULTS, XPU_DEFAULTS, node_environment
+from harness.agent.workers.environment import XPU_DEFAULTS, node_environment
+from harness.models.families import FAMILIES
 from tests.rigs.commands import clean_env, run_module
 from tests.rigs.hardware import p800_node
 from tests.rigs.pods import Pods, address
@@ -124,16 +125,16 @@ def test_local_nodes_share_the_cards_out_and_do_not_use_loopback(tmp_path):
 
 
 def test_the_vendors_settings_are_defaults_and_only_on_xpu():
-    env = node_environment({"BKCL_TREE_THRESHOLD": "1"}, {}, "xpu", "paddleformers")
-    assert env.items() >= (XPU_DEFAULTS | ERNIE_XPU_DEFAULTS | {"BKCL_TREE_THRESHOLD": "1"}).items()
-    assert not node_environment({}, {}, "cpu", "paddleformers").keys() & XPU_DEFAULTS.keys()
+    env = node_environment({"BKCL_TREE_THRESHOLD": "1"}, {}, "xpu", "ernie4_5")
+    assert env.items() >= (XPU_DEFAULTS | FAMILIES["ernie4_5"].xpu_variables | {"BKCL_TREE_THRESHOLD": "1"}).items()
+    assert not node_environment({}, {}, "cpu", "ernie4_5").keys() & XPU_DEFAULTS.keys()
 
 
 def test_ernie_45_gets_the_vendors_mode_for_matrix_products():
     """As paddleformers' own command line sets them, in cli/cli.py."""
     mode = {"XPU_PADDLE_FC_LOCAL_INT16": "1", "XPU_AUTO_BF16_TF32": "1", "XPU_AUTO_BF16_TF32_RADIO": "10"}
-    assert node_environment({}, {}, "xpu", "paddleformers").items() >= mode.items()
-    assert not node_environment({}, {}, "xpu", None).keys() & mode.keys()
+    assert node_environment({}, {}, "xpu", "ernie4_5").items() >= mode.items()
+    assert not node_environment({}, {}, "xpu", "").keys() & mode.keys()
 
 
 def test_secrets_reach_the_worker_but_no_file_and_no_console(tmp_path):

@@ -15,7 +15,7 @@ from harness.checkpoints.export import export
 from harness.checkpoints.folder import ExportDetails, Manifest, SavedFile
 from harness.checkpoints.pieces import WEIGHT, PendingPiece, Piece, PieceReader, Split, write_pieces
 from harness.examples.tiny_model import write_tiny_model
-from harness.models.base_weights import SourceModel
+from harness.models.config import open_weights
 from netprobe.support.errors import InputError
 from tests.training.formats import write_paddle_format
 
@@ -36,7 +36,7 @@ def pending(name, share, split, start=0, stop=None):
 
 def save_model(base, run_dir, step, change=lambda array: array, **details):
     """A checkpoint of `base` in which every weight but the routers' biases went through `change`."""
-    source = SourceModel(base)
+    source = open_weights(base)
     names = sorted({source.trained_name(name) for file in source.files.values() for name in file if "bias" not in name})
     details = {"model_path": "org/name", "model_dir": str(base), "dtype": "float32", "trained": names, **details}
     details = {"config": {}, "lora": None, "stop_ids": [5, 2], "chat_template": None, **details}
@@ -88,7 +88,7 @@ def test_a_gap_between_pieces_is_never_filled_in(tmp_path):
 @pytest.mark.parametrize("fused", [True, False])
 def test_paddle_formats_give_the_same_weights_and_come_back_as_they_were(base, tmp_path, fused):
     paddle = write_paddle_format(base, tmp_path / "paddle", fused=fused)
-    ours, theirs = SourceModel(base), SourceModel(paddle)
+    ours, theirs = open_weights(base), open_weights(paddle)
     for name in map(ours.trained_name, tensors_of(base)):
         assert np.array_equal(ours.read(name), theirs.read(name)), name
     save_model(base, tmp_path / "run", 1, np.negative)
@@ -105,7 +105,7 @@ def test_paddle_formats_give_the_same_weights_and_come_back_as_they_were(base, t
 @pytest.mark.waits
 def test_shards_that_transformers_wrote_give_the_same_weights(base, reference, tmp_path):
     reference.ask("save_again", model=base, folder=tmp_path / "saved")
-    ours, theirs = SourceModel(base), SourceModel(tmp_path / "saved")
+    ours, theirs = open_weights(base), open_weights(tmp_path / "saved")
     assert len(theirs.files) > 1
     for name in map(ours.trained_name, tensors_of(base)):
         assert np.array_equal(ours.read(name), theirs.read(name)), name
@@ -180,4 +180,4 @@ def test_a_bad_download_is_named(base, content, message):
     weights = base / "model.safetensors"
     weights.write_bytes(content(weights.read_bytes()))
     with pytest.raises(InputError, match=message):
-        SourceModel(base)
+        open_weights(base)

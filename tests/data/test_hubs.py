@@ -15,6 +15,7 @@ from unittest.mock import create_autospec
 import pytest
 
 from harness.models import downloading, hub
+from harness.models.families import FAMILIES
 from harness.protocol.job import Shape
 from harness.recipe.training import Model
 from netprobe.support.errors import InputError
@@ -181,7 +182,7 @@ def test_the_other_hubs_are_called_as_their_clients_are_declared(tmp_path, chat_
     monkeypatch.setattr(module, "snapshot_download", download)
     model = Model(path="PaddlePaddle/tiny")
     assert hub.local_folder(model) is None
-    assert hub.fetch_weights(model, "paddleformers") == hub.local_folder(model).resolve() == chat_model
+    assert hub.fetch_weights(model, FAMILIES["ernie4_5"]) == hub.local_folder(model).resolve() == chat_model
     assert "*.safetensors" in download.call_args.kwargs["allow_patterns"]
 
 

@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import accuracy_score, confusion_matrix, f1_score, precision_recall_fscore_support
 
 from harness.examples.tiny_encoder import write_tiny_encoder
-from harness.planning.engines.paddlenlp_settings import learning_rate
+from harness.models.families.ernie3.settings import learning_rate
 from harness.recipe.training import Train
 from tests.paddlenlp.rig import ask, last_evaluation, needs_paddlenlp, run, steps_of
 from tests.rigs.commands import REFERENCE_PYTHON, read_json_lines

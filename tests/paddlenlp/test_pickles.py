@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from harness.examples.tiny_encoder import write_tiny_encoder
+from harness.models.families import FAMILIES
 from harness.models.folder import model_digest, weight_files
 from harness.models.pickled_arrays import read_pickled_arrays
 from netprobe.support.errors import InputError
@@ -66,10 +67,10 @@ def test_a_damaged_file_is_named(tmp_path, name):
 def test_safetensors_are_preferred_and_the_folder_is_still_the_same_model_for_a_stored_run(tmp_path):
     folder = write_tiny_encoder(tmp_path, corpus=["good"], num_hidden_layers=1)
     write_pickle(folder / "model_state.pdparams", {"w": VALUES})
-    assert weight_files(folder, "paddlenlp") == [folder / "model.safetensors"]
-    with_both = model_digest(folder, "paddlenlp")
+    assert weight_files(folder, FAMILIES["ernie3"]) == [folder / "model.safetensors"]
+    with_both = model_digest(folder, FAMILIES["ernie3"])
     (folder / "model.safetensors").unlink()
-    assert model_digest(folder, "paddlenlp") == with_both
+    assert model_digest(folder, FAMILIES["ernie3"]) == with_both
 
 
 PADDLE_SAVES = """

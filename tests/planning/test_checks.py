@@ -90,7 +90,7 @@ def test_tensor_parallelism_across_nodes_gets_a_warning(original):
     [
         ("parallel.tp=2", "no tensor or pipeline parallelism"),
         ("model.engine=paddleformers", "needs paddlenlp"),
-        ("model.lora.rank=4", "model.lora: this is for ERNIE 4.5 only"),
+        ("model.lora.rank=4", "model.lora: only chat models have this"),
         ("train.extra.save_steps=4", "set train.save_steps instead"),
     ],
 )

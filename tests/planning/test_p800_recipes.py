@@ -8,8 +8,7 @@ from safetensors import safe_open
 
 from harness import planning
 from harness.examples.tiny_model import write_tiny_model
-from harness.models.base_weights import SourceModel
-from harness.models.config import published_shape, read_shape
+from harness.models.config import open_weights, published_shape, read_shape
 from harness.planning import checks, memory
 from harness.planning.host import memory_limit_bytes
 from harness.protocol.job import Shape
@@ -88,7 +87,7 @@ def test_where_the_config_is_silent_the_weights_say_whether_there_are_shared_exp
     del config["moe_num_shared_experts"]
     (single / "config.json").write_text(json.dumps(config))
     for folder in (single, write_paddle_format(single, tmp_path / "paddle")):
-        assert read_shape(folder, {}).shared_experts == SourceModel(folder).config["moe_num_shared_experts"] == shared
+        assert read_shape(folder, {}).shared_experts == open_weights(folder).config["moe_num_shared_experts"] == shared
 
 
 def test_float32_is_planned_with_eager_attention():

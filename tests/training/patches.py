@@ -13,10 +13,12 @@ from paddle.distributed.fleet.utils import tensor_fusion_helper
 from paddleformers.trainer import TrainingArguments
 
 from harness.checkpoints.pieces import Split
-from harness.planning.engines import arguments, paddleformers_settings
+from harness.models.families import arguments
+from harness.models.families.decoder import settings as decoder_settings
 from harness.protocol.events import PartWritten, emit
 from harness.training import hooks, loop, results, state, stopping
-from harness.training.paddleformers_engine import experts, feeding, finetuning, model, trainer
+from harness.training.families import ernie4_5_moe
+from harness.training.paddleformers_engine import feeding, finetuning, model, trainer
 from harness.training.saving import commit, saver
 from tests.rigs.commands import wait_until
 
@@ -74,7 +76,7 @@ def bfloat16_card():
 
     Only the arithmetic is stood in for: layers see their weights widened, and AdamW's kernel gets the master weight.
     """
-    arguments.dtype_of = paddleformers_settings.dtype_of = finetuning.dtype_of = lambda recipe, shape: "bfloat16"
+    arguments.dtype_of = decoder_settings.dtype_of = finetuning.dtype_of = lambda recipe, shape: "bfloat16"
     tensor_fusion_helper.get_current_device_type = lambda: "xpu"
     layer, depth = paddle.nn.Layer, 0
     call, get, adamw = layer.__call__, layer.__getattr__, paddle._C_ops.adamw_
@@ -159,9 +161,11 @@ def librarys_sharding_defaults():
 
 
 def librarys_pipeline_rope():
-    make_config = model.make_config
-    model.DensePipe._rotary_emb_cls, hooks.check = None, lambda *_: None
-    model.make_config = lambda values, rank: make_config({k: v for k, v in values.items() if k != "rope_theta"}, rank)
+    make_config = model.Network.make_config
+    model.RotaryEmbedding, hooks.check = None, lambda *_: None
+    model.Network.make_config = lambda self, values, rank: make_config(
+        self, {key: value for key, value in values.items() if key != "rope_theta"}, rank
+    )
 
 
 def librarys_weight_decay():
@@ -169,7 +173,7 @@ def librarys_weight_decay():
 
 
 def row_without_a_token_is_not_zeroed():
-    experts._with_zeros_for_no_token = lambda dispatch: dispatch
+    ernie4_5_moe._with_zeros_for_no_token = lambda dispatch: dispatch
 
 
 def master_weights_stay_on_the_card():

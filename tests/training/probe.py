@@ -5,6 +5,7 @@ Only the number of workers and `fleet.init` are stood in for. The last line of t
 
 import json
 import sys
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -16,9 +17,11 @@ from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import Seg
 from paddleformers.trainer import Trainer
 from paddleformers.transformers.ernie4_5.modeling import Ernie4_5RotaryEmbedding
 
-from harness.planning.engines import paddleformers_settings
+from harness.models.families import family_of
+from harness.models.families.decoder import settings as decoder_settings
 from harness.protocol.job import Job
 from harness.training import cpu_shims, hooks
+from harness.training.families import ernie4_5_moe
 from harness.training.paddleformers_engine import model
 from harness.training.paddleformers_engine.trainer import make_arguments
 from netprobe.support.errors import InputError
@@ -33,12 +36,14 @@ def describe(job, config):
         mock.patch.dict("os.environ", PADDLE_RANK_IN_NODE="0"),
         mock.patch.object(fleet, "init") as init,
     ):
-        arguments = make_arguments(paddleformers_settings.trainer_arguments(job.recipe, job.shape, STEPS))
+        arguments = make_arguments(decoder_settings.trainer_arguments(job.recipe, job.shape, STEPS))
     strategy = init.call_args.kwargs["strategy"]
     hybrid = strategy.hybrid_configs
     trainer = mock.Mock(args=arguments, lr_scheduler=None)
     schedule = Trainer.create_scheduler(trainer, STEPS)
-    made = model.make_config(paddleformers_settings.model_settings(job.recipe, job.shape, config), tp_rank=0)
+    family = family_of(config, "the probe")
+    network = import_module(f"harness.training.families.{family.name}").NETWORK
+    made = network.make_config(decoder_settings.model_settings(job.recipe, job.shape, family, config), tp_rank=0)
     stages, layers = job.recipe.parallel.pp, [None] * (made.num_hidden_layers + 3)
     return {
         "arguments": vars(arguments),
@@ -92,11 +97,11 @@ def missing_hook():
 
 
 def shims_touch_an_xpu_build():
-    before = paddle.device.synchronize, model.moe.Ernie4_5_MoeSparseMoeBlock.forward
+    before = paddle.device.synchronize, ernie4_5_moe.modeling.Ernie4_5_MoeSparseMoeBlock.forward
     with mock.patch.object(paddle, "is_compiled_with_xpu", return_value=True):
         cpu_shims.install()
         cpu_shims.install_experts()
-    return before != (paddle.device.synchronize, model.moe.Ernie4_5_MoeSparseMoeBlock.forward)
+    return before != (paddle.device.synchronize, ernie4_5_moe.modeling.Ernie4_5_MoeSparseMoeBlock.forward)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.models.config import published_shape
-from harness.planning.engines import paddleformers_limits, paddleformers_settings
+from harness.models.families import family_of
+from harness.models.families.decoder import settings as decoder_settings
 from harness.protocol.job import Job, Shape
 from harness.recipe.load import load_recipe
 from harness.recipe.schema import Recipe
@@ -127,7 +128,10 @@ class TestInTheLibrary:
 
 def check(*, workers=4, device="cpu", config=None, model=None, **sections):
     recipe = Recipe(model={"path": "org/name", **(model or {})}, **sections)
-    return paddleformers_limits.check(recipe, Shape(device=device, nnodes=1, nproc_per_node=workers), config)
+    config = {"model_type": "ernie4_5", **(config or {})}
+    return family_of(config, "config.json").check(
+        recipe, Shape(device=device, nnodes=1, nproc_per_node=workers), config
+    )
 
 
 MOE = {"model_type": "ernie4_5_moe", "moe_num_experts": 6, "num_hidden_layers": 4}
@@ -176,19 +180,19 @@ def test_what_is_untested_or_wasteful_gets_a_warning_and_the_rest_none():
 )
 def test_auto_attention_is_one_that_has_a_kernel(device, dtype, attention):
     recipe, shape = Recipe(model={"path": "org/name", "dtype": dtype}), Shape(device=device, nnodes=1, nproc_per_node=1)
-    made = paddleformers_settings.model_settings(recipe, shape, {**MOE, "num_attention_heads": 4})
+    made = decoder_settings.model_settings(recipe, shape, {**MOE, "num_attention_heads": 4})
     assert made["_attn_implementation"] == attention
 
 
 def test_a_null_in_config_json_means_the_default():
     config = {**MOE, "num_attention_heads": 4, "rope_theta": None, "rms_norm_eps": None, "moe_layer_end_index": None}
     shape = Shape(device="cpu", nnodes=1, nproc_per_node=1)
-    made = paddleformers_settings.model_settings(Recipe(model={"path": "org/name"}), shape, config)
+    made = decoder_settings.model_settings(Recipe(model={"path": "org/name"}), shape, config)
     assert (made["rope_theta"], made["rms_norm_eps"], "moe_layer_end_index" in made) == (500000, 1e-5, False)
 
 
 @given(stages=st.integers(1, 16), extra=st.integers(0, 60))
 def test_stages_differ_by_one_layer_at_most_and_the_last_is_never_the_longer(stages, extra):
-    counts = paddleformers_settings.stage_layers(Recipe(parallel={"pp": stages}), stages + extra)
+    counts = decoder_settings.stage_layers(Recipe(parallel={"pp": stages}), stages + extra)
     assert (len(counts), sum(counts), counts[-1]) == (stages, stages + extra, min(counts))
     assert max(counts) - min(counts) <= 1

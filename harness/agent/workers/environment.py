@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.models.families import FAMILIES
 from netprobe.observe.node import RAIL_VARIABLES
 from netprobe.observe.visibility import VISIBILITY_VARIABLES, visibility_exports
 from netprobe.records.settings import with_changes
@@ -21,17 +22,6 @@ XPU_DEFAULTS = {
     "FLAGS_use_stride_kernel": "0",
 }
 """The settings that the vendor's P800 scripts have in common. docs/reference/variables.md lists the sources."""
-ERNIE_XPU_DEFAULTS = {
-    "BKCL_USE_AR": "1",
-    "BKCL_RING_OPT": "1",
-    "BKCL_RING_HOSTID_USE_RANK": "1",
-    "XPU_PADDLE_L3_SIZE": "0",
-    "FLAGS_use_stride_kernel": "1",  # as paddleformers' own command line sets it
-    # The mode for matrix products that both of the vendor's launchers set.
-    "XPU_PADDLE_FC_LOCAL_INT16": "1",
-    "XPU_AUTO_BF16_TF32": "1",
-    "XPU_AUTO_BF16_TF32_RADIO": "10",
-}
 _FIRST_ENDPOINT_PORT = 6070
 """Paddle uses the endpoints only to tell ranks apart. Nothing listens on these ports."""
 _STALE = (
@@ -85,7 +75,7 @@ class Group:
 
 
 def node_environment(
-    inherited: Mapping[str, str], exports: Mapping[str, str | None], device: str, engine: str | None
+    inherited: Mapping[str, str], exports: Mapping[str, str | None], device: str, family: str
 ) -> dict[str, str]:
     """Build the variables that all workers of this node share.
 
@@ -93,7 +83,7 @@ def node_environment(
     """
     defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
     if device == "xpu":
-        defaults |= XPU_DEFAULTS | (ERNIE_XPU_DEFAULTS if engine == "paddleformers" else {})
+        defaults |= XPU_DEFAULTS | dict(FAMILIES[family].xpu_variables if family else {})
     env = with_changes(defaults | dict(inherited), {**dict.fromkeys(_STALE), **exports})
     if device == "cpu":
         env["PADDLE_DISTRI_BACKEND"] = "gloo"

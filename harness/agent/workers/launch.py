@@ -93,7 +93,7 @@ class Launcher:
 
     def node_environment(self, exports: Exports, job: Job) -> dict[str, str]:
         """Build the variables that all of this node's workers share."""
-        return environment.node_environment(self._inherited, values_of(exports), job.shape.device, job.prepared.engine)
+        return environment.node_environment(self._inherited, values_of(exports), job.shape.device, job.prepared.family)
 
     def make_workers(
         self, job: Job, exports: Exports, command: list[str], group: Group, restarts: int, *, share_cards: bool = False

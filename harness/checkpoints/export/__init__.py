@@ -7,6 +7,7 @@ from pathlib import Path
 
 from harness.checkpoints.folder import DamagedCheckpoint, checkpoint_dir, read_complete, saved_steps
 from harness.checkpoints.model_record import read_record, write_record
+from harness.models.families import default_family
 from harness.runfolder.paths import DamagedRecord, RunFolder
 from harness.runfolder.timeline import model_entry, read_timeline
 from netprobe.support.errors import InputError
@@ -87,7 +88,7 @@ def _write(checkpoint: Path, out_dir: Path, base: Path | None) -> None:
         with staged(out_dir) as draft:
             draft.mkdir()
             # Imported here, because NumPy comes with the engine's extra.
-            if manifest.engine == "paddlenlp":
+            if default_family(manifest.engine).classifies:
                 from harness.checkpoints.export.classifier import export_checkpoint
 
                 export_checkpoint(checkpoint, draft)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness.checkpoints.folder import LoraDetails
 from harness.checkpoints.pieces import PieceReader
-from harness.models.base_weights import SourceModel, part_names
+from harness.models.families.decoder.weights import SourceModel, part_names
 from harness.models.tensor_files import Array, PendingTensor, write_tensors
 from netprobe.support.files import write_json
 

@@ -14,7 +14,7 @@ from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX
 from harness.checkpoints.folder import DamagedCheckpoint, Manifest
 from harness.checkpoints.pieces import PieceReader
 from harness.models.checksums import checksum
-from harness.models.encoder_names import is_transposed, transformers_name
+from harness.models.families.ernie3.names import is_transposed, transformers_name
 from harness.models.tensor_files import Array, PendingTensor, write_tensors
 from netprobe.support.errors import DamagedError
 from netprobe.support.files import write_atomically, write_json

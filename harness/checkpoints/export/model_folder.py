@@ -14,7 +14,8 @@ from harness.checkpoints.export.adapter import adapter_names, write_adapter
 from harness.checkpoints.folder import Manifest
 from harness.checkpoints.origin import refuse_changed_base
 from harness.checkpoints.pieces import PieceReader
-from harness.models.base_weights import INDEX, SourceModel
+from harness.models.config import open_weights
+from harness.models.families.decoder.weights import INDEX
 from harness.models.tensor_files import TAGS, Array, PendingTensor, StoredTensor, write_tensors
 from netprobe.support.errors import InputError
 from netprobe.support.files import write_atomically, write_json
@@ -36,7 +37,7 @@ class ModelWriter:
                 f"the model that this run started from ({self._details.model_path}) is not at {folder}; "
                 "give its folder with --base"
             )
-        self._source = SourceModel(folder, self._details.base_checksums)
+        self._source = open_weights(folder, self._details.base_checksums)
         refuse_changed_base(manifest, Path(folder))
         self._pieces = PieceReader(checkpoint, collected, WEIGHTS_PREFIX)
         self._trained = set(self._details.trained)

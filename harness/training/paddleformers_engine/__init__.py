@@ -1,8 +1,1 @@
-"""ERNIE 4.5, dense and MoE, on paddleformers' Trainer."""
-
-from harness.protocol.job import Job
-from harness.training.paddleformers_engine.finetuning import DecoderTraining
-
-
-def train(job: Job) -> None:
-    DecoderTraining(job).run()
+"""Training decoders, on paddleformers' Trainer."""

@@ -1,4 +1,4 @@
-"""One rank's ERNIE 4.5: its model, its batches, its loss and its export."""
+"""One rank's decoder: its model, its batches, its loss and its export."""
 
 import os
 import zlib
@@ -14,10 +14,12 @@ from paddleformers.trainer import set_seed
 from harness.checkpoints.folder import ExportDetails, LoraDetails, start_checkpoint
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches
 from harness.data.store import Array
-from harness.models.base_weights import SourceModel
+from harness.models.config import open_weights
+from harness.models.families import FAMILIES
+from harness.models.families.decoder import settings as decoder_settings
+from harness.models.families.decoder.weights import SourceModel
 from harness.models.folder import file_digests
 from harness.objectives import objective_of
-from harness.planning.engines import paddleformers_settings
 from harness.protocol.events import Caution, emit
 from harness.protocol.job import Job, dtype_of
 from harness.recipe.encoding import read_text
@@ -25,7 +27,6 @@ from harness.training.clipping import GlobalNormClip
 from harness.training.evaluation import Sums
 from harness.training.loop import Loop, Step
 from harness.training.paddleformers_engine import model as models
-from harness.training.paddleformers_engine.experts import prepare_experts
 from harness.training.paddleformers_engine.feeding import Feeder
 from harness.training.paddleformers_engine.final_model import write_final_model
 from harness.training.paddleformers_engine.head import LossHead, heads_of
@@ -42,15 +43,13 @@ from harness.training.state import TrainingState, Weight
 
 
 class DecoderTraining(Loop):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, network: models.Network) -> None:
         recipe = job.recipe
         assert recipe.model
-        self._job, self._objective = job, objective_of(recipe, job.prepared.engine)
+        self._job, self._objective = job, objective_of(recipe, FAMILIES[job.prepared.family])
         paddle.set_device(job.shape.device)
         arguments = make_arguments(
-            paddleformers_settings.trainer_arguments(
-                recipe, job.shape, job.prepared.total_steps, job.prepared.origin_step
-            )
+            decoder_settings.trainer_arguments(recipe, job.shape, job.prepared.total_steps, job.prepared.origin_step)
         )
         arguments.decay_steps = (
             job.prepared.total_steps - job.prepared.origin_step
@@ -59,17 +58,16 @@ class DecoderTraining(Loop):
         ranks = self._session.ranks
         set_seed(recipe.train.seed)
 
-        source = SourceModel(job.prepared.model_dir)
+        source = open_weights(job.prepared.model_dir)
         if recipe.model.config and ranks.rank == 0:
-            for message in models.unknown_settings(recipe.model.config, source.config):
+            for message in network.unknown_settings(recipe.model.config, source.config):
                 emit(Caution(message))
-        model_settings = paddleformers_settings.model_settings(
-            recipe, job.shape, {**source.config, "head_dim": source.head_dim}
+        model_settings = decoder_settings.model_settings(
+            recipe, job.shape, source.family, {**source.config, "head_dim": source.head_dim}
         )
-        model = models.build_model(models.make_config(model_settings, ranks.place.tp))
-        prepare_experts(model)
+        model = network.build(network.make_config(model_settings, ranks.place.tp))
         # A finished model has its adapters merged in.
-        self._exported = SourceModel(job.prepared.exported) if job.prepared.exported else None
+        self._exported = open_weights(job.prepared.exported) if job.prepared.exported else None
         if recipe.model.lora and not self._exported:
             model = models.add_lora(model, recipe.model.lora)
         weights = models.weights_of(model, ranks)
@@ -94,7 +92,7 @@ class DecoderTraining(Loop):
             recipe.train.max_grad_norm, ranks, recipe.parallel.sharding_stage, models.on_two_stages(model)
         )
         self._feeder, self._queue = Feeder(job, ranks, model.config), PredictionQueue()
-        part_tokens = paddleformers_settings.logits_part(recipe, model.config.vocab_size)
+        part_tokens = decoder_settings.logits_part(recipe, model.config.vocab_size)
         for head in heads_of(model):
             head.forward = LossHead(head, self._queue.next_labels, part_tokens)
         self._loss = ObjectiveLoss(self._queue, self._objective, recipe.train)
@@ -144,7 +142,7 @@ class DecoderTraining(Loop):
             # A download moves with the run's folder.
             model_dir=os.path.relpath(folder, run_dir) if folder.is_relative_to(run_dir) else str(folder),
             dtype=dtype_of(job.recipe, job.shape),
-            config=paddleformers_settings.architecture(source.config, model.config),
+            config=decoder_settings.architecture(source.config, model.config),
             stop_ids=job.prepared.stop_ids,
             chat_template=read_text(template) if template else None,
             lora=LoraDetails.of(model.lora),

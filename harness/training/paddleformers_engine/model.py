@@ -1,19 +1,19 @@
-"""The library's ERNIE 4.5 for this rank, with its weights."""
+"""This rank's part of a decoder, with its weights."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import paddle
 from paddleformers.peft import LoRAConfig, LoRAModel
 from paddleformers.transformers.ernie4_5 import modeling as dense
-from paddleformers.transformers.ernie4_5_moe import modeling as moe
 from paddleformers.transformers.model_utils import no_init_weights
 from paddleformers.transformers.modeling_rope_utils import dynamic_rope_update
 
 from harness.checkpoints.pieces import Split
-from harness.models.base_weights import EMBEDDING, HEAD, SourceModel
-from harness.planning.engines.paddleformers_limits import is_moe
+from harness.models.families.decoder.weights import EMBEDDING, HEAD, SourceModel
 from harness.protocol.events import Alive, emit
 from harness.recipe.training import Lora
 from harness.training import hooks
@@ -47,47 +47,45 @@ class RotaryEmbedding(dense.Ernie4_5RotaryEmbedding):
         return cos.astype(x.dtype), sin.astype(x.dtype)
 
 
-class DensePipe(dense.Ernie4_5ForCausalLMPipe):
-    _rotary_emb_cls = RotaryEmbedding
+@dataclass(frozen=True)
+class Network:
+    """The library's classes that a family trains with."""
 
+    config: Any
+    whole: Any
+    pipeline: Any
+    adapt: Callable[[Any], None] = lambda model: None
+    """Changes the new model, before it gets its weights."""
 
-class MoePipe(moe.Ernie4_5_MoeForCausalLMPipe):
-    _rotary_emb_cls = RotaryEmbedding
+    def make_config(self, settings: dict[str, Any], tp_rank: int) -> Any:
+        config = self.config(**settings)
+        # The constructors drop some of their arguments, such as those for recompute.
+        for key, value in {**settings, "tensor_parallel_rank": tp_rank}.items():
+            if key not in ("moe_layer_end_index", "rope_scaling", "torch_dtype"):
+                setattr(config, key, value)
+        return config
 
+    def unknown_settings(self, overrides: dict[str, Any], config: dict[str, Any]) -> list[str]:
+        """Warn about unknown keys in `model.config`. They are not refused: the library reads some undeclared keys."""
+        known = [*vars(self.config()), *config, "fuse_rms_norm", "rope_scaling"]
+        return [
+            f"model.config.{key} is not a known setting of this model and may do nothing{nearest_hint(key, known)}"
+            for key in overrides
+            if key not in known
+        ]
 
-def _config_class(settings: dict[str, Any]) -> Any:
-    return moe.Ernie4_5_MoeConfig if is_moe(settings) else dense.Ernie4_5Config
-
-
-def make_config(settings: dict[str, Any], tp_rank: int) -> Any:
-    config = _config_class(settings)(**settings)
-    # The constructors drop some of their arguments, such as those for recompute.
-    for key, value in {**settings, "tensor_parallel_rank": tp_rank}.items():
-        if key not in ("moe_layer_end_index", "rope_scaling", "torch_dtype"):
-            setattr(config, key, value)
-    return config
-
-
-def unknown_settings(overrides: dict[str, Any], config: dict[str, Any]) -> list[str]:
-    """Warn about unknown keys in `model.config`. They are not refused: the library reads some undeclared keys."""
-    known = [*vars(_config_class(config)()), *config, "fuse_rms_norm", "rope_scaling"]
-    return [
-        f"model.config.{key} is not a known setting of this model and may do nothing{nearest_hint(key, known)}"
-        for key in overrides
-        if key not in known
-    ]
-
-
-def build_model(config: Any) -> Any:
-    """Build this rank's part of the model, without loading its weights."""
-    experts, pipeline = config.model_type == "ernie4_5_moe", config.pipeline_model_parallel_size > 1
-    hooks.expect("forward", "_rotary_emb_cls", "far positions would be wrong")
-    with no_init_weights():
-        if pipeline:
-            return (MoePipe if experts else DensePipe)._from_config(config)
-        model = (moe.Ernie4_5_MoeForCausalLM if experts else dense.Ernie4_5ForCausalLM)._from_config(config)
-    model.model.rotary_emb = RotaryEmbedding(config)
-    return model
+    def build(self, config: Any) -> Any:
+        """Build this rank's part of the model, without loading its weights."""
+        hooks.expect("forward", "_rotary_emb_cls", "far positions would be wrong")
+        with no_init_weights():
+            if config.pipeline_model_parallel_size > 1:
+                self.pipeline._rotary_emb_cls = RotaryEmbedding
+                model = self.pipeline._from_config(config)
+            else:
+                model = self.whole._from_config(config)
+                model.model.rotary_emb = RotaryEmbedding(config)
+            self.adapt(model)
+        return model
 
 
 def add_lora(model: Any, lora: Lora) -> Any:

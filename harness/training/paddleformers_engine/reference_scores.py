@@ -15,6 +15,7 @@ import numpy as np
 import paddle
 
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches
+from harness.models.families import FAMILIES
 from harness.models.folder import model_digest
 from harness.protocol.events import Phase, Progress, emit
 from harness.protocol.job import dtype_of
@@ -79,7 +80,7 @@ class ReferenceScores:
         job, ranks, name = self._session.job, self._session.ranks, None
         assert job.recipe.model
         if ranks.rank == 0:
-            model = [model_digest(Path(job.prepared.model_dir), "paddleformers"), job.recipe.model.config]
+            model = [model_digest(Path(job.prepared.model_dir), FAMILIES[job.prepared.family]), job.recipe.model.config]
             model.append(job.prepared.inputs.reference)
             tokens = job.prepared.train if self._split == "train" else str(job.prepared.eval)
             data = [self._split, Path(tokens).name, job.recipe.train.global_batch_size]

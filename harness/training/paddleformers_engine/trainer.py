@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 
-from harness.planning.engines.known_arguments import refuse_unknown
+from harness.models.families.arguments import refuse_unknown
 from harness.training import hooks
 from harness.training.cards import drain
 from harness.training.passes import PassCounter

@@ -1,8 +1,1 @@
-"""Sequence classification with ERNIE 1.0 to 3.0, on PaddleNLP's Trainer."""
-
-from harness.protocol.job import Job
-from harness.training.paddlenlp_engine.finetuning import ClassifierFinetuning
-
-
-def train(job: Job) -> None:
-    ClassifierFinetuning(job).run()
+"""Sequence classification, on PaddleNLP's Trainer."""

@@ -17,9 +17,10 @@ from harness.checkpoints.export.classifier import read_description, write_model
 from harness.checkpoints.folder import ExportDetails, Manifest, checkpoint_dir, start_checkpoint
 from harness.checkpoints.model_record import write_record
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches, collate_classification
+from harness.models.families import FAMILIES
+from harness.models.families.ernie3 import settings as classifier_settings
 from harness.models.tensor_files import Array
 from harness.objectives import objective_of
-from harness.planning.engines import paddlenlp_settings
 from harness.protocol.job import Job
 from harness.training.cards import flat_values
 from harness.training.clipping import GlobalNormClip
@@ -38,9 +39,9 @@ from netprobe.support.files import remove_drafts, staged
 class ClassifierFinetuning(Loop):
     def __init__(self, job: Job) -> None:
         recipe, total_steps = job.recipe, job.prepared.total_steps
-        self._job, self._objective = job, objective_of(recipe, job.prepared.engine)
+        self._job, self._objective = job, objective_of(recipe, FAMILIES[job.prepared.family])
         paddle.set_device(job.shape.device)
-        arguments = make_arguments(paddlenlp_settings.trainer_arguments(recipe, job.shape, total_steps))
+        arguments = make_arguments(classifier_settings.trainer_arguments(recipe, job.shape, total_steps))
         self._session = StepTracker(job)
         ranks = self._session.ranks
 
@@ -64,7 +65,7 @@ class ClassifierFinetuning(Loop):
         self._saver = CheckpointSaver(job, ranks, self._state, committer)
         self._clip = GlobalNormClip(recipe.train.max_grad_norm, ranks, recipe.parallel.sharding_stage)
         self._evaluation = EvaluationBatches(job)
-        self._rate = partial(paddlenlp_settings.learning_rate, recipe.train, total_steps - job.prepared.origin_step)
+        self._rate = partial(classifier_settings.learning_rate, recipe.train, total_steps - job.prepared.origin_step)
         self._trainer = ClassifierTrainer(
             model,
             arguments,

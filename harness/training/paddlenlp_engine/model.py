@@ -12,7 +12,8 @@ from paddlenlp.transformers import ErnieConfig, ErnieForSequenceClassification
 
 from harness.checkpoints.export.classifier import Description, Format
 from harness.models.config import read_config, read_shape
-from harness.models.encoder_names import is_transposed, transformers_name
+from harness.models.families.ernie3 import FAMILY
+from harness.models.families.ernie3.names import is_transposed, transformers_name
 from harness.models.folder import weight_files
 from harness.models.pickled_arrays import read_pickled_arrays
 from harness.models.tensor_files import Array, read_header
@@ -49,7 +50,7 @@ class Pretrained:
     def __init__(self, job: Job) -> None:
         assert job.recipe.model
         self._folder, self._seed = Path(job.prepared.exported or job.prepared.model_dir), job.recipe.train.seed
-        files = weight_files(self._folder, "paddlenlp")
+        files = weight_files(self._folder, FAMILY)
         self._weights = {
             name if name.startswith(("ernie.", "classifier.")) else f"ernie.{name}": array
             for path in files

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 
-from harness.planning.engines.known_arguments import refuse_unknown
+from harness.models.families.arguments import refuse_unknown
 from harness.training.paddlenlp_engine.predictions import ClassPredictions
 from harness.training.passes import PassCounter
 

@@ -15,6 +15,7 @@ from harness.checkpoints.best import Best
 from harness.checkpoints.folder import ExportDetails, Manifest, SavedFile
 from harness.checkpoints.pieces import PendingPiece, write_pieces
 from harness.models.checksums import checksum
+from harness.models.families import FAMILIES
 from harness.protocol.events import Alive, Checkpoint, PartWritten, emit
 from harness.protocol.job import Job
 from harness.training.failure import writing
@@ -100,7 +101,7 @@ class Committer:
             layout=folders.layout_of(job),
             per_node=not job.shared_storage,
             files=[SavedFile(**file) for files in written for file in files],
-            engine=job.prepared.engine,
+            engine=FAMILIES[job.prepared.family].engine,
             details=self._details,
             by_clock=save.by_clock,
             identity=job.identity,

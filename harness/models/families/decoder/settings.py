@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from harness.planning.engines.arguments import common_arguments
-from harness.planning.engines.paddleformers_limits import is_moe
+from harness.models.families.arguments import common_arguments
+from harness.models.families.family import ModelFamily
 from harness.protocol.job import Shape, dtype_of
 from harness.recipe.schema import Recipe
 
@@ -27,10 +27,6 @@ _XPU_ARGUMENTS = {
     ],
 }
 _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-# What transformers assumes where config.json is silent. paddleformers assumes other values.
-_ARCHITECTURE_DEFAULTS = {"rms_norm_eps": 1e-5, "tie_word_embeddings": True, "max_position_embeddings": 131072}
-_MOE_DEFAULTS = {"moe_num_experts": 64, "moe_k": 6, "moe_intermediate_size": 1536}
-_ROPE_THETA = 500000.0
 LOGIT_BYTES = 10
 """One logit's memory at the peak: in 16 bits, and twice in float32, as itself or its gradient and as a probability."""
 _MOST_LOGITS_BYTES = 4 << 30
@@ -115,17 +111,16 @@ def logits_part(recipe: Recipe, vocabulary: int) -> int | None:
     return max(_MOST_LOGITS_BYTES // (vocabulary // recipe.parallel.tp * LOGIT_BYTES) // 1024, 1) * 1024
 
 
-def model_settings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> dict[str, Any]:
+def model_settings(recipe: Recipe, shape: Shape, family: ModelFamily, config: dict[str, Any]) -> dict[str, Any]:
     """Return the model's config.json with this run's settings added."""
     assert recipe.model
     parallel, on_xpu = recipe.parallel, shape.device == "xpu"
     sequence_parallel = parallel.sequence_parallel and parallel.tp > 1
-    given = {key: value for key, value in config.items() if value is not None}
-    config = {**_ARCHITECTURE_DEFAULTS, **given, **architecture(config, recipe.model.config)}
+    config = family.with_defaults(config) | architecture(config, recipe.model.config)
     # transformers 5 writes the base inside `rope_parameters`, and parts of paddleformers look only beside it.
     rope = {"rope_type": "default", **(config.get("rope_parameters") or config.get("rope_scaling") or {})}
     rope["rope_type"] = rope.pop("type", rope["rope_type"])
-    rope.setdefault("rope_theta", config.get("rope_theta", _ROPE_THETA))
+    rope.setdefault("rope_theta", config["rope_theta"])
     settings = {
         **config,
         "num_key_value_heads": config.get("num_key_value_heads") or config["num_attention_heads"],
@@ -141,28 +136,12 @@ def model_settings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> dict
         "recompute_use_reentrant": True,  # as in the vendor's recipes
         # The multi-token head is for speculative decoding. It is exported as it came.
         "num_nextn_predict_layers": 0,
+        **family.settings(config, sequence_parallel),
     }
     if parallel.pp > 1:
         counts = stage_layers(recipe, config["num_hidden_layers"])
         # Where each stage starts in the list of layers, whose first entry is the embedding.
         settings["pp_seg_method"] = [0, *(1 + sum(counts[:stage]) for stage in range(1, parallel.pp))]
-    if is_moe(config):
-        settings = _MOE_DEFAULTS | settings
-        settings |= _moe_settings(settings["moe_num_experts"], sequence_parallel)
     # The harness has a head of its own for logits in parts.
     fixed = {"use_fused_head_and_loss_fn": False, "rope_parameters": rope, "rope_theta": rope["rope_theta"]}
     return settings | recipe.model.config | fixed
-
-
-def _moe_settings(experts: int, sequence_parallel: bool) -> dict[str, Any]:
-    return {
-        "moe_group": "mp" if sequence_parallel else "dummy",
-        # Room for every token at every expert: none is dropped, as in transformers.
-        "moe_capacity": [experts] * 3,
-        # What the library's command line sets. Without it every expert is padded to all the tokens.
-        "moe_multimodal_dispatch_use_allgather": "v2-alltoall-unpad",
-        # These are taken over each micro-batch, padding included, so they would make the result depend on the layout.
-        "router_aux_loss_coef": 0.0,
-        "router_z_loss_coef": 0.0,
-        "moe_orthogonal_loss_lambda": 0.0,
-    }

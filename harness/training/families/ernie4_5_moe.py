@@ -1,4 +1,4 @@
-"""What the library's MoE layer needs before it can run."""
+"""ERNIE 4.5's mixtures of experts, on the library's own classes."""
 
 import functools
 from typing import Any
@@ -6,13 +6,17 @@ from typing import Any
 import paddle
 from paddleformers.nn.moe import moe_allgather_layer
 from paddleformers.nn.moe import utils as moe_utils
+from paddleformers.transformers.ernie4_5_moe import modeling
 
+from harness.protocol.job import Job
 from harness.training import cpu_shims, hooks
+from harness.training.paddleformers_engine.finetuning import DecoderTraining
+from harness.training.paddleformers_engine.model import Network
 
 _DISPATCH = "moe_gate_dispatch_partial_nosoftmaxtopk"
 
 
-def prepare_experts(model: Any) -> None:
+def _prepare_experts(model: Any) -> None:
     if not any(isinstance(layer, moe_allgather_layer.MOEAllGatherLayerV2) for layer in model.sublayers()):
         return
     cpu_shims.install_experts()
@@ -38,3 +42,15 @@ def _with_zeros_for_no_token(dispatch: hooks.Function) -> hooks.Function:
         return results
 
     return guarded
+
+
+NETWORK = Network(
+    modeling.Ernie4_5_MoeConfig,
+    modeling.Ernie4_5_MoeForCausalLM,
+    modeling.Ernie4_5_MoeForCausalLMPipe,
+    _prepare_experts,
+)
+
+
+def train(job: Job) -> None:
+    DecoderTraining(job, NETWORK).run()

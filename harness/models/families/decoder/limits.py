@@ -1,12 +1,9 @@
-"""What this engine refuses because it is known to go wrong, and what it warns about because it is untested."""
+"""What is refused for every decoder because it is known to go wrong, and what gets a warning because it is untested."""
 
-from typing import Any
-
-from harness.objectives import unused_settings
-from harness.planning.engines.arguments import RECIPE_KEYS, common_problems
+from harness.models.families.arguments import RECIPE_KEYS
+from harness.models.families.family import Config
 from harness.protocol.job import Shape
 from harness.recipe.schema import Recipe
-from netprobe.support.errors import InputError
 
 _OWN_CHECKPOINTS = "the harness saves and resumes; see train.save_steps and train.keep_checkpoints"
 _OWN_BATCHES = "the harness makes the batches; see the data section"
@@ -70,24 +67,9 @@ RESERVED_SETTINGS = {
         "tie_word_embeddings num_hidden_layers num_attention_heads num_key_value_heads head_dim",
     ),
 }
-_ROUTER_LOSSES = ("router_aux_loss_coef", "router_z_loss_coef", "moe_orthogonal_loss_lambda")
 
 
-def is_moe(config: dict[str, Any]) -> bool:
-    return config.get("model_type") == "ernie4_5_moe"
-
-
-def check(recipe: Recipe, shape: Shape, config: dict[str, Any] | None) -> list[str]:
-    """Raise one InputError that lists every problem, or return warnings. `config` is config.json, if known."""
-    problems = _layout_problems(recipe, shape) + _setting_problems(recipe, shape)
-    if config:
-        problems += _model_problems(recipe, config)
-    if problems:
-        raise InputError("\n".join(problems))
-    return _warnings(recipe, shape, config or {})
-
-
-def _layout_problems(recipe: Recipe, shape: Shape) -> list[str]:
+def layout_problems(recipe: Recipe, shape: Shape, config: Config) -> list[str]:
     parallel, problems = recipe.parallel, []
     stage = parallel.sharding_stage if parallel.sharding > 1 else 0
     if parallel.pp > 1 and stage > 1:
@@ -106,12 +88,11 @@ def _layout_problems(recipe: Recipe, shape: Shape) -> list[str]:
     return problems
 
 
-def _setting_problems(recipe: Recipe, shape: Shape) -> list[str]:
+def setting_problems(recipe: Recipe, shape: Shape, config: Config) -> list[str]:
     assert recipe.model
     model, train = recipe.model, recipe.train
     problems = [f"train.extra.{key}: {RESERVED_ARGUMENTS[key]}" for key in train.extra if key in RESERVED_ARGUMENTS]
     problems += [f"model.config.{key}: {RESERVED_SETTINGS[key]}" for key in model.config if key in RESERVED_SETTINGS]
-    problems += common_problems(recipe, shape)
     if shape.device == "cpu" and model.attention == "flashmask":
         problems.append("model.attention: flashmask has no CPU kernel; use auto or eager")
     elif model.dtype == "float32" and model.attention == "flashmask":
@@ -127,7 +108,7 @@ def _setting_problems(recipe: Recipe, shape: Shape) -> list[str]:
     return problems
 
 
-def _model_problems(recipe: Recipe, config: dict[str, Any]) -> list[str]:
+def model_problems(recipe: Recipe, shape: Shape, config: Config) -> list[str]:
     parallel, problems = recipe.parallel, []
     layers = config.get("num_hidden_layers")
     if parallel.pp_layers and layers and sum(parallel.pp_layers) != layers:
@@ -136,15 +117,12 @@ def _model_problems(recipe: Recipe, config: dict[str, Any]) -> list[str]:
         problems.append("model.path: paddleformers leaves out the MLP's biases of a model with use_bias")
     if config.get("quantization_config"):
         problems.append("model.path: quantised weights cannot be trained; use the bfloat16 release")
-    experts = config.get("moe_num_experts")
-    if is_moe(config) and parallel.sequence_parallel and isinstance(experts, int) and experts % parallel.tp:
-        problems.append(f"parallel.tp: {experts} experts cannot be split over {parallel.tp} workers; use a divisor")
     return problems
 
 
-def _warnings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> list[str]:
+def warnings(recipe: Recipe, shape: Shape, config: Config) -> list[str]:
     assert recipe.model
-    parallel, warnings = recipe.parallel, unused_settings(recipe.train)
+    parallel, warnings = recipe.parallel, []
     if shape.device == "xpu":
         warnings.append(
             "training has been tested on CPU only, never on a P800 (docs/design/testing.md lists what differs). Run "
@@ -158,11 +136,4 @@ def _warnings(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> list[str]
             )
     if parallel.sequence_parallel and parallel.tp == 1:
         warnings.append("parallel.sequence_parallel does nothing while tp is 1")
-    if is_moe(config) and parallel.tp > 1 and not parallel.sequence_parallel:
-        warnings.append("every tensor-parallel rank holds all experts; parallel.sequence_parallel: true splits them")
-    if any(recipe.model.config.get(key) for key in _ROUTER_LOSSES):
-        warnings.append(
-            "router losses steer the gradient but are not in the reported loss, and depend on the layout and "
-            "micro_batch_size"
-        )
     return warnings

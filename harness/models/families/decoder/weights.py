@@ -1,12 +1,10 @@
-"""An ERNIE 4.5 folder's weights under the names and shapes that paddleformers trains with. It is only ever read.
+"""A decoder's weights under the names and shapes that paddleformers trains with. The folder is only ever read.
 
-| | paddleformers | `-PT` | `-Paddle` |
-|---|---|---|---|
-| prefix | `model.` | `model.` | `ernie.` or `model.` |
-| a projection | [in, out] | [out, in] | [in, out] |
-| query, key, value | fused, each key/value head after its queries | apart | apart, or side by side |
-| gate, up | side by side | apart | apart, or side by side |
-| an untied head | [vocabulary, hidden] | [vocabulary, hidden] | [hidden, vocabulary] |
+| | paddleformers | Hugging Face's format |
+|---|---|---|
+| a projection | [in, out] | [out, in] |
+| query, key, value | fused, each key/value head after its queries | apart |
+| gate, up | side by side | apart |
 """
 
 import json
@@ -17,13 +15,14 @@ from typing import Any
 import numpy as np
 
 from harness.models.checksums import checksum
-from harness.models.config import assumed_shared_experts
+from harness.models.families.family import Config, ModelFamily
 from harness.models.tensor_files import Array, StoredTensor, read_header
+from harness.recipe.lora_targets import PARTS
 from netprobe.support.errors import DamagedError, InputError
 
 INDEX = "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "up_gate_proj": ("gate_proj", "up_proj")}
+FUSED = {fused: parts for fused, parts in PARTS.items() if len(parts) > 1}
 
 
 def part_names(name: str) -> list[str]:
@@ -35,11 +34,10 @@ def part_names(name: str) -> list[str]:
 
 
 class SourceModel:
-    def __init__(self, folder: Path | str, checksums: dict[str, str] | None = None) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: Path, family: ModelFamily, config: Config, checksums: dict[str, str] | None) -> None:
+        self.folder, self.family, self.config = folder, family, config
         self.checksums = dict(checksums or {})
         """Of each tensor that the run has read so far, by its stored name. It must never change."""
-        self.config: dict[str, Any] = self.read_json("config.json")
         self.files: dict[str, dict[str, StoredTensor]] = {}
         self.metadata: dict[str, dict[str, str]] = {}
         for file in self._file_names():
@@ -47,14 +45,19 @@ class SourceModel:
                 self.files[file], self.metadata[file] = read_header(self.folder / file)
             except DamagedError as error:
                 raise InputError(f"model {self.folder}: {error}; download it again") from None
-        self._stored = {_plain(name): tensor for file in self.files.values() for name, tensor in file.items()}
+        self._stored = {self._plain(name): tensor for file in self.files.values() for name, tensor in file.items()}
         if EMBEDDING not in self._stored:
-            raise InputError(f"model {self.folder}: its weights have no {EMBEDDING}, so they are not ERNIE 4.5's")
-        self.tied: bool = self.config.get("tie_word_embeddings", True)
+            raise InputError(f"model {self.folder}: its weights have no {EMBEDDING}, so they are not {family.title}'s")
+        self.tied: bool = family.with_defaults(config)["tie_word_embeddings"]
         self.paddle_format = self._is_paddle_format()
-        if self.config.get("model_type") == "ernie4_5_moe" and self.config.get("moe_num_shared_experts") is None:
-            # The 300B `-Paddle` config leaves the key out and means none, where both libraries assume two.
-            self.config["moe_num_shared_experts"] = assumed_shared_experts(self._stored)
+
+    def _is_paddle_format(self) -> bool:
+        """Return whether the files hold a projection as [in, out]."""
+        return False
+
+    def _plain(self, stored_name: str) -> str:
+        """Return a tensor's name in Hugging Face's format."""
+        return stored_name
 
     def read_json(self, name: str) -> dict[str, Any]:
         try:
@@ -70,40 +73,23 @@ class SourceModel:
             return names
         if (self.folder / "model.safetensors").exists():
             return ["model.safetensors"]
-        raise InputError(
-            f"model {self.folder} has neither model.safetensors nor {INDEX}; "
-            "the -PT and -Paddle releases of ERNIE 4.5 have one of them"
-        )
-
-    def _is_paddle_format(self) -> bool:
-        """Detect the `-Paddle` format from the shape of a projection that is not square."""
-        hidden = self._stored[EMBEDDING].shape[-1]
-        for name, tensor in self._stored.items():
-            if re.search(r"\.(k|qkv|up|up_gate)_proj\.weight$", name) and len(set(tensor.shape)) == 2:
-                return tensor.shape[0] == hidden
-        return any(name.startswith("ernie.") for file in self.files.values() for name in file)
+        raise InputError(f"model {self.folder} has neither model.safetensors nor {INDEX}; fetch the whole model")
 
     def trained_name(self, stored_name: str) -> str:
         """Return the name of the parameter that contains a stored tensor."""
-        name = _plain(stored_name)
+        name = self._plain(stored_name)
         for fused, parts in FUSED.items():
             name = re.sub(rf"\.({'|'.join(parts)})\.", f".{fused}.", name)
         return EMBEDDING if name == HEAD and self.tied else name
 
     def read(self, name: str) -> Array:
-        parts = part_names(name)
-        if len(parts) == 1 or name not in self._stored:
-            return self._fuse(name, [self._oriented(part, self._whole(part)) for part in parts])
-        stored = self._oriented(name, self._whole(name))
-        return self._fuse(name, np.split(stored, self._qkv_bounds(), -1)) if self._regrouped(name) else stored
+        return self._fuse(name, [self._oriented(part, self._whole(part)) for part in part_names(name)])
 
     def to_stored(self, stored_name: str, trained: Array) -> Array:
         """The inverse of `read`, for one stored tensor."""
-        plain, name = _plain(stored_name), self.trained_name(stored_name)
+        plain, name = self._plain(stored_name), self.trained_name(stored_name)
         if plain != name and plain in part_names(name):
             trained = self.unfuse(name, trained)[part_names(name).index(plain)]
-        elif self._regrouped(name):
-            trained = np.concatenate(self.unfuse(name, trained), -1)
         return self._oriented(plain, trained)
 
     def unfuse(self, name: str, array: Array) -> list[Array]:
@@ -126,7 +112,7 @@ class SourceModel:
         return self.as_stored(name)
 
     def as_stored(self, stored_name: str) -> Array:
-        name = _plain(stored_name)
+        name = self._plain(stored_name)
         stored = self._stored[name]
         try:
             values = stored.read()
@@ -142,13 +128,7 @@ class SourceModel:
 
     def _oriented(self, name: str, array: Array) -> Array:
         """Transpose a tensor if the file and the training store it differently. This works in both directions."""
-        if name == HEAD:
-            return array.T if self._stored[HEAD].shape != self._stored[EMBEDDING].shape else array
         return array.T if not self.paddle_format and name.endswith(("_proj.weight", ".gate.weight")) else array
-
-    def _regrouped(self, name: str) -> bool:
-        """Return whether a stored QKV tensor has another order than the trained one: only with grouped queries."""
-        return ".qkv_proj." in name and self._key_value_heads != self.config["num_attention_heads"]
 
     @property
     def _key_value_heads(self) -> int:
@@ -163,7 +143,3 @@ class SourceModel:
     def _qkv_bounds(self) -> list[int]:
         queries = self.config["num_attention_heads"] * self.head_dim
         return [queries, queries + self._key_value_heads * self.head_dim]
-
-
-def _plain(stored_name: str) -> str:
-    return re.sub(r"^ernie\.", "model.", stored_name)

@@ -1,10 +1,16 @@
 """The Trainer arguments and the checks that both engines share. The agent imports this, so it needs no Paddle."""
 
+import re
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from harness.protocol.job import Shape, dtype_of
 from harness.recipe.schema import Recipe
+from netprobe.support.errors import InputError, nearest_hint
 
+_LIBRARIES = {"paddleformers": "paddleformers'", "paddlenlp": "PaddleNLP's"}
 RECIPE_KEYS = {
     "output_dir": "output_dir",
     "device": "cluster.device",
@@ -52,7 +58,7 @@ def common_arguments(recipe: Recipe, shape: Shape, total_steps: int) -> dict[str
     }
 
 
-def common_problems(recipe: Recipe, shape: Shape) -> list[str]:
+def common_problems(recipe: Recipe, shape: Shape, config: dict[str, Any]) -> list[str]:
     problems = []
     if shape.device == "cpu" and (dtype := dtype_of(recipe, shape)) != "float32":
         problems.append(f"model.dtype: Paddle cannot train in {dtype} on CPU; use auto or float32")
@@ -69,3 +75,19 @@ def common_problems(recipe: Recipe, shape: Shape) -> list[str]:
     if train.early_stopping and not train.eval_steps:
         problems.append("train.early_stopping: the run is evaluated only at its end; set train.eval_steps")
     return problems
+
+
+def known_arguments(engine: str) -> list[str]:
+    """List the fields of the installed library's `TrainingArguments`, if it is here. An import would load Paddle."""
+    spec = find_spec(engine)
+    source = Path(spec.origin).parent / "trainer/training_args.py" if spec and spec.origin else None
+    if not source or not source.is_file():
+        return []
+    # A syntax tree of this file would cost the agent a fifth of its memory.
+    return re.findall(r"^    (\w+): .* = ", source.read_text(encoding="utf-8"), re.MULTILINE)
+
+
+def refuse_unknown(keys: Iterable[str], known: list[str], engine: str) -> None:
+    start = f"not an argument of {_LIBRARIES[engine]} Trainer"
+    if faults := [f"train.extra.{key}: {start}{nearest_hint(key, known)}" for key in keys if key not in known]:
+        raise InputError("\n".join(faults))

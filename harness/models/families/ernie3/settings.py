@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from harness.planning.engines.arguments import RECIPE_KEYS, common_arguments, common_problems
+from harness.models.families.arguments import RECIPE_KEYS, common_arguments
+from harness.models.families.family import Config
 from harness.protocol.job import Shape
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Train
-from netprobe.support.errors import InputError
 
 _OWN_KEYS = RECIPE_KEYS | {
     "learning_rate": "train.learning_rate",
@@ -37,8 +37,7 @@ _UNSUPPORTED = {
 }
 
 
-def check(recipe: Recipe, shape: Shape) -> list[str]:
-    """Raise one InputError that lists every problem, or return warnings."""
+def problems(recipe: Recipe, shape: Shape, config: Config) -> list[str]:
     assert recipe.model and recipe.data
     model, train = recipe.model, recipe.train
     only_for_chat = {
@@ -52,13 +51,14 @@ def check(recipe: Recipe, shape: Shape) -> list[str]:
         "parallel.sequence_parallel": recipe.parallel.sequence_parallel,
         "parallel.pp_layers": recipe.parallel.pp_layers,
     }
-    problems = [f"{key}: this is for ERNIE 4.5 only; leave it out" for key, used in only_for_chat.items() if used]
+    problems = [f"{key}: only chat models have this; leave it out" for key, used in only_for_chat.items() if used]
     problems += [f"train.extra.{key}: set {_OWN_KEYS[key]} instead" for key in train.extra if key in _OWN_KEYS]
     problems += [f"train.extra.{key}: it is not supported; leave it out" for key in train.extra if key in _UNSUPPORTED]
     problems += [f"model.config.{key}: set data.labels instead" for key in model.config if "label" in key]
-    problems += common_problems(recipe, shape)
-    if problems:
-        raise InputError("\n".join(problems))
+    return problems
+
+
+def warnings(recipe: Recipe, shape: Shape, config: Config) -> list[str]:
     if shape.device == "xpu":
         return [
             "training has been tested on CPU only, never on a P800. Run --smoke first, then compare a few steps with "

@@ -1,1 +1,0 @@
-"""What each training library is told, and what it cannot do. The agent checks this without importing Paddle."""
