@@ -1,6 +1,7 @@
 """What all hubs' downloads need: a sign of progress, and new tries after a fault that passes."""
 
 import contextlib
+import math
 import os
 import socket
 import struct
@@ -36,7 +37,7 @@ class HubUnavailable(InputError):
     """The hub is overloaded or too slow. The same command may work later."""
 
 
-def http_status(error: BaseException) -> int | None:
+def http_status(error: BaseException | None) -> int | None:
     statuses = (getattr(getattr(each, "response", None), "status_code", None) for each in _causes(error))
     return next(filter(None, statuses), None)
 
@@ -57,25 +58,30 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def download_patiently(name: str, download: Callable[[], T], patience_s: float) -> T:
     """Call `download` until it works. Raise its error if that will not pass, or has lasted for `patience_s`."""
-    failing_since, pause_s = None, 1.0
+    import tenacity  # Here, because the agent imports this module too.
+
+    give_up_at, bytes_seen = 0.0, -math.inf
+
+    def is_hopeless(_: object) -> bool:
+        nonlocal give_up_at, bytes_seen
+        if received.total - bytes_seen > _PROGRESS_BYTES:  # the first failure, or the first after some progress
+            give_up_at = time.monotonic() + patience_s
+        bytes_seen = received.total
+        return time.monotonic() >= give_up_at
+
+    def say(state: tenacity.RetryCallState) -> None:
+        status = http_status(state.outcome.exception() if state.outcome else None)
+        fault = f"answered {status}" if status else "did not answer"
+        emit(Note(f"downloading {name}: the hub {fault}; trying again for up to {give_up_at - time.monotonic():.0f} s"))
+
+    def pause(seconds: float) -> None:
+        for _ in range(round(min(seconds, give_up_at - time.monotonic()) / _LOOK_S)):
+            time.sleep(_LOOK_S)
+            emit(Alive())
+
+    passing, backing_off = tenacity.retry_if_exception(is_passing), tenacity.wait_exponential(max=30)
     with _watching(name) as received:
-        while True:
-            before = received.total
-            try:
-                return download()
-            except Exception as error:
-                if not is_passing(error):
-                    raise
-                if failing_since is None or received.total - before > _PROGRESS_BYTES:
-                    failing_since, pause_s = time.monotonic(), 1.0
-                if (left_s := failing_since + patience_s - time.monotonic()) <= 0:
-                    raise
-                fault = f"answered {status}" if (status := http_status(error)) else "did not answer"
-                emit(Note(f"downloading {name}: the hub {fault}; trying again for up to {left_s:.0f} s"))
-            for _ in range(round(min(pause_s, left_s) / _LOOK_S)):
-                time.sleep(_LOOK_S)
-                emit(Alive())
-            pause_s = min(pause_s * 2, 30)
+        return tenacity.Retrying(pause, is_hopeless, backing_off, passing, before_sleep=say, reraise=True)(download)
 
 
 class ReceivedBytes:

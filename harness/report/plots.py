@@ -13,6 +13,8 @@ from harness.runfolder.metrics import Figures
 WIDTH, HEIGHT = 520, 250
 MAX_POINTS = 1000
 MAX_OTHER_PLOTS = 12
+_LARGEST = 1e20
+"""leather cannot make ticks for much larger values, so these are drawn at this height."""
 _DRAWN = ("step", "loss", "learning_rate", "tokens", "seconds", "grad_norm")
 
 Points = list[tuple[float, float]]
@@ -24,26 +26,9 @@ class Plot:
     svg: Markup
 
 
-@dataclass(frozen=True)
-class _Scale(leather.Scale):
-    """A linear scale with an exact range. leather's own scale would widen the range to fit its own ticks."""
-
-    low: float
-    high: float
-
-    def contains(self, value: float) -> bool:
-        return self.low <= value <= self.high
-
-    def project(self, value: float, start: float, end: float) -> float:
-        return round(start + (value - self.low) / (self.high - self.low) * (end - start), 1)
-
-
 def draw_plots(run: Run) -> list[Plot]:
     series = {
-        "Loss" + ", with evaluations as dots" * bool(run.evaluations): (
-            _column(run.steps, "loss"),
-            _column(run.evaluations, "eval_loss"),
-        ),
+        "Loss": (_column(run.steps, "loss"), _column(run.evaluations, "eval_loss")),
         "Learning rate": (_column(run.steps, "learning_rate"), []),
         "Tokens a second": (run.speeds, []),
         "Gradient norm": (_column(run.steps, "grad_norm"), []),
@@ -53,7 +38,7 @@ def draw_plots(run: Run) -> list[Plot]:
     others = dict.fromkeys(name.removeprefix("eval_") for row in rows for name in row)
     for name in [name for name in others if name not in _DRAWN][:MAX_OTHER_PLOTS]:
         dots = sorted({*_column(rows, f"eval_{name}")})
-        series[name + ", with evaluations as dots" * bool(dots)] = (sorted({*_column(rows, name)}), dots)
+        series[name] = (sorted({*_column(rows, name)}), dots)
     return [Plot(title, _draw(thin(line), thin(dots))) for title, (line, dots) in series.items() if line or dots]
 
 
@@ -72,37 +57,23 @@ def _column(rows: list[Figures], name: str) -> Points:
 
 
 def _draw(line: Points, dots: Points) -> Markup:
+    line, dots = ([(float(x), min(max(float(y), -_LARGEST), _LARGEST)) for x, y in each] for each in (line, dots))
     steps, values = zip(*line, *dots, strict=True)
-    x_ticks, y_ticks = _ticks(0, max(*steps, 4)), _ticks(min(0, *values), max(0, *values))
     chart = leather.Chart()
-    chart.set_x_scale(_Scale(x_ticks[0], x_ticks[-1]))
-    chart.set_y_scale(_Scale(y_ticks[0], y_ticks[-1]))
-    chart.add_x_axis(x_ticks, _label)
-    chart.add_y_axis(y_ticks, _label)
-    if len(line) > 1:
-        chart.add_line([(float(x), float(y)) for x, y in line])
-    if dots or len(line) == 1:
-        chart.add_dots([(float(x), float(y)) for x, y in dots + line * (len(line) == 1)], radius=4)
-    drawing = chart.to_svg_group(WIDTH, HEIGHT)
-    # A legend would only repeat the caption.
-    margins = drawing[1]
-    margins.remove(margins[0])
-    svg = ElementTree.Element("svg", viewBox=f"16 16 {WIDTH - 16} {HEIGHT - 30}", role="img")
-    svg.append(drawing)
-    return Markup(ElementTree.tostring(svg, encoding="unicode"))
+    chart.add_x_scale(0, max(*steps, 4))
+    chart.add_y_scale(min(0, *values), max(0, *values))
+    chart.add_x_axis(tick_formatter=_label)
+    chart.add_y_axis(tick_formatter=_label)
+    if line:
+        (chart.add_line if len(line) > 1 else chart.add_dots)(line, name="training")
+    if dots:
+        chart.add_dots(dots, name="evaluation", radius=4)
+    drawing = Markup(ElementTree.tostring(chart.to_svg_group(WIDTH, HEIGHT), encoding="unicode"))
+    return Markup('<svg viewBox="0 0 {} {}" role="img">{}</svg>').format(WIDTH, HEIGHT, drawing)
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    """Return round tick values that cover the range, even if `low` equals `high`."""
-    rough = (high - low if high - low > 1e-300 else 1) / 6
-    unit = 10.0 ** math.floor(math.log10(rough))
-    gap = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
-    first = math.floor(low / gap)
-    ticks = [index * gap for index in range(first, max(math.ceil(high / gap - 1e-9), first + 1) + 1)]
-    return [min(ticks[0], low), *ticks[1:-1], max(ticks[-1], high)]
-
-
-def _label(value: float, _index: int, _count: int) -> str:
+def _label(tick: float, _index: int, _count: int) -> str:
+    value = float(tick)
     if 1000 <= abs(value) < 1e9:
         return f"{value / 1e6:g}M" if abs(value) >= 1e6 else f"{value / 1e3:g}k"
     return f"{value:.1e}".replace(".0e", "e").replace("e-0", "e-") if 0 < abs(value) < 1e-3 else f"{value:.3g}"
