@@ -1,9 +1,10 @@
-"""Logs of real P800 machines, and cases made after public bug reports.
+"""Logs of real P800 machines, and model-written cases after public bug reports.
 
-They are not in the repository, and these tests skip without them.
+The real logs are not in the repository, and their tests skip without them.
 """
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +14,7 @@ from tests.diagnosis.live import replay
 from tests.rigs.commands import ROOT
 
 CAPTURES = ROOT.parent / "shared"
-pytestmark = pytest.mark.skipif(not (CAPTURES / "p800").is_dir(), reason="needs the captures of real hosts")
+needs_captures = pytest.mark.skipif(not (CAPTURES / "p800").is_dir(), reason="needs the captures of real hosts")
 
 # How its process ends, the code, and a part of the message.
 CAUSES = {
@@ -42,33 +43,44 @@ CAUSES = {
     "p800/worker-no-net-card.log": (1, "worker-error", "no NIC"),
     "p800/worker-wedged-card.log": (1, "device-error", "a card hangs"),
 }
+NAMES = [pytest.param(name, marks=[needs_captures] if name.startswith("p800/") else []) for name in CAUSES]
 
 
-@pytest.mark.parametrize("name", CAUSES)
+def path_of(name):
+    return (CAPTURES if name.startswith("p800/") else Path(__file__).parent) / name
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_explain(name):
     _, code, says = CAUSES[name]
-    text = explain([CAPTURES / name])
+    text = explain([path_of(name)])
     assert re.search(rf"^error \[{code}\].*({says})", text, re.M)
     assert "made-up-token" not in text and "counted" not in text
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CAUSES)
+@pytest.mark.parametrize("name", NAMES)
 def test_in_a_job(name, tmp_path):
     exit_code, code, says = CAUSES[name]
-    result, failure = replay(tmp_path, CAPTURES / name, exit_code, "recovery.max_restarts=0")
+    result, failure = replay(tmp_path, path_of(name), exit_code, "recovery.max_restarts=0")
     assert (result.returncode, failure["code"]) == (4, code), result.stdout
     assert re.search(says, failure["message"])
     assert "made-up-token" not in result.stdout
 
 
+@needs_captures
 def test_each_quoted_fragment():
     fragments = (CAPTURES / "p800/worker-quoted-fragments.txt").read_text().splitlines()
     assert [classify([line], None).code for line in fragments] == ["device-error"] * 7 + ["worker-hang"]
 
 
+def test_a_healthy_start_gets_no_cause():
+    assert "error [" not in explain([path_of("cases/healthy-start.log")])
+
+
+@needs_captures
 def test_healthy_output_gets_no_cause():
     outputs = [path for path in (CAPTURES / "p800").glob("*.txt") if not path.name.startswith(("worker", "kernel"))]
-    assert "error [" not in explain([*outputs, CAPTURES / "cases/healthy-start.log"])
+    assert "error [" not in explain([*outputs, path_of("cases/healthy-start.log")])
     text = explain([CAPTURES / "p800/worker-pcie-fallback-abridged.log"])
     assert "error [" not in text and "warning [xpu-link]" in text
