@@ -1,8 +1,7 @@
 """Choose a classifier's list of classes, and check the data's labels against it."""
 
 from harness.data.files import class_names
-from harness.data.readers.classes import refuse_look_alikes
-from harness.data.readers.labelled import label_name
+from harness.data.readers.labelled import label_name, refuse_look_alikes
 from harness.data.readers.records import list_names
 from harness.models.families import ModelShape
 from harness.models.tokenizers.conversation import BadRecord
