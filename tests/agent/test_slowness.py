@@ -6,8 +6,7 @@ import time
 import pytest
 
 from harness.agent.health.slowness import SLOW, Slowness, SlownessWatch
-from harness.training.pace.stopwatch import Stopwatch, cpu_clock
-from harness.training.pace.times import LayerTimes, slowness
+from harness.training.pace.stopwatch import LayerTimes, Stopwatch, cpu_clock, slowness
 
 
 class Card:

@@ -10,8 +10,7 @@ from paddle.base import core
 
 from harness.protocol.events import Pace, emit
 from harness.training.cards import drain
-from harness.training.pace.stopwatch import Stopwatch, cpu_clock
-from harness.training.pace.times import SIZES, LayerTimes, slowness
+from harness.training.pace.stopwatch import SIZES, LayerTimes, Stopwatch, cpu_clock, slowness
 from harness.training.ranks import Ranks
 
 ROUND_S = 7.0

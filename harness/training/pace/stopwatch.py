@@ -1,13 +1,14 @@
-"""Time the calls of a layer, without the time that they wait for other ranks. This file needs no Paddle."""
+"""Time a layer's calls, without their waits for other ranks, and compare with other nodes. This needs no Paddle."""
 
 import contextlib
 import functools
+import math
 import os
+import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
-
-from harness.training.pace.times import LayerTimes
 
 QUEUE_WEIGHT = 0.2
 """How much the time counts in which this thread was ready, but another process had the core.
@@ -15,6 +16,42 @@ QUEUE_WEIGHT = 0.2
 The kernel shares cores unevenly: beside two busy processes, one of two equal ranks took 1.4 times as long for minutes.
 With this weight that is no alarm, but a rank that gets only a quarter of a core still is one.
 """
+SIZES_PER_DOUBLING = 8
+SIZES = 20 * SIZES_PER_DOUBLING
+"""Inputs whose tokens differ by less than 9% have the same size. The last size has a million tokens."""
+
+
+@dataclass
+class LayerTimes:
+    """The number of timed calls, and their total seconds, for each size."""
+
+    calls: list[float] = field(default_factory=lambda: [0.0] * SIZES)
+    seconds: list[float] = field(default_factory=lambda: [0.0] * SIZES)
+
+    def add(self, tokens: int, seconds: float) -> None:
+        size = min(round(math.log2(max(tokens, 1)) * SIZES_PER_DOUBLING), SIZES - 1)
+        self.calls[size] += 1
+        self.seconds[size] += seconds
+
+    def time_for(self, other: "LayerTimes") -> float:
+        """Return how long the calls of `other` would have taken here, or 0 if nothing was timed here.
+
+        Ranks get batches of unequal length, and some always get the longer ones. Where a size was not seen here, the
+        estimate errs on the long side: a smaller input takes no longer, and attention grows at most with the square.
+        """
+        seen, total_s = [size for size, calls in enumerate(self.calls) if calls], 0.0
+        for size, calls in enumerate(other.calls):
+            if calls and seen:
+                nearest = min((abs(size - each), each) for each in seen)[1]
+                growth = 4 ** (max(size - nearest, 0) / SIZES_PER_DOUBLING)
+                total_s += calls * growth * self.seconds[nearest] / self.calls[nearest]
+        return total_s
+
+
+def slowness(own: LayerTimes, other_nodes: list[LayerTimes]) -> float | None:
+    """Return how many times as long as the typical other node this rank needed, or None if that is not known."""
+    expected = [seconds for node in other_nodes if (seconds := node.time_for(own))]
+    return sum(own.seconds) / statistics.median(expected) if expected else None
 
 
 class Stopwatch:
