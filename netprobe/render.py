@@ -27,7 +27,7 @@ def render_verdict(report: Report, colour: bool = False) -> str:
     if report.coverage == "nothing tested":
         return f"preflight skipped; store at {report.store}"
     warnings = sum(finding.severity == "warning" for finding in report.findings)
-    passed = "preflight passed" + (f" with {warnings} warning{'s' * (warnings > 1)}" if warnings else "")
+    passed = "preflight passed" + (f" with {warnings} warning{'s' if warnings > 1 else ''}" if warnings else "")
     return f"{paint(passed, 'ok', colour)}: {report.coverage}; store at {report.store}"
 
 
@@ -59,7 +59,7 @@ def _nic_table(report: Report) -> str:
         rows.append([f"{node.rank} {node.hostname}", *(nics[n].address or "-" if n in nics else "-" for n in names)])
         states = {
             name: ("unusable" if nic.status.startswith(("is ", "has ")) else nic.status)
-            + f" ({nic.role})" * bool(nic.role)
+            + (f" ({nic.role})" if nic.role else "")
             for name, nic in nics.items()
         }
         rows.append(["", *(states.get(name, "") for name in names)])
@@ -95,7 +95,7 @@ def _card_table(node: NodeEntry) -> str:
         ]
         for slot, (card, rail) in enumerate(zip(node.cards, rails, strict=False))
     ]
-    header = ["local rank", "card", "bus id", *["minor", "OAM id"] * has_numbers, "rail", "memory used"]
+    header = ["local rank", "card", "bus id", *(["minor", "OAM id"] if has_numbers else []), "rail", "memory used"]
     return table([header, *rows]) if rows else ""
 
 

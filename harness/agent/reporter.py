@@ -108,7 +108,7 @@ class NodeReporter:
     async def say_end(self, code: int, text_if_done: str, resumes: bool, env: Mapping[str, str]) -> None:
         """Print the last lines, and leave a message for the scheduler."""
         if code in (Exit.TERMINATED, Exit.INTERRUPTED):
-            self._console.say("stopped" + "; the same command resumes from the last checkpoint" * resumes)
+            self._console.say("stopped" + ("; the same command resumes from the last checkpoint" if resumes else ""))
         elif code and self.failure_text:
             shutdown.write_termination_message(env, self._console.redactor.for_others(self.failure_text))
         elif not code and self._lock:

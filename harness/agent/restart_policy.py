@@ -94,7 +94,7 @@ def _change_of_nodes(
     failure: Failure, history: History, reserve: Reserve, stuck_nodes: Sequence[int]
 ) -> Decision | None:
     card_is_broken = failure.code == "xpu-dead" or (failure.code == "device-error" and not failure.retry)
-    if broken := {*stuck_nodes, *[failure.node] * card_is_broken}:
+    if broken := {*stuck_nodes, *([failure.node] if card_is_broken else [])}:
         return go_on_without(broken.pop(), history, reserve) if len(broken) == 1 else None
     again = history.last_failure and history.last_failure.node == failure.node
     if again and failure.node and failure.retry and not failure.echo and reserve.has_spare:

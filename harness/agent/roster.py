@@ -73,7 +73,7 @@ class Roster:
         if not self._recipe.cluster.is_elastic or before.training == membership.training:
             return
         training, spares, full = membership.training, membership.spares, self._lineup.counts[0]
-        text = f"training on {name_nodes(training)}" + f"; standing by: {name_nodes(spares)}" * bool(spares)
+        text = f"training on {name_nodes(training)}" + (f"; standing by: {name_nodes(spares)}" if spares else "")
         if absent := set(range(self._lineup.nnodes)) - {*training, *spares}:
             text += f"; absent: {name_nodes(absent)}"
         if len(training) < full:

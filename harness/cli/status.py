@@ -142,7 +142,7 @@ def _progress(run: RunSummary, state: RunState) -> list[list[str]]:
     if state.state == "running" and state.total_steps and step_s is not None:
         speed.append(f"{timedelta(seconds=round((state.total_steps - last['step']) * step_s))} to go")
     rows = [
-        ["step", f"{last['step']}" + f" of {state.total_steps}" * bool(state.total_steps)],
+        ["step", f"{last['step']}" + (f" of {state.total_steps}" if state.total_steps else "")],
         ["loss", f"{last['loss']:.4f}" if "loss" in last else ""],
         ["speed", ", ".join(speed)],
         ["eval_loss", "{eval_loss:.4f} at step {step}".format(**run.evaluation) if run.evaluation else ""],

@@ -56,13 +56,13 @@ def convert_layout(config: ForeignConfig, asked: Cluster, offloads: bool) -> Con
     batch = {"global_batch_size": micro * accumulation * replicas, "micro_batch_size": micro}
     note = (
         f"train.global_batch_size is {batch['global_batch_size']}, as in {config.tool} on {workers} "
-        f"card{'s' * (workers > 1)}: {micro} x {accumulation} accumulation steps x cards / (tp {tp} x pp {pp})."
+        f"card{'s' if workers > 1 else ''}: {micro} x {accumulation} accumulation steps x cards / (tp {tp} x pp {pp})."
     )
     if not is_known:
         note += (
             " It depends on the number of cards, which the config does not give. This recipe uses as few as fit. For"
             " more, convert again with cluster.nnodes=N cluster.nproc_per_node=CARDS"
-            + f", which also sets sharding stage {stage} over them" * (degree < 1)
+            + (f", which also sets sharding stage {stage} over them" if degree < 1 else "")
             + "."
         )
     return ConvertedLayout(cluster, parallel, batch, note)

@@ -102,7 +102,7 @@ def _chosen_examples(folders: list[Path], counts: list[int], grouping: Grouping)
     first = 0
     for file, (folder, count, weight) in enumerate(zip(folders, counts, grouping.weights, strict=True)):
         passes, rest = times_chosen(count, weight)
-        for wanted in [count] * passes + [rest] * (rest > 0):
+        for wanted in [count] * passes + ([rest] if rest > 0 else []):
             for start in range(0, count, WINDOW):
                 stop = min(start + WINDOW, count)
                 shuffled = np.random.RandomState([grouping.seed, file, 1, start]).permutation(stop - start)

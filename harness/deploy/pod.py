@@ -100,7 +100,7 @@ def _container(job: Deployment, env_secret: str | None) -> Manifest:
         name=CONTAINER,
         image=job.image,
         command=["python", "-m", "harness.run"],
-        args=[f"{RECIPE_FOLDER}/{RECIPE_FILE}", *["--preflight-only"] * job.preflight_only],
+        args=[f"{RECIPE_FOLDER}/{RECIPE_FILE}", *(["--preflight-only"] if job.preflight_only else [])],
         workingDir=job.storage.working_dir,
         env=_environment(job),
         envFrom=env_secret and [{"secretRef": {"name": env_secret}}],

@@ -35,9 +35,10 @@ def slurm_script(
     image = image or site.image
     # The node count is left to Slurm, so that `sbatch --nodes` can change it.
     arguments = [path, *(each for each in overrides if not each.startswith("cluster.nnodes="))]
-    arguments += ["cluster.hosts=null"] * bool(recipe.cluster.hosts)
+    if recipe.cluster.hosts:
+        arguments.append("cluster.hosts=null")
     python = site.python or ("python" if image else sys.executable)
-    agent = [python, "-m", "harness.run", *arguments, *["--preflight-only"] * preflight_only]
+    agent = [python, "-m", "harness.run", *arguments, *(["--preflight-only"] if preflight_only else [])]
     inputs = [recipe.model.path] if recipe.model and os.path.isabs(recipe.model.path) else []
     inputs += map(fixed_part, data_entries(recipe))
     inputs += filter(None, [recipe.train.continue_from])
@@ -76,8 +77,8 @@ def _options(recipe: Recipe, name: str, nnodes: int, preflight_only: bool, reque
         f"--job-name={name}",
         f"--nodes={nnodes}",
         "--ntasks-per-node=1",
-        *["--no-kill"] * recipe.cluster.is_elastic,
-        *["--exclusive", "--mem=0"] * site.exclusive,
+        *(["--no-kill"] if recipe.cluster.is_elastic else []),
+        *(["--exclusive", "--mem=0"] if site.exclusive else []),
         *(f"--{key}={value}" for key, value in given.items() if value),
         *([] if preflight_only else [f"--signal=B:USR1@{lead_s}"]),
         "--requeue" if requeue else "--no-requeue",

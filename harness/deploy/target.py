@@ -44,7 +44,7 @@ def seconds_to_stop(recipe: Recipe) -> int:
 
 def object_name(name: str, preflight_only: bool) -> str:
     """A DNS label. A name that had to change gets a digest, so that two recipes do not become one job."""
-    suffix = "-preflight" * preflight_only
+    suffix = "-preflight" if preflight_only else ""
     room = MAX_NAME - len(suffix)
     if re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", name) and len(name) <= room:
         return name + suffix

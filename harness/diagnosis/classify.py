@@ -214,7 +214,7 @@ class _Reasoning:
         excerpt = raised.lines
         if not known or known.echo:
             # A message may have several lines, and a library often says more just before it raises a vague error.
-            first, last = raised.lines[0].at - 40 * bool(known), raised.line.at + 3 * (not known)
+            first, last = raised.lines[0].at - (40 if known else 0), raised.line.at + (0 if known else 3)
             near = [each for each in self._clues.known if first <= each.line.at <= last and not each.signature.echo]
             vague = not known or re.search("BKCL|NCCL", known.meaning)
             near = [each for each in near if vague and (known or each.line.at > raised.line.at) and not each.mild]
@@ -296,7 +296,7 @@ class _Reasoning:
     def _explained(self, failure: Failure, known: Signature | None, otherwise: Strength) -> Diagnosis:
         if not known:
             return Diagnosis(failure, otherwise)
-        message = known.meaning + f": it {failure.message}" * (failure.message != "failed")
+        message = known.meaning + (f": it {failure.message}" if failure.message != "failed" else "")
         failure = replace(failure, code=known.code, message=message, fix=known.fix, retry=known.retry, echo=known.echo)
         strength = Strength.FOLLOW_ON if known.echo else Strength.DOUBTFUL if known.doubtful else Strength.KNOWN
         return Diagnosis(failure, strength)

@@ -90,7 +90,8 @@ class Excerpts:
             for index, shape in enumerate(shapes):
                 if shape in self._with_codes:
                     with_code = hash((shape, *re.findall(_CODE, lines[index])))
-                    found += [index] * (with_code not in self._shapes)
+                    if with_code not in self._shapes:
+                        found.append(index)
                     self._shapes.add(with_code)
         found, half = sorted(set(found)), _MOST_EXAMINED // 2
         return found if len(found) <= _MOST_EXAMINED else found[:half] + found[-half:]

@@ -115,10 +115,10 @@ def _verdict(logs: list[_Log]) -> str:
         failure = replace(failure, rank=_rank_from_launcher(path, [found for _, found in failed]))
     if first.strength < Strength.FOLLOW_ON or failure.code == STORE_NOT_LISTENING.code:
         others = [(other, found) for other, found in failed if found.failure.message != failure.message]
-        echoes = [other for other, found in others if _only_follows(found, failure)]
-        unlike = [other for other, _ in others if other not in echoes]
-        notes = [f"{_names(echoes)} only echo it."] * bool(echoes)
-        notes += [f"{_names(unlike)} failed in another way; logs alone cannot tell which came first."] * bool(unlike)
+        followers = [other for other, found in others if _only_follows(found, failure)]
+        unlike = [other for other, _ in others if other not in followers]
+        notes = [f"{_names(followers)} only show follow-on errors."] if followers else []
+        notes += [f"{_names(unlike)} failed in another way; logs alone cannot tell which came first."] if unlike else []
         return "\n".join([f"First cause, in {name_of(path)}:", render_failure(failure), *notes])
 
     if first.strength is Strength.SUMMARY:

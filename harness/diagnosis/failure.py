@@ -54,7 +54,7 @@ class Failure:
     @property
     def where(self) -> str:
         """The node, rank and step in words, as far as they are known."""
-        node = None if self.node is None else f"node {self.node}" + f" ({self.hostname})" * bool(self.hostname)
+        node = None if self.node is None else f"node {self.node}" + (f" ({self.hostname})" if self.hostname else "")
         rank = None if self.rank is None else f"rank {self.rank}"
         step = f"after step {self.step}" if self.step else None
         return ", ".join(filter(None, (node, rank, step)))

@@ -411,4 +411,4 @@ def warnings_in(text: str) -> list[Signature]:
 
 
 def render_warning(warning: Signature, where: str = "") -> str:
-    return f"warning [{warning.code}]{f' {where}:' * bool(where)} {warning.meaning}\n  fix: {warning.fix}"
+    return f"warning [{warning.code}]{f' {where}:' if where else ''} {warning.meaning}\n  fix: {warning.fix}"

@@ -67,7 +67,7 @@ class Notifier:
         elif self._rank == 1 and event == "failure":
             self._speaks = row["lost"] and row["node"] == 0
         if event == "failure" or (event == "warning" and code == "node-slow"):
-            where = f" {row['where']}" * bool(row["where"])
+            where = f" {row['where']}" if row["where"] else ""
             self._add(f"{code}{where and f' on{where}'}", f"[{code}]{where}: {row['message']}\nfix: {row['fix']}")
         elif event == "restart":
             self._add("restarting", f"The job restarts. This is restart {row['restarts']} of the run.")

@@ -15,7 +15,7 @@ def with_trained_in_brackets(tokenizer: Any, tokens: list[int]) -> str:
     for trained, run in groupby(tokens, lambda token: token >= MARK):
         text = visible(tokenizer.decode([token % MARK for token in run], specials=True))
         parts.append(f"[[{text}]]" if trained else text)
-    return "".join(parts[:_SHOWN_PARTS]) + " ..." * (len(parts) > _SHOWN_PARTS)
+    return "".join(parts[:_SHOWN_PARTS]) + (" ..." if len(parts) > _SHOWN_PARTS else "")
 
 
 def visible(text: str) -> str:

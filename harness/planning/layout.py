@@ -113,7 +113,7 @@ def check_layout(parallel: Parallel, shape: Shape, model: ModelShape | None, tra
         fewer = shape.model_copy(update={"nproc_per_node": per_node})
         if options := nearest(workable(parallel, fewer, model, train), parallel)[:SUGGESTIONS]:
             change = "" if fewer == shape else f" cluster.nproc_per_node={per_node}"
-            lines.append(f"Layouts that would work on {fewer.world_size} worker{'s' * (fewer.world_size > 1)}:")
+            lines.append(f"Layouts that would work on {fewer.world_size} worker{'s' if fewer.world_size > 1 else ''}:")
             lines += [f"  {as_overrides(one, parallel)}{change}  (dp {fewer.dims(one).dp})" for one in options]
             break
     if any(_worker_faults(parallel, shape)):

@@ -191,7 +191,7 @@ def suggest(recipe: Recipe, shape: Shape, model: ModelShape) -> str | None:
             for parallel in nearest(workable(recipe.parallel, larger, model, train), recipe.parallel):
                 fitted = estimate(recipe.model_copy(update={"parallel": parallel, "train": train}), larger, model)
                 if fitted.fits:
-                    words = [f"cluster.nnodes={nnodes + recipe.cluster.spares}"] * (nnodes != shape.nnodes)
+                    words = [f"cluster.nnodes={nnodes + recipe.cluster.spares}"] if nnodes != shape.nnodes else []
                     words += [as_overrides(parallel, recipe.parallel)]
                     words += [f"train.{key}=true" for key in saving if not getattr(recipe.train, key)]
                     return f"{' '.join(words)} (dp {larger.dims(parallel).dp}, {fitted.total / GIB:.0f} GiB)"

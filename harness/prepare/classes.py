@@ -39,7 +39,7 @@ def choose_classes(
             if label not in known:
                 raise InputError(
                     f"{file.file.path}:{found['line']}: the label {label[:40]!r} is not among {source} "
-                    f"({list_names(labels)}). Correct it{', or list all classes in data.labels' * (not trained)}."
+                    f"({list_names(labels)}). Correct it{'' if trained else ', or list all classes in data.labels'}."
                 )
     return labels
 

@@ -20,7 +20,7 @@ _NOTES = {
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'s' if count != 1 else ''}"
 
 
 def _lines_of(note: dict[str, Any]) -> str:

@@ -25,7 +25,7 @@ def data_rows(job: Job, model: ModelShape, model_dir: Path, cache: Path) -> list
     if data.labels:
         counts = class_counts(data)
         shown = ", ".join(f"{visible(label)} ({counts[label]:,})" for label in data.labels[:_SHOWN_CLASSES])
-        rows.append(("classes", f"{len(data.labels)}: {shown}{', ...' * (len(data.labels) > _SHOWN_CLASSES)}"))
+        rows.append(("classes", f"{len(data.labels)}: {shown}{', ...' if len(data.labels) > _SHOWN_CLASSES else ''}"))
     train = data.train.summary
     room = max(data.limit, train["longest"])
     filled = train["tokens"] / (train["sequences"] * room)

@@ -27,6 +27,6 @@ def storage_warnings(job: Job, model: ModelShape, total_steps: int) -> list[str]
         return []
     return [
         f"storage-low: by estimate, the model and {count} of its checkpoints take {needed / GIB:.1f} GiB"
-        f"{' over all nodes' * (job.shape.nnodes > 1)}, and {recipe.run_dir} has room for {room / GIB:.1f}. "
+        f"{' over all nodes' if job.shape.nnodes > 1 else ''}, and {recipe.run_dir} has room for {room / GIB:.1f}. "
         "Free some space, lower train.keep_checkpoints, or choose another output_dir."
     ]

@@ -32,7 +32,7 @@ def read_hosts(value: object, where: str) -> list[str]:
     for place, line in lines:
         for host in _hosts_in(line, place):
             if host in places:
-                first = f", first at {places[host]}" * (places[host] != place)
+                first = f", first at {places[host]}" if places[host] != place else ""
                 raise InputError(
                     f"{place}: {host} is listed twice{first}. List each node once, however many cards it has"
                 )

@@ -47,7 +47,7 @@ def layout_of(run: Run) -> Layout | None:
 def recipe_rows(run: Run, redactor: Redactor) -> list[tuple[str, str]]:
     """Return the recipe as pairs of dotted key and value, with secrets masked and unused sections left out."""
     recipe = redactor.values(run.state.recipe) if run.state else {}
-    unused = ("kubernetes", "slurm", *["train"] * run.own_script)
+    unused = ("kubernetes", "slurm", *(["train"] if run.own_script else []))
     return list(_flatten({name: value for name, value in recipe.items() if name not in unused}))
 
 

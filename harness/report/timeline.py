@@ -93,11 +93,12 @@ def _phase_after(event: TimelineEntry, phase: str | None, own_script: bool) -> s
 def _describe(event: TimelineEntry) -> str | None:
     return {
         "preflight": f"Preflight {'passed' if event.ok else 'failed'}"
-        + f": {', '.join(dict.fromkeys(event.codes))}" * bool(event.codes),
-        "attempt": "Workers started" + f", to resume from checkpoint-{event.resume_step}" * bool(event.resume_step),
+        + (f": {', '.join(dict.fromkeys(event.codes))}" if event.codes else ""),
+        "attempt": "Workers started"
+        + (f", to resume from checkpoint-{event.resume_step}" if event.resume_step else ""),
         "begin": f"Training began with step {(event.step or 0) + 1}",
         "checkpoint": f"Saved checkpoint-{event.step}",
-        "failure": f"[{event.code}] {event.where}{': ' * bool(event.where)}{event.message}",
+        "failure": f"[{event.code}] {event.where}{': ' if event.where else ''}{event.message}",
         "warning": f"Warning [{event.code}] {event.where}: {event.message}",
         "membership": event.message[:1].upper() + event.message[1:],
         "restart": f"Restart {event.restarts}",

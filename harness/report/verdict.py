@@ -130,12 +130,13 @@ def _success(run: Run, mode: str, remarks: list[Remark]) -> Headline:
     warnings = sum(note.severity == "warning" for note in remarks)
     detail = "The network was not tested."
     if run.preflight and tested:
-        with_warnings = f" with {warnings} warning{'s' * (warnings > 1)}" if warnings else ""
+        with_warnings = f" with {warnings} warning{'s' if warnings > 1 else ''}" if warnings else ""
         detail = f"Preflight passed{with_warnings}: {run.preflight.coverage}."
     title = {"preflight-only": "Preflight passed", "smoke": "Smoke test passed"}.get(mode)
     if not title:
         restarts = run.state.restarts if run.state else 0
-        title = "Finished" + _progress(run) + (f", after {restarts} restart{'s' * (restarts > 1)}" if restarts else "")
+        after = f", after {restarts} restart{'s' if restarts > 1 else ''}" if restarts else ""
+        title = f"Finished{_progress(run)}{after}"
         if entry := model_entry(run.events):
             detail = f"model/ is of step {entry.step}, {entry.message}. {detail}"
     return Headline("ok", title, detail, [], remarks)

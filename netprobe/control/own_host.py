@@ -40,7 +40,7 @@ def find_own_rank(listed: Given, patience_s: float) -> int:
     addresses = ", ".join(sorted(address for address in own if not address.startswith("127."))[:8])
     raise InputError(
         f"{listed.source} does not have this node ({hostname}; {addresses or 'only loopback'}). It has "
-        f"{_some(hosts)}{f'; no address is known for {_some(unknown)}' * bool(unknown)}. Add this node's name or "
+        f"{_some(hosts)}{f'; no address is known for {_some(unknown)}' if unknown else ''}. Add this node's name or "
         "address, or set NODE_RANK to its position"
     )
 
@@ -50,7 +50,7 @@ def _short(host: str) -> str:
 
 
 def _some(hosts: list[str]) -> str:
-    return ", ".join(hosts[:4]) + f" and {len(hosts) - 4} more" * (len(hosts) > 4)
+    return ", ".join(hosts[:4]) + (f" and {len(hosts) - 4} more" if len(hosts) > 4 else "")
 
 
 def _look_up(hosts: list[str]) -> dict[str, set[str]]:

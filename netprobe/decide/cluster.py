@@ -35,7 +35,7 @@ class Inventories:
     def defect(self, nic: Nic) -> str | None:
         """Return why peers cannot use this NIC, or None if no reason is known before probing."""
         if nic.loopback:
-            for_cards = ", which XCCL cannot use" * self.has_cards
+            for_cards = ", which XCCL cannot use" if self.has_cards else ""
             return None if self.allows_loopback else f"is the loopback interface{for_cards}"
         if not nic.defect and nic.address in self.shared_addresses:
             return f"has the address {nic.address}, which other nodes have too"

@@ -47,7 +47,7 @@ class KernelLog:
         names: dict[str | None, str] = {card.bus_id.lower().partition(".")[0]: card.label for card in self._cards}
         if "" in names:  # a container that has only some of the host's cards may not know which
             names = {each: f"the card {each}, which may be this job's" for each in by_bus_id if each} | names
-        ours = [bus_id for bus_id in by_bus_id if bus_id in names] + [None] * (None in by_bus_id)
+        ours = [bus_id for bus_id in by_bus_id if bus_id in names] + ([None] if None in by_bus_id else [])
         return [
             CardFault(names.get(each, ""), by_bus_id[each][:_LINES_KEPT], self._node_rank, host_name()) for each in ours
         ]

@@ -140,5 +140,5 @@ class _RedialLog:
         self._writer.redial(message)
         if self._count <= _REDIALS_SHOWN:
             node = self._writer.node_rank
-            more = f"; further ones are in node-{node}/relay.log" * (self._count == _REDIALS_SHOWN)
+            more = f"; further ones are in node-{node}/relay.log" if self._count == _REDIALS_SHOWN else ""
             self._console.say(f"warning [store-connection-cut] node {node}: {message}{more}")

@@ -49,7 +49,8 @@ class SmokeWorkload(Workload):
 
     async def run(self, current: Round) -> Outcome:
         shape, console, passed = current.job.shape, self._console, paint("passed", "ok", self._console.colour)
-        for stage in ["one card", *["one node"] * (shape.nproc_per_node > 1), *["all nodes"] * (shape.nnodes > 1)]:
+        is_needed = {"one card": True, "one node": shape.nproc_per_node > 1, "all nodes": shape.nnodes > 1}
+        for stage in (name for name, needed in is_needed.items() if needed):
             outcome, measures = await self._run_stage(current, stage)
             if failure := outcome.failure:
                 message = f"the smoke test failed at the stage `{stage}`: {failure.message}"

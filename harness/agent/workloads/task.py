@@ -62,14 +62,14 @@ class TaskWorkload(BuiltInWorkload):
         return outcome
 
     def describe_success(self) -> str:
-        folder, on_node_0 = self._writer.folder, " on node 0" * bool(self._writer.node_rank)
+        folder, on_node_0 = self._writer.folder, " on node 0" if self._writer.node_rank else ""
         if self._task.kind == "predict":
             path = RunFolder(folder.root.parent).predictions
             return f"{super().describe_success()}; the predictions are in {path}{on_node_0}"
         lines = [f"{super().describe_success()}; the scores are in {folder.scores}{on_node_0}"]
         if 0 < len(self._scores.get("classes", ())) <= _MOST_SHOWN_CLASSES:
             lines.append(_class_table(self._scores))
-        return "\n".join([*lines, *[json.dumps(self._scores)] * bool(self._scores)])
+        return "\n".join([*lines, *([json.dumps(self._scores)] if self._scores else [])])
 
 
 def _class_table(scores: dict[str, Any]) -> str:

@@ -103,7 +103,7 @@ class TrainerWorkload(BuiltInWorkload):
             raise InputError(f"{left.reason}. It cannot be moved aside: {error.strerror}") from None
 
     def describe_success(self) -> str:
-        where = f"{self._writer.folder.model}{' on node 0' * bool(self._writer.node_rank)}"
+        where = f"{self._writer.folder.model}{' on node 0' if self._writer.node_rank else ''}"
         if self._was_finished:
             return f"this run is finished; its model is in {where}"
         exported = self._progress and self._progress.exported

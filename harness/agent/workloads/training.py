@@ -30,7 +30,7 @@ class TrainingWorkload(Workload):
     def _announce_start(self, job: Job) -> None:
         shape, logs = job.shape, self._writer.folder.node(self._writer.node_rank)
         resuming = f", resuming from checkpoint-{job.resume_step}" if job.resume_step else ""
-        workers = f"{shape.world_size} worker{'s' * (shape.world_size > 1)} on {shape.device.upper()}"
+        workers = f"{shape.world_size} worker{'s' if shape.world_size > 1 else ''} on {shape.device.upper()}"
         self._console.say(f"starting {workers}{resuming}; logs are in {logs}")
 
     async def _supervise(

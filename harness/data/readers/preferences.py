@@ -31,7 +31,8 @@ def pair_fields(record: ChatRecord) -> list[str]:
     """Return the fields that make this record preference data."""
     names = [name for name in (*_CHOSEN, *_REJECTED) if record.fields.get(name)]
     ranked = "sort" in record.fields and isinstance(record.fields.get("response"), list)
-    return names + [key for key in ("chosen", "rejected") if key in record.named] + ["response", "sort"] * ranked
+    pair = [key for key in ("chosen", "rejected") if key in record.named]
+    return names + pair + (["response", "sort"] if ranked else [])
 
 
 def parse_preference(value: Any, reading: ChatReading) -> Preference:
