@@ -7,29 +7,36 @@ from harness.checkpoints.folder import MANIFEST, DamagedCheckpoint, Manifest, ch
 from harness.checkpoints.origin import identity_of, newest_manifest
 from harness.models.families import ModelFamily
 from harness.prepare.other_run import classes_of, refuse_other_model
-from harness.prepare.prepared_data import NEW_RUN, PreparedData, Start
+from harness.prepare.prepared_data import PreparedData
 from harness.prepare.reference import choose_reference
 from harness.protocol.job import Job
+from harness.protocol.prepared import Inputs, Prepared
 from harness.recipe.schema import Recipe
 from netprobe.support.errors import InputError
 
 _DECIDE_THE_ORDER = ("data.", "train.global_batch_size", "train.seed", "train.objective")
 
 
-def find_start(job: Job, model_dir: Path, family: ModelFamily) -> Start:
+def find_start(job: Job, model_dir: Path, family: ModelFamily) -> Prepared:
+    """Return the fields that say where the run begins. It has no `checkpoint` once it has saved one of its own."""
     recipe, run_dir = job.recipe, job.recipe.run_dir
     if not recipe.train.continue_from:
-        return NEW_RUN
+        return Prepared()
     if own := newest_manifest(run_dir):
-        classes = classes_of(checkpoint_dir(run_dir, own.step), own)
-        return Start(own.first_step, own.origin_step, classes, reference=own.inputs.reference)
+        labels = classes_of(checkpoint_dir(run_dir, own.step), own)
+        return Prepared(first_step=own.first_step, origin_step=own.origin_step, labels=labels, inputs=own.inputs)
     checkpoint, manifest = _source(Path(recipe.train.continue_from))
     refuse_other_model(job, model_dir, family, checkpoint, manifest)
     before, now = identity_of(checkpoint, manifest), job.identity or planning.identity(recipe)
     same_data = all(before.get(key) == now.get(key) for key in before | now if key.startswith(_DECIDE_THE_ORDER))
-    origin_step = manifest.origin_step if same_data else manifest.step
-    reference = choose_reference(recipe, manifest, before)
-    return Start(manifest.step, origin_step, classes_of(checkpoint, manifest), checkpoint, manifest.save_id, reference)
+    return Prepared(
+        first_step=manifest.step,
+        origin_step=manifest.origin_step if same_data else manifest.step,
+        labels=classes_of(checkpoint, manifest),
+        checkpoint=str(checkpoint),
+        save_id=manifest.save_id,
+        inputs=Inputs(reference=choose_reference(recipe, manifest, before)),
+    )
 
 
 def _source(path: Path) -> tuple[Path, Manifest]:
@@ -47,7 +54,7 @@ def _source(path: Path) -> tuple[Path, Manifest]:
         raise InputError(f"train.continue_from: in {path.parent}, {error}. Name an earlier one.") from None
 
 
-def describe_start(recipe: Recipe, start: Start, data: PreparedData) -> str:
+def describe_start(recipe: Recipe, start: Prepared, data: PreparedData) -> str:
     """Say what the run goes on from, if it has not begun yet. Raise InputError if no step is left for it."""
     if not start.checkpoint:
         return ""

@@ -23,8 +23,9 @@ from harness.planning.memory import sequence_limit
 from harness.prepare.classes import choose_classes
 from harness.prepare.data_warnings import counted, skipped_records, too_long_error
 from harness.prepare.earlier_run import find_earlier_run
-from harness.prepare.prepared_data import NEW_RUN, DataSplit, PreparedData, Start, Tokenised
+from harness.prepare.prepared_data import DataSplit, PreparedData, Tokenised
 from harness.protocol.events import Alive, Caution, emit
+from harness.protocol.prepared import Prepared
 from harness.recipe.data import DataFile
 from harness.recipe.schema import Recipe
 from harness.runfolder.migrations import FORMAT, data_defaults
@@ -62,7 +63,7 @@ class Preparation:
         """Loaded only when a file is not in the cache."""
         return self.objective.load_tokenizer(self._model_dir, self._data)
 
-    def run(self, start: Start = NEW_RUN) -> PreparedData:
+    def run(self, start: Prepared) -> PreparedData:
         entries, sides = expand(self._data.train), self._sides()
         held_out = [DataFile(path=entry.path) for entry in entries]
         eval_entries = held_out if sides[1] else expand(self._data.eval or [])
@@ -71,7 +72,7 @@ class Preparation:
         if self.objective.has_classes:
             # A rare class may have all its records among those that are held out.
             labelled = (train_files + eval_files, []) if sides[1] else (train_files, eval_files)
-            trained = self._earlier.classes if self._earlier else start.classes
+            trained = self._earlier.classes if self._earlier else start.labels
             labels = choose_classes(self._data, self._model, *labelled, trained=trained)
         train = self._group(train_files, labels, self._train.seed, shuffle=self._data.shuffle)
         steps = math.ceil(train.summary["sequences"] / self._train.global_batch_size)

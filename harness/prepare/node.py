@@ -64,15 +64,12 @@ def _prepare_training(job: Job, model: ModelShape, model_dir: Path) -> Prepared:
         emit(Note(line))
     for warning in data_warnings(recipe, data) + storage_warnings(job, model, data.total_steps - start.first_step):
         emit(Caution(warning))
-    if start.reference:
-        keep_reference(recipe, start.reference)
-    prepared = Prepared(
-        inputs=Inputs(tokens=data.train.tokens_digest, reference=start.reference),
+    if start.inputs.reference:
+        keep_reference(recipe, start.inputs.reference)
+    prepared = replace(
+        start,
+        inputs=replace(start.inputs, tokens=data.train.tokens_digest),
         total_steps=data.total_steps,
-        first_step=start.first_step,
-        origin_step=start.origin_step,
-        checkpoint=str(start.checkpoint) if start.checkpoint else None,
-        save_id=start.save_id,
         train=str(data.train.folder),
         labels=data.labels,
         stop_ids=data.stop_ids,

@@ -1,7 +1,7 @@
 """What the preparation has put into the cache."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +9,6 @@ from harness.data.checked_rows import EXAMPLES, SEQUENCES
 from harness.protocol.prepared import Prepared
 from harness.recipe.data import DataFile
 from netprobe.support.digests import digest
-
-
-@dataclass(frozen=True)
-class Start:
-    """Where a run that continues another begins. The steps are as in `Prepared`."""
-
-    first_step: int = 0
-    origin_step: int = 0
-    classes: list[str] = field(default_factory=list)
-    checkpoint: Path | None = None
-    """None once the run has a checkpoint of its own."""
-    save_id: str = ""
-    reference: str = ""
-    """As in `Inputs`."""
-
-
-NEW_RUN = Start()
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """The preparation of `--evaluate` and `--predict`: the weights to use, and the file's tokens."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from harness.checkpoints.folder import checkpoint_dir, read_complete, saved_steps
 from harness.checkpoints.model_record import find_damage, read_record
@@ -23,21 +22,12 @@ from netprobe.support.digests import digest
 from netprobe.support.errors import InputError
 
 
-@dataclass(frozen=True)
-class _Weights:
-    path: str
-    save_id: str = ""
-    """All nodes must find the same."""
-    step: int | None = None
-    classes: list[str] = field(default_factory=list)
-    source: Literal["base", "exported", "checkpoint"] = "base"
-
-
 def prepare_task(job: Job, model: ModelShape, model_dir: Path) -> Prepared:
     recipe, run = job.recipe, RunFolder(job.recipe.run_dir.parent)
     assert recipe.model and recipe.data and job.task
-    weights = _result_of(run, job, model_dir, model.family) or _Weights(recipe.model.path, classes=model.labels)
-    classes, predicts = weights.classes, job.task.kind == "predict"
+    base = Prepared(base=recipe.model.path, labels=model.labels, about=TaskSummary(recipe.model.path))
+    weights = _result_of(run, job, model_dir, model.family) or base
+    classes, predicts = weights.labels, job.task.kind == "predict"
     if model.family.classifies:
         classes = _known_classes(weights, listed_classes(recipe.data), predicts)
     if predicts and classes:  # the readers then know a column of labels by its values
@@ -45,30 +35,24 @@ def prepare_task(job: Job, model: ModelShape, model_dir: Path) -> Prepared:
     preparation = Preparation(recipe, model, model_dir, recipe.run_dir / "cache")
     if predicts:
         files = preparation.to_predict()
-        prepared = Prepared(prompts=[str(file.folder) for file in files])
+        prepared = replace(weights, prompts=[str(file.folder) for file in files])
     else:
         split, classes = preparation.to_evaluate(classes)
-        files, prepared = split.files, split.as_evaluation_of(Prepared())
+        files, prepared = split.files, split.as_evaluation_of(weights)
     for warning in file_warnings(files, preparation.limit):
         emit(Caution(warning))
     records = sum(file.summary["records"] for file in files)
-    which = f", which is of step {weights.step}" if weights.step else ""
+    which = f", which is of step {weights.about.step}" if weights.about.step else ""
     which += "" if weights.save_id else ", since output_dir holds no result"
-    emit(Note(f"{counted(records, 'record')} to {job.task.kind} with {weights.path}{which}"))
-    return replace(
-        prepared,
-        checkpoint=weights.path if weights.source == "checkpoint" else None,
-        exported=weights.path if weights.source == "exported" else None,
-        base=weights.path if weights.source == "base" else None,
-        inputs=Inputs(tokens=digest([file.tokens_digest for file in files])),
-        save_id=weights.save_id,
-        about=TaskSummary(weights.path, weights.step, records),
-        total_steps=1,
-        labels=classes,
+    emit(Note(f"{counted(records, 'record')} to {job.task.kind} with {weights.about.model}{which}"))
+    inputs, about = (
+        Inputs(tokens=digest([file.tokens_digest for file in files])),
+        replace(weights.about, records=records),
     )
+    return replace(prepared, inputs=inputs, about=about, total_steps=1, labels=classes)
 
 
-def _result_of(run: RunFolder, job: Job, model_dir: Path, family: ModelFamily) -> _Weights | None:
+def _result_of(run: RunFolder, job: Job, model_dir: Path, family: ModelFamily) -> Prepared | None:
     steps = saved_steps(run.root)
     if not steps and not run.model.is_dir():
         return None
@@ -86,8 +70,8 @@ def _result_of(run: RunFolder, job: Job, model_dir: Path, family: ModelFamily) -
             step = record.step
         else:
             emit(Caution(f"not-checked: {run.model} has no checksums, so only the sizes of its files were checked"))
-        classes = read_shape(run.model, {}).labels
-        return _Weights(str(run.model), model_digest(run.model, family), step, classes, "exported")
+        labels, about = read_shape(run.model, {}).labels, TaskSummary(str(run.model), step)
+        return Prepared(exported=about.model, save_id=model_digest(run.model, family), labels=labels, about=about)
     if step in steps:
         checkpoint = checkpoint_dir(run.root, step)
         manifest = read_complete(checkpoint)
@@ -100,13 +84,14 @@ def _result_of(run: RunFolder, job: Job, model_dir: Path, family: ModelFamily) -
         checkpoint, manifest = newest_complete(run.root)
         emit(Caution(f"the run in {run.root} has no model/ yet, so its newest checkpoint is used"))
     refuse_other_model(job, model_dir, family, checkpoint, manifest)
-    return _Weights(str(checkpoint), manifest.save_id, manifest.step, classes_of(checkpoint, manifest), "checkpoint")
+    labels, about = classes_of(checkpoint, manifest), TaskSummary(str(checkpoint), manifest.step)
+    return Prepared(checkpoint=about.model, save_id=manifest.save_id, labels=labels, about=about)
 
 
-def _known_classes(weights: _Weights, listed: list[str], predicts: bool) -> list[str]:
-    if weights.classes and (weights.save_id or listed in ([], weights.classes)):
-        return weights.classes
-    fault = f"{weights.path} has not learnt {'the classes of data.labels' if listed else 'any classes'}"
+def _known_classes(weights: Prepared, listed: list[str], predicts: bool) -> list[str]:
+    if weights.labels and (weights.save_id or listed in ([], weights.labels)):
+        return weights.labels
+    fault = f"{weights.about.model} has not learnt {'the classes of data.labels' if listed else 'any classes'}"
     if predicts and not listed:
         raise InputError(f"--predict: {fault}, and output_dir holds no run. Train first, with the same recipe.")
     emit(Caution(f"{fault}, so its answers are chance"))

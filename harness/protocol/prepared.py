@@ -45,6 +45,7 @@ class Prepared:
     exported: str | None = None
     base: str | None = None
     save_id: str = ""
+    """Identifies those weights. All nodes must find the same."""
     train: str = ""
     """This, `eval` and `prompts` are folders in the cache."""
     eval: str | None = None
