@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.models.checksums import file_checksum
 from harness.protocol.events import Alive, emit
-from harness.runfolder.turns import take_turns
+from harness.runfolder.lock import take_turns
 from netprobe.support.digests import digest
 from netprobe.support.errors import InputError
 from netprobe.support.files import staged, write_json

@@ -13,7 +13,7 @@ from harness.models.families import ModelFamily, ModelShape, default_family
 from harness.models.folder import check_weights
 from harness.protocol.events import Note, emit
 from harness.recipe.training import Model
-from harness.runfolder.turns import take_turns
+from harness.runfolder.lock import take_turns
 from netprobe.support.errors import InputError
 from netprobe.support.files import write_json
 

@@ -18,8 +18,8 @@ from harness.objectives.dpo_losses import needs_reference
 from harness.protocol.events import Alive, emit
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Train
+from harness.runfolder.lock import take_turns
 from harness.runfolder.paths import RunFolder
-from harness.runfolder.turns import take_turns
 from netprobe.support.errors import DamagedError, InputError
 from netprobe.support.files import staged
 

@@ -13,10 +13,11 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness.protocol.events import Alive, Note, emit
 from harness.runfolder.paths import RunFolder
 from netprobe.observe.storage import CHANGE_SEEN_S
 from netprobe.observe.sysfs import read
@@ -29,6 +30,7 @@ LEASE_S = 2 * CHANGE_SEEN_S
 RENEW_S = 1.0
 OWNER_VERSION = 1
 _POLL_S = 0.2
+_TURN_POLL_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -165,3 +167,31 @@ class FolderLock:
     def _write(self, mode: str) -> None:
         with self._path.open(mode, encoding="utf-8") as file:  # closing it shows the change to other machines
             json.dump(vars(self._own), file)
+
+
+@contextlib.contextmanager
+def take_turns(lock: Path, waiting_for: str, patience_s: float) -> Iterator[bool]:
+    """Let nodes that share a disk take turns at work that only one needs to do. Yield whether the lock is held.
+
+    The lock only avoids duplicate work. So the block also runs after a timeout, or if the file system has no locks.
+    """
+    with contextlib.ExitStack() as stack:
+        held = False
+        with contextlib.suppress(OSError):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            held = _wait_for_turn(stack.enter_context(lock.open("a")).fileno(), waiting_for, patience_s)
+        yield held
+
+
+def _wait_for_turn(descriptor: int, waiting_for: str, patience_s: float) -> bool:
+    start, announced = time.monotonic(), False
+    while (waited := time.monotonic() - start) < patience_s:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if waited > 5 and not announced:
+            emit(Note(f"waiting for another process to finish {waiting_for}"))
+            announced = True
+        emit(Alive())  # the holder's own agent notices if that process stalls
+        time.sleep(_TURN_POLL_S)
+    return False
