@@ -8,11 +8,10 @@ import json
 import re
 import shutil
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoints.best import Best
 from harness.protocol.job import Job
 from harness.protocol.prepared import Inputs
 from harness.recipe.training import Lora
@@ -39,6 +38,29 @@ class SavedFile:
     node: int
     checksum: str | None = None
     """Of the whole file, or of a safetensors file's header, which holds each tensor's."""
+
+
+@dataclass(frozen=True)
+class Best:
+    """The best evaluation so far. Each checkpoint keeps a copy, so that it survives a restart."""
+
+    data: str = ""
+    """Identifies the evaluation data. Scores on other data cannot be compared."""
+    before: float | None = None
+    """The score before the first step. It cannot be the best, because the run has no checkpoint of it."""
+    step: int | None = None
+    score: float = 0.0
+    counted: int = 0
+    """The step of the last evaluation. A resumed run repeats that one, and must not count it twice."""
+    misses: int = 0
+    """Evaluations since the best."""
+
+    def after(self, step: int, score: float, *, higher_is_better: bool) -> "Best":
+        if step <= self.counted:
+            return self
+        if self.step is None or (score > self.score if higher_is_better else score < self.score):
+            return replace(self, step=step, score=score, counted=step, misses=0)
+        return replace(self, counted=step, misses=self.misses + 1)
 
 
 @dataclass(frozen=True)

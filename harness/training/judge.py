@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from harness.checkpoints.best import Best
-from harness.checkpoints.folder import MANIFEST, Manifest, checkpoint_dir
+from harness.checkpoints.folder import MANIFEST, Best, Manifest, checkpoint_dir
 from harness.objectives import Objective
 from harness.protocol.events import Caution, Exported, emit
 from harness.training.session import StepTracker

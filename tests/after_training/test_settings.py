@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness.checkpoints.best import Best
+from harness.checkpoints.folder import Best
 from harness.models.families.arguments import known_arguments
 from harness.models.families.decoder.settings import trainer_arguments
 from harness.models.families.ernie3.settings import learning_rate

@@ -11,8 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from harness.checkpoints import folder as folders
-from harness.checkpoints.best import Best
-from harness.checkpoints.folder import ExportDetails, Manifest, SavedFile
+from harness.checkpoints.folder import Best, ExportDetails, Manifest, SavedFile
 from harness.checkpoints.pieces import PendingPiece, write_pieces
 from harness.models.checksums import checksum
 from harness.models.families import FAMILIES

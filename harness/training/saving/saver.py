@@ -4,7 +4,7 @@ import os
 import time
 from concurrent import futures
 
-from harness.checkpoints.best import Best
+from harness.checkpoints.folder import Best
 from harness.planning.host import free_memory_bytes
 from harness.planning.memory import GIB, HOST_HEADROOM
 from harness.protocol.events import Caution, Phase, Saving, emit
