@@ -430,7 +430,7 @@ class Agent:
         """If they do not, the preflight explains it better than a check of the layout would, so that check waits."""
         cards, parallel = self._node.cards, self._recipe.parallel
         shape = resolve_shape(self._recipe, self._place.nnodes, cards)
-        fits = shape.world_size % (parallel.tp * parallel.pp * parallel.sharding) == 0 or shape.nnodes == 1
+        fits = shape.world_size % parallel.least_workers == 0 or shape.nnodes == 1
         return shape.device == "cpu" or (len(cards.visible) == cards.usable >= shape.nproc_per_node and fits)
 
     async def _start_preparing(self) -> "asyncio.Future[Job]":

@@ -45,10 +45,8 @@ def prepare_task(job: Job, model: ModelShape, model_dir: Path) -> Prepared:
     which = f", which is of step {weights.about.step}" if weights.about.step else ""
     which += "" if weights.save_id else ", since output_dir holds no result"
     emit(Note(f"{counted(records, 'record')} to {job.task.kind} with {weights.about.model}{which}"))
-    inputs, about = (
-        Inputs(tokens=digest([file.tokens_digest for file in files])),
-        replace(weights.about, records=records),
-    )
+    inputs = Inputs(tokens=digest([file.tokens_digest for file in files]))
+    about = replace(weights.about, records=records)
     return replace(prepared, inputs=inputs, about=about, total_steps=1, labels=classes)
 
 
