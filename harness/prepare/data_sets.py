@@ -22,8 +22,8 @@ from harness.objectives import objective_of
 from harness.planning.memory import sequence_limit
 from harness.prepare.classes import choose_classes
 from harness.prepare.data_warnings import counted, skipped_records, too_long_error
-from harness.prepare.earlier_run import find_earlier_run
 from harness.prepare.prepared_data import DataSplit, PreparedData, Tokenised
+from harness.prepare.recorded import find_earlier_run
 from harness.protocol.events import Alive, Caution, emit
 from harness.protocol.prepared import Prepared
 from harness.recipe.data import DataFile

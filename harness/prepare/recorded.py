@@ -1,15 +1,21 @@
 """What a run has recorded of its model and its tokens. A job that goes on with that run must find the same."""
 
 import contextlib
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.checkpoints.folder import MANIFEST, Manifest, checkpoint_dir
+from harness.checkpoints.folder import MANIFEST, DamagedCheckpoint, Manifest, checkpoint_dir, saved_steps
 from harness.checkpoints.origin import identity_of, known_state, newest_manifest
-from harness.planning.same_run import model_identity
+from harness.planning.same_run import identity, model_identity
+from harness.prepare.other_run import classes_of
+from harness.prepare.prepared_data import Tokenised
 from harness.protocol.job import Job
 from harness.protocol.prepared import Inputs
+from harness.recipe.schema import Recipe
 from harness.recipe.training import Model
+from harness.runfolder import migrations
 from harness.runfolder.paths import RunFolder
+from harness.runfolder.state import RunState
 from netprobe.support.errors import DamagedError, InputError
 
 
@@ -58,3 +64,39 @@ def refuse_other_tokens(run_dir: Path, found: str) -> None:
             "was changed. Go back to that run's data, tokenizer and versions of the libraries. To go on with the new "
             f"tokens, set train.continue_from={run_dir} and a new output_dir."
         )
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    """A run that an earlier release began. It keeps its number of steps, its classes, and its defaults."""
+
+    state: RunState
+    classes: list[str] = field(default_factory=list)
+
+    def notices(self, recipe: Recipe, files: list[Tokenised], total_steps: int) -> list[str]:
+        """Say if the data may read differently now. The next attempt rewrites `run.json`, so this is said once."""
+        state = self.state
+        may_differ = state.version < migrations.FORMAT and (
+            migrations.lacked_eos(state.began_in_format)
+            or total_steps != state.total_steps
+            # The readers warn wherever they had to guess or to choose.
+            or any(file.summary["warnings"] for file in files)
+            or state.identity != identity(recipe)
+        )
+        if not may_differ:
+            return []
+        return [
+            f"An earlier release began this run (format {state.began_in_format}). It goes on with today's reading of "
+            "its data, which may differ: see --dry-run. To train all steps on that reading, use a new output_dir."
+        ]
+
+
+def find_earlier_run(folder: RunFolder) -> EarlierRun | None:
+    """A run without a checkpoint starts from its first step, so it counts as a new run."""
+    state = known_state(folder) if saved_steps(folder.root) else None
+    if not state or state.began_in_format == migrations.FORMAT:
+        return None
+    if manifest := newest_manifest(folder.root):
+        with contextlib.suppress(DamagedCheckpoint):  # the choice of the checkpoint reports it
+            return EarlierRun(state, classes_of(checkpoint_dir(folder.root, manifest.step), manifest))
+    return EarlierRun(state)
