@@ -13,10 +13,9 @@ from harness.planning.checks import check_settings
 from harness.planning.installation import check_installation
 from harness.prepare.continuing import describe_start, find_start
 from harness.prepare.data_sets import Preparation
-from harness.prepare.data_warnings import data_warnings, summary_line
+from harness.prepare.data_warnings import data_warnings, storage_warnings, summary_line
 from harness.prepare.recorded import recorded_inputs, refuse_other_files, refuse_other_tokens
 from harness.prepare.reference import keep_reference
-from harness.prepare.storage import storage_warnings
 from harness.prepare.tasks import prepare_task
 from harness.protocol.events import Caution, Note, emit
 from harness.protocol.job import Job
