@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from netprobe.control.hints import Given, Hints
+from netprobe.control.platforms import Given, Hints
 from netprobe.decide.verdict import Verdict
 from netprobe.exports import Export, Exports
 

@@ -16,10 +16,9 @@ from netprobe.exports import Exports, exports_for
 from netprobe.launcher import launcher_exports
 from netprobe.observe import storage
 from netprobe.probe.listeners import Listeners
-from netprobe.probe.pauses import Pauses
 from netprobe.probe.rdma import run_rdma_tests
 from netprobe.probe.reservations import Reservations
-from netprobe.probe.tcp import DIAL_TIMEOUT_S, dial_all, node_tag
+from netprobe.probe.tcp import DIAL_TIMEOUT_S, Pauses, dial_all, node_tag
 from netprobe.records.inventory import Node
 from netprobe.records.probes import Path, RdmaPlan, RdmaTest, StorageTrial, Target
 from netprobe.records.settings import Settings

@@ -13,11 +13,10 @@ from harness.agent.console import Console
 from harness.agent.health.activity import Activity, NodeActivity, job_hang
 from harness.agent.health.evidence import WorkerInspector
 from harness.agent.health.hang_limit import HangLimit
-from harness.agent.health.save_in_flight import let_save_finish
 from harness.agent.health.slowness import Slowness, SlownessWatch, report_slowness
 from harness.agent.health.storage import StorageWatch
 from harness.agent.outcome import Heard, NodeEnd, Outcome, judge
-from harness.agent.stopping import Stopping
+from harness.agent.stopping import Stopping, let_save_finish
 from harness.agent.workers.children import Child, Children, Listener
 from harness.agent.workers.leftovers import Leftovers
 from harness.diagnosis.failure import Failure
@@ -209,7 +208,7 @@ class Attempt:
         if self._rules.stops_together and child.exit_code == Exit.TERMINATED:  # the signal went to a worker
             self.request_stop(Exit.TERMINATED)
         elif failure := self._inspector.failure_of(self._workers[child.rank]):
-            self._announce(notices.RankFailed(child.rank, failure.echo))
+            self._announce(notices.RankFailed(child.rank, failure.follow_on))
         if self.state is AttemptState.STOPPING and not self._rules.stops_together:
             self._stopping.wait_for(self._stopping.end_of_group(child))
         elif self._rules.is_script and all(worker.child.exit_code == 0 for worker in self._workers.values()):

@@ -54,7 +54,7 @@ def judge(ends: list[NodeEnd], heard: Heard, *, stops_together: bool, is_script:
     failure = first_cause(ranks, heard.failed_ranks, heard.hang, store_cut)
     suspended = any(state.stopped and state.exit_code is None for state in ranks)
     # Ranks gave up on one that waited for its disk, or could not read from it.
-    if storage and not suspended and (failure.echo or failure.code in ("worker-hang", "checkpoint-damaged")):
+    if storage and not suspended and (failure.follow_on or failure.code in ("worker-hang", "checkpoint-damaged")):
         failure = storage
     stuck = {end.ranks[0].node: end.survivors[0] for end in ends if end.survivors}
     for node, pid in list(stuck.items())[:1]:

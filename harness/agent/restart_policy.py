@@ -97,7 +97,7 @@ def _change_of_nodes(
     if broken := {*stuck_nodes, *([failure.node] if card_is_broken else [])}:
         return go_on_without(broken.pop(), history, reserve) if len(broken) == 1 else None
     again = history.last_failure and history.last_failure.node == failure.node
-    if again and failure.node and failure.retry and not failure.echo and reserve.has_spare:
+    if again and failure.node and failure.retry and not failure.follow_on and reserve.has_spare:
         return Decision("replace", history, node=failure.node, standing="suspect")
     return None
 
@@ -118,7 +118,7 @@ def cannot_succeed(failure: Failure, previous: Failure | None) -> str | None:
 def _from_outside(failure: Failure) -> bool:
     """Whether its cause may lie outside the job, so that it says nothing about the next attempt."""
     outside = failure.code in ("node-lost", "worker-hang", "store-connection-cut", "storage-stalled")
-    return outside or failure.echo or failure.signal in ("SIGKILL", "SIGTERM")
+    return outside or failure.follow_on or failure.signal in ("SIGKILL", "SIGTERM")
 
 
 def _repeats(failure: Failure, previous: Failure | None) -> bool:

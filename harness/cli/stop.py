@@ -16,7 +16,7 @@ ANSWER_TIMEOUT_S = 70.0
 """Longer than a network file system keeps a folder's state."""
 NO_SIGN_TIMEOUT_S = 2.5 * stop.LOOK_EVERY_S
 """For a folder without a live status. An agent that still prepares has written none."""
-FAREWELL_S = 90.0
+SHUTDOWN_S = 90.0
 
 
 def stop_run(run_dir: Path, wait: bool) -> int:
@@ -47,7 +47,7 @@ def stop_run(run_dir: Path, wait: bool) -> int:
         ended = {rank for rank, note in stop.answers(folder, request).items() if note.exit_code is not None}
         return ended >= stop.answers(folder, request).keys() and not has_live_status()
 
-    if not _within(save_s + FAREWELL_S, has_ended):
+    if not _within(save_s + SHUTDOWN_S, has_ended):
         print(f"the job has not ended yet; see `python -m harness status {run_dir}`")
         return Exit.PEER_ABSENT
     print("stopped")

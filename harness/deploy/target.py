@@ -16,7 +16,7 @@ from netprobe.support.errors import InputError
 from netprobe.support.redact import Redactor
 from netprobe.support.terminal import printable, show
 
-FAREWELL_S = 60
+SHUTDOWN_S = 60
 """What an agent may need after `recovery.stop_timeout`, to kill what is left and write its report."""
 MAX_NAME = 52
 """Leaves room in a 63-character host name for a pod's index, and in a pod's name for its random end."""
@@ -39,7 +39,7 @@ def checked_shape(recipe: Recipe, cards: int | None = None) -> Shape:
 
 
 def seconds_to_stop(recipe: Recipe) -> int:
-    return math.ceil(recipe.recovery.stop_timeout) + FAREWELL_S
+    return math.ceil(recipe.recovery.stop_timeout) + SHUTDOWN_S
 
 
 def object_name(name: str, preflight_only: bool) -> str:

@@ -125,7 +125,7 @@ class _Reasoning:
         known = _signature_of(raised) if raised else None
         decisive = self._decisive_line()
         if raised and self._exception_outweighs_signal(raised, known):
-            explains_itself = known and not known.echo and not known.doubtful
+            explains_itself = known and not known.follow_on and not known.doubtful
             if decisive and not (explains_itself and raised.line.at <= decisive.line.at):
                 return self._from_line(decisive, raised)
             return self._from_exception(raised, known)
@@ -163,14 +163,14 @@ class _Reasoning:
         def order(raised: Raised) -> tuple[bool, bool]:
             known = _signature_of(raised)
             blamed = self._summary and self._summary.rank is not None and self._summary.rank == raised.line.rank
-            return bool(known and known.echo) or raised.exception.startswith("KeyboardInterrupt"), not blamed
+            return bool(known and known.follow_on) or raised.exception.startswith("KeyboardInterrupt"), not blamed
 
         chosen = min(last_words, key=order, default=None)
         threads = [each for each in clues.exceptions if each.origin == "thread"]
         return threads[-1] if chosen and threads and _signature_of(chosen) is READER_FAILED else chosen
 
     def _exception_outweighs_signal(self, raised: Raised, known: Signature | None) -> bool:
-        follow_on = bool(known and known.echo)
+        follow_on = bool(known and known.follow_on)
         if not self._signal:
             return True
         if self._signal == "SIGTERM" and not self._exit_signal:
@@ -191,16 +191,16 @@ class _Reasoning:
         clues, known = self._clues, _signature_of(self._raised) if self._raised else None
         decisive = [each for each in clues.known if each.signature.decisive and not clues.finished_after(each.line)]
         found = [each for each in decisive if not clues.survived(each.line)]
-        if not found and (known.echo if known else not self._raised and not self._signal):
+        if not found and (known.follow_on if known else not self._raised and not self._signal):
             # Other ranks may print steps for a while after a card has failed. Nothing else explains the end.
             found = [each for each in decisive if each.signature.code == "device-error"]
-        if self._raised and not (known and known.echo):
+        if self._raised and not (known and known.follow_on):
             found = [each for each in found if not each.signature.doubtful or _same_source(each.line, self._raised)]
         return min(found, key=lambda each: each.signature.doubtful, default=None)
 
     def _known_line(self) -> Known | None:
         lines = [each for each in self._clues.known if self._is_recent(each.line, each.mild)]
-        return min(lines, key=lambda each: (each.signature.echo, each.mild), default=None)
+        return min(lines, key=lambda each: (each.signature.follow_on, each.mild), default=None)
 
     def _is_recent(self, line: Line, mild: bool = False) -> bool:
         """Prose or a launcher's lines may follow an error. But a worker's own last words are at the end of its log."""
@@ -212,15 +212,17 @@ class _Reasoning:
 
     def _from_exception(self, raised: Raised, known: Signature | None) -> Diagnosis:
         excerpt = raised.lines
-        if not known or known.echo:
+        if not known or known.follow_on:
             # A message may have several lines, and a library often says more just before it raises a vague error.
             first, last = raised.lines[0].at - (40 if known else 0), raised.line.at + (0 if known else 3)
-            near = [each for each in self._clues.known if first <= each.line.at <= last and not each.signature.echo]
+            near = [
+                each for each in self._clues.known if first <= each.line.at <= last and not each.signature.follow_on
+            ]
             vague = not known or re.search("BKCL|NCCL", known.meaning)
             near = [each for each in near if vague and (known or each.line.at > raised.line.at) and not each.mild]
             if near and _same_source(near[-1].line, raised):
                 known, excerpt = near[-1].signature, _merged(raised.lines, [near[-1].line])
-        if known and known.echo and any(re.search(_START_UP, line.text) for line in raised.lines):
+        if known and known.follow_on and any(re.search(_START_UP, line.text) for line in raised.lines):
             known = replace(known, meaning=f"{known.meaning}, in `fleet.init`")
         failure = self._failure("worker-error", f"raised {raised.exception}", _TRACEBACK_FIX, excerpt, raised.line)
         return self._explained(replace(failure, exception=raised.exception), known, Strength.EXCEPTION)
@@ -247,7 +249,7 @@ class _Reasoning:
         if name == "SIGABRT":  # a library that aborts prints its reason first
             last_words = clues.around(ending.line, _TAIL_LINES, 4) if ending else clues.lines[-_TAIL_LINES:]
             reasons = [each.signature for each in clues.known if each.line in last_words]
-            known = min(reasons, key=lambda each: each.echo, default=None)
+            known = min(reasons, key=lambda each: each.follow_on, default=None)
         strength = Strength.CRASH if self._crash or self._exit_signal else Strength.REPORTED_SIGNAL
         if strength is Strength.REPORTED_SIGNAL and name not in _SIGNAL_FIXES:
             fix = f"Native code crashed. {self._log_to_fetch()} With PYTHONFAULTHANDLER=1 it shows the Python stack."
@@ -297,17 +299,19 @@ class _Reasoning:
         if not known:
             return Diagnosis(failure, otherwise)
         message = known.meaning + (f": it {failure.message}" if failure.message != "failed" else "")
-        failure = replace(failure, code=known.code, message=message, fix=known.fix, retry=known.retry, echo=known.echo)
-        strength = Strength.FOLLOW_ON if known.echo else Strength.DOUBTFUL if known.doubtful else Strength.KNOWN
+        failure = replace(
+            failure, code=known.code, message=message, fix=known.fix, retry=known.retry, echo=known.follow_on
+        )
+        strength = Strength.FOLLOW_ON if known.follow_on else Strength.DOUBTFUL if known.doubtful else Strength.KNOWN
         return Diagnosis(failure, strength)
 
 
 def _signature_of(raised: Raised) -> Signature | None:
     """A script that fails while it handles a known error, or wraps that in its own, has still failed of that error."""
     known, cause = match_signature(raised.text), raised.cause
-    while cause and (not known or known.echo):
+    while cause and (not known or known.follow_on):
         earlier, cause = match_signature(cause.text), cause.cause
-        known = earlier if earlier and not earlier.echo and earlier.retry else known
+        known = earlier if earlier and not earlier.follow_on and earlier.retry else known
     return known
 
 

@@ -82,7 +82,7 @@ def _examine(path: Path, redactor: Redactor) -> _Log:
     lines = read_log(path, redactor)
     clues = Clues(lines)
     errors = [each.exception for each in clues.exceptions if each.origin == "main"]
-    errors += [each.line.text.strip() for each in clues.known if not each.signature.echo]
+    errors += [each.line.text.strip() for each in clues.known if not each.signature.follow_on]
     errors += [each.line.text.strip() for each in clues.endings]
     found = diagnose(clues) or _never_connected(clues)
     unknown = [line.text[:400] for line in clues.lines if _ERROR_LINE.search(line.text) and not clues.survived(line)]

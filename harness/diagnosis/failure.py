@@ -46,10 +46,15 @@ class Failure:
     retry: bool = True
     """Whether a restart may help."""
     echo: bool = False
-    """True for a follow-on error: one that looks like the result of another rank's failure."""
+    """The stored name of `follow_on`."""
     steps_lost: int | None = None
     """For `save-failed`: the steps since the last checkpoint."""
     version: int = FAILURE_VERSION
+
+    @property
+    def follow_on(self) -> bool:
+        """Whether it looks like the result of another rank's failure."""
+        return self.echo
 
     @property
     def where(self) -> str:

@@ -71,10 +71,10 @@ def first_cause(ranks: list[RankState], heard: list[int], hang: str | None, stor
     if dead_cards := [failure for failure in failures if failure.code == "xpu-dead"]:
         return dead_cards[0]
     # In a hang, a traceback in a live worker's log explains something only if that worker is the one that stalled.
-    if causes := [failure for failure in (exited if hang else failures) if not failure.echo]:
+    if causes := [failure for failure in (exited if hang else failures) if not failure.follow_on]:
         return causes[0]
 
-    running = [state for state in ranks if state.exit_code is None and not (state.failure and state.failure.echo)]
+    running = [state for state in ranks if state.exit_code is None and not (state.failure and state.failure.follow_on)]
     symptom = hang or (f"rank {failures[0].rank}: {failures[0].message}" if failures else "the job stopped")
     if stopped := [state for state in running if state.stopped]:
         fix = "Something sent it SIGSTOP, or a debugger holds it. Find what did, and run the same command again."
@@ -147,7 +147,7 @@ def _place(failure: Failure, state: RankState) -> Failure:
 
 def suspect_the_path(failure: Failure, intercepted: list[int]) -> Failure:
     """If no rank is at fault and the job runs through a proxy or NAT, change the failure's fix to name that."""
-    if not intercepted or not (failure.echo or (failure.code == "worker-hang" and failure.node is None)):
+    if not intercepted or not (failure.follow_on or (failure.code == "worker-hang" and failure.node is None)):
         return failure
     fix = (
         f"No rank failed before it, and the preflight found a proxy or NAT in front of {name_nodes(intercepted)}"
@@ -181,7 +181,7 @@ def failed_save(ranks: list[RankState]) -> Failure | None:
     resumes = f"resumes from checkpoint-{saved}" if saved else "starts again"
     loss = f"the job was stopped, and its save did not complete: {step - saved} steps are lost, and the run {resumes}"
     if failed := sorted(
-        (state for state in ranks if state.failure), key=lambda state: bool(state.failure and state.failure.echo)
+        (state for state in ranks if state.failure), key=lambda state: bool(state.failure and state.failure.follow_on)
     ):
         cause = failed[0].failure
         assert cause
@@ -214,7 +214,7 @@ def failed_script_save(ranks: list[RankState]) -> Failure | None:
     lost = "the job was stopped, and the script's save did not complete"
     signalled = [state for state in ranks if ended_by(state.exit_code, signal.SIGTERM, signal.SIGINT)]
     failures = [_place(state.failure, state) for state in ranks if state.failure and state not in signalled]
-    causes = [failure for failure in failures if not failure.echo]
+    causes = [failure for failure in failures if not failure.follow_on]
     if not causes and (late := next((state for state in ranks if state.exit_code is None or state.left_running), None)):
         fix = "Raise recovery.stop_timeout, and the scheduler's grace period with it. Let every rank save and exit."
         message = f"{lost}: {late.left_running or 'this rank'} still ran when the time was up, and was killed"

@@ -38,7 +38,7 @@ def with_card_faults(failure: Failure, faults: list[CardFault]) -> Failure:
 
     Other nodes' faults count only if no node is to blame, because a card that waits for a dead rank may time out too.
     """
-    anywhere = failure.node is None or failure.echo
+    anywhere = failure.node is None or failure.follow_on
     faults = [fault for fault in faults if anywhere or fault.node == failure.node]
     if not faults or not (known := match_signature(faults[0].lines[0])):
         return failure
@@ -54,7 +54,7 @@ def with_card_faults(failure: Failure, faults: list[CardFault]) -> Failure:
 
 
 def _is_vague(failure: Failure) -> bool:
-    if failure.echo or failure.code == "worker-hang" or failure.signal in ("SIGSEGV", "SIGABRT"):
+    if failure.follow_on or failure.code == "worker-hang" or failure.signal in ("SIGSEGV", "SIGABRT"):
         return True
     exception = failure.exception or _NATIVE_ERRORS[0]
     return failure.code == "worker-error" and failure.retry and exception.startswith(_NATIVE_ERRORS)

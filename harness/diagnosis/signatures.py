@@ -42,7 +42,7 @@ class Signature:
     fix: str
     retry: bool = True
     """Whether a restart may help."""
-    echo: bool = False
+    follow_on: bool = False
     """True for a follow-on error: one that usually results from another rank's failure."""
     decisive: bool = False
     """True for a library's line that explains the errors after it, which are often vague."""
@@ -317,21 +317,21 @@ SIGNATURES = (
         "store-connection-cut",
         "the connection to Paddle's store on rank 0 is dead",
         STORE_FIX,
-        echo=True,
+        follow_on=True,
     ),
     Signature(
         r"_timeout:\S+ elapsed|Timed out after \d+ seconds waiting for clients",
         "worker-hang",
         "some ranks never joined the store",
         "Read the other nodes' logs, and test the network with `python -m netprobe` on every node.",
-        echo=True,
+        follow_on=True,
     ),
     Signature(
         r"client socket has timed out after \S+ while trying to connect",
         "worker-error",
         "it never reached the store on rank 0",
         "Read rank 0's log. If rank 0 was running, test the address and the firewall with `python -m netprobe`.",
-        echo=True,
+        follow_on=True,
     ),
     Signature(
         r"gloo.{0,300}(TIMEOUT\b(?!['_=])|[Tt]imed out)|Timed out waiting \d+ms|collective operation timeout"
@@ -339,7 +339,7 @@ SIGNATURES = (
         "worker-hang",
         "a collective timed out",
         PEER_FIRST,
-        echo=True,
+        follow_on=True,
     ),
     Signature(
         r"Broken ?[Pp]ipe|Connection ?([Rr]eset|[Rr]efused|[Aa]borted)|Connection closed by|Socket closed|"
@@ -349,21 +349,21 @@ SIGNATURES = (
         "worker-error",
         "a connection to another rank broke",
         PEER_FIRST,
-        echo=True,
+        follow_on=True,
     ),
     Signature(
         r"BKCL_(SYSTEM|RUNTIME|INTERNAL)_ERROR|bkcl_init_rank failed",
         "worker-error",
         "BKCL failed, as it also does when a peer is gone",
         "Read the [BKCL] or [XCCL] lines before it; env.BKCL_DEBUG=1 prints more, and `--smoke` narrows it down.",
-        echo=True,
+        follow_on=True,
     ),
     Signature(
         r"NCCL error.{0,200}unhandled system error|ncclSystemError",
         "worker-error",
         "NCCL failed in a system call, as it also does when a peer is gone",
         "Read the other nodes' logs, and the `NCCL WARN` lines before it; NCCL_DEBUG=WARN prints them.",
-        echo=True,
+        follow_on=True,
     ),
 )
 

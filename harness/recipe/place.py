@@ -6,8 +6,8 @@ This works on a recipe with mistakes too, so that the peers can be told.
 from collections.abc import Mapping
 
 from harness.recipe.document import Document
-from netprobe.control.hints import Given, Hints
 from netprobe.control.place import Place, find_place
+from netprobe.control.platforms import Given, Hints
 
 
 def place_of(document: Document, env: Mapping[str, str]) -> Place:

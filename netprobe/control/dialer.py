@@ -1,6 +1,10 @@
-"""Make one attempt to connect to the hub on node 0, and give the reason if it fails."""
+"""Make one attempt to connect to the hub on node 0, and give the reason if it fails.
+
+Node 0 dials too, to detect a second node that acts as node 0.
+"""
 
 import asyncio
+import contextlib
 import errno
 import ipaddress
 import os
@@ -9,10 +13,12 @@ import struct
 from dataclasses import dataclass, replace
 from typing import Any
 
-from netprobe.control.greeting import GREETING_TIMEOUT_S, Credentials, Ending, Greeted, Hello, greet, new_nonce
-from netprobe.control.link import small_segment_socket
+from netprobe.control import session_errors
+from netprobe.control.greeting import GREETING_TIMEOUT_S, Answer, Credentials, Ending, Greeted, Hello, greet, new_nonce
+from netprobe.control.link import BEAT_S, small_segment_socket
 from netprobe.control.place import Place
 from netprobe.support.decoding import ProtocolError
+from netprobe.support.ports import port_holder
 from netprobe.support.waiting import NETWORK_ERRORS, in_thread
 
 RESOLVE_TIMEOUT_S = 10.0
@@ -101,3 +107,32 @@ async def shake_hands(
     finally:
         if not greeted:
             writer.transport.abort()
+
+
+async def explain_busy_port(place: Place, hello: Hello, credentials: Credentials, error: OSError) -> Ending:
+    """Explain why node 0 cannot listen on the master port. Another hub, of this job or another, may hold it."""
+    if error.errno != errno.EADDRINUSE:
+        return session_errors.master_port_busy(place, f"the system ({error.strerror})")
+    busy = session_errors.master_port_busy(place, await in_thread(port_holder, place.master_port))
+    here = [(int(socket.AF_INET), ("127.0.0.1", place.master_port))]
+    try:
+        connection = await asyncio.wait_for(reach(here, hello, credentials), 3 * BEAT_S)
+    except (NotReached, asyncio.TimeoutError):
+        return busy
+    connection.writer.close()
+    answer = connection.greeted.answer
+    if answer.kind == "stranger":
+        return replace(busy, findings=busy.findings + session_errors.other_job(place, credentials.job_id).findings)
+    return answer.ending or busy
+
+
+async def call_master(place: Place, hello: Hello, credentials: Credentials) -> Answer | None:
+    """Greet the hub at the master address, and return its answer, or None if there is none.
+
+    The real node 0 reaches its own hub, and gets the answer `self`.
+    """
+    with contextlib.suppress(NotReached):
+        connection = await reach(await resolve(place), hello, credentials)
+        connection.writer.close()
+        return connection.greeted.answer
+    return None

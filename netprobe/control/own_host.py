@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 
-from netprobe.control.hints import Given
+from netprobe.control.platforms import Given
 from netprobe.support.errors import InputError
 
 _LOOK_UP_S = 10.0

@@ -8,8 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from netprobe.control.hints import Given, Hints, read_variables
-from netprobe.control.platforms import platform_hints
+from netprobe.control.platforms import Given, Hints, platform_hints, read_variables
 from netprobe.support.errors import InputError
 
 DEFAULT_MASTER_PORT = 8090

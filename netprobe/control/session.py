@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from netprobe.control import dialer, other_masters, session_errors
+from netprobe.control import dialer, session_errors
 from netprobe.control.dialer import Connection, NotReached
 from netprobe.control.greeting import PROTOCOL, Credentials, Ending, Hello, matches, new_nonce
 from netprobe.control.hub import LINGER_S, SHUTDOWN_S, Hub, listen
@@ -280,7 +280,7 @@ class Session:
             self.tasks.start(self._look_for_other_master())
 
     async def _explain_busy_port(self, error: OSError) -> None:
-        self._end(await other_masters.explain_busy_port(self.place, self._hello, self.credentials, error))
+        self._end(await dialer.explain_busy_port(self.place, self._hello, self.credentials, error))
 
     async def _look_for_other_master(self) -> None:
         """Check whether another node 0 answers at the master address.
@@ -288,7 +288,7 @@ class Session:
         Without this, a node that was wrongly given rank 0 would wait alone until the timeout.
         """
         while not await first_of(self._joined, self.ended, timeout_s=BEAT_S):
-            answer = await other_masters.call_master(self.place, self._hello, self.credentials)
+            answer = await dialer.call_master(self.place, self._hello, self.credentials)
             if answer and answer.kind == "self":
                 return
             if answer and answer.ending and self.hub:

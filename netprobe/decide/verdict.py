@@ -11,7 +11,6 @@ from netprobe.decide.path_findings import path_findings
 from netprobe.decide.rail_matching import Rail, match_rails
 from netprobe.decide.rails import choose_rails, wanted_rails
 from netprobe.decide.sockets import Quality, SocketChoice, choose_sockets
-from netprobe.decide.storage_findings import storage_findings
 from netprobe.records.findings import Finding, demote, merge_alike, mismatches
 from netprobe.records.inventory import Node, address_number, check_port
 from netprobe.records.probes import Path, RdmaTest, StorageTrial
@@ -110,7 +109,7 @@ class Judge:
         findings += nic_findings(cluster, self.sockets, settings.store_port is not None)
         findings += card_findings(cluster.nodes, settings)
         trials = {rank: own.storage for rank, own in zip(cluster.by_rank, self.evidence, strict=True)}
-        findings += storage_findings(trials, settings)
+        findings += hosts.storage_findings(trials, settings)
         cards_and_rails = assign_cards(cluster, live)
         starved = {test.source for test in tests if test.out_of_locked_memory}  # these have a finding already
         for node, (cards, _) in zip(cluster.nodes, cards_and_rails, strict=True):

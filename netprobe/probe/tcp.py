@@ -8,6 +8,7 @@ import errno
 import os
 import socket
 import struct
+import time
 import zlib
 from collections.abc import Sequence
 from typing import cast
@@ -29,6 +30,7 @@ _OUTCOMES: dict[int | None, Outcome] = {
     errno.EPIPE: "reset",
     errno.ETIMEDOUT: "timeout",
 }
+_TICK_S = 0.1
 
 
 def node_tag(job_id: str, rank: int) -> int:
@@ -135,3 +137,30 @@ async def _dial(address: tuple[str, int], source: str | None, tag: int) -> tuple
 
 def _route(source: tuple[str, int], destination: tuple[str, int]) -> str:
     return f"{source[0]}:{source[1]} -> {destination[0]}:{destination[1]}"
+
+
+class Pauses:
+    """Measures how long this process was kept from running, by adding up how late a repeating timer fires.
+
+    Such a pause, as from a CPU quota or a stalled host, makes probes time out just as packet loss does.
+    """
+
+    def __init__(self) -> None:
+        self._total_s = 0.0
+        self._wait_for_tick()
+
+    @property
+    def total_s(self) -> float:
+        late_s = time.monotonic() - self._due
+        return self._total_s + (late_s if late_s > _TICK_S else 0)
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _tick(self) -> None:
+        self._total_s = self.total_s
+        self._wait_for_tick()
+
+    def _wait_for_tick(self) -> None:
+        self._due: float = time.monotonic() + _TICK_S
+        self._timer: asyncio.TimerHandle = asyncio.get_running_loop().call_later(_TICK_S, self._tick)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.agent.health.save_in_flight import SaveState, is_worth_waiting
+from harness.agent.stopping import SaveState, is_worth_waiting
 
 SAVING = SaveState(step=8)
 

@@ -1,7 +1,7 @@
 import pytest
 
-from netprobe.control.hints import Given
 from netprobe.control.place import Place, find_place
+from netprobe.control.platforms import Given
 from netprobe.launcher import place_hints
 from netprobe.support.errors import InputError
 

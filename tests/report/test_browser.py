@@ -70,7 +70,7 @@ def test_a_real_failure_shows_its_fix_on_the_first_screen(tmp_path):
 
 def test_64_nodes_with_markup_in_their_text(tmp_path):
     report = preflight(64, blocked=17)
-    report.nodes[3].env["NOTE"] = MARKUP
+    report.nodes[3].env["TZ"] = MARKUP
     events = [(0, "preflight"), (90, "begin"), (4000, "checkpoint"), (5000, "failure"), (5200, "begin"), (20000, "end")]
     failure = replace(FAILURE, message=MARKUP)
     seen = open_report(write_run(tmp_path, 64, 5000, 0, events, failure, report, [f"name={MARKUP}"], restarts=1))
