@@ -16,6 +16,7 @@ from harness.protocol.job import Job
 from harness.protocol.prepared import Inputs
 from harness.recipe.training import Lora
 from harness.runfolder.migrations import FORMAT, checksummed_part, has_checksum, migrate
+from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.digests import digest
 from netprobe.support.errors import DamagedError, InputError
 from netprobe.support.files import write_json
@@ -135,14 +136,10 @@ class Manifest:
                 )
             if has_checksum(version) and fields.pop("checksum") != _checksum(checksummed_part(fields)):
                 raise DamagedError(f"{MANIFEST} has a wrong checksum")
-            fields = migrate(fields)
-            lora = fields["details"].pop("lora", None)
-            fields["details"] = ExportDetails(**fields["details"], lora=lora and LoraDetails(**lora))
-            files, best = [SavedFile(**file) for file in fields["files"]], Best(**fields.get("best", {}))
-            return cls(**{**fields, "files": files, "best": best, "inputs": Inputs(**fields.get("inputs", {}))})
+            return decode(cls, migrate(fields))
         except FileNotFoundError:
             raise DamagedError(f"{MANIFEST} is missing") from None
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, ProtocolError):
             raise DamagedError(f"{MANIFEST} cannot be read") from None
 
     def faults(self, folder: Path) -> dict[int, str]:
@@ -192,7 +189,7 @@ def read_complete(checkpoint: Path) -> Manifest:
 
 def partial_dir(run_dir: Path, step: int, save_id: str = "") -> Path:
     """Each save has a folder of its own: a worker on a node that was given up may wake, and go on writing."""
-    return run_dir / f".checkpoint-{step}{'.' * bool(save_id)}{save_id}.partial"
+    return run_dir / f".checkpoint-{step}{'.' if save_id else ''}{save_id}.partial"
 
 
 def remove_partial(run_dir: Path, but: Path) -> None:

@@ -148,7 +148,7 @@ class Preparation:
         """A file may have no record on one side of a split. It is then left out of that side."""
         empty = [file for file in files if not file.summary["sizes"]["ends"]]
         if empty and (not side or len(empty) == len(files)):
-            path, share = empty[0].file.path, " in its share of data.eval_fraction" * bool(side)
+            path, share = empty[0].file.path, " in its share of data.eval_fraction" if side else ""
             reasons = skipped_records(path, empty[0].summary, self.limit)
             raise InputError("\n".join([f"{path}: no record is left to train or evaluate on{share}.", *reasons]))
         for file in empty:
