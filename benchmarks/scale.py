@@ -12,7 +12,7 @@ import tempfile
 import time
 
 from benchmarks.targets import at_most
-from netprobe.control.wire import frame
+from netprobe.control.link import frame
 from netprobe.decide.verdict import Evidence, Judge
 from netprobe.records.inventory import Node
 from netprobe.records.settings import Settings

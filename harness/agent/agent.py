@@ -23,7 +23,6 @@ from harness.agent.reporter import NodeReporter
 from harness.agent.restart_policy import Decision, History
 from harness.agent.roster import JobEnd, Roster
 from harness.agent.run_record import RunRecord, merge_histories
-from harness.agent.stop_watch import StopWatch
 from harness.agent.workers.launch import Launcher
 from harness.agent.workloads import choose_workload
 from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError
@@ -145,12 +144,8 @@ class Agent:
 
     async def run(self) -> int:
         """Go through the states, and return the exit code."""
-        stop_watch = StopWatch(
-            self._writer.folder,
-            self._place.rank,
-            lambda: self.stop(Exit.TERMINATED),
-            Tasks(lambda bug: self._session.tasks.fail(bug)),
-        )
+        tasks, folder = Tasks(lambda bug: self._session.tasks.fail(bug)), self._writer.folder
+        stop_watch = shutdown.StopWatch(folder, self._place.rank, lambda: self.stop(Exit.TERMINATED), tasks)
         try:
             while self.state is not AgentState.DONE:
                 self.state = await self._step()

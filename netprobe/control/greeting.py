@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from netprobe.control.folder_key import FolderKey
+from netprobe.control.link import MAX_GREETING_BYTES, MAX_SHOWING_BYTES, frame, read_frame
 from netprobe.control.membership import Standing
 from netprobe.control.place import MAX_NODES
-from netprobe.control.wire import MAX_GREETING_BYTES, MAX_SHOWING_BYTES, frame, read_frame
 from netprobe.records.findings import Finding
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit

@@ -13,12 +13,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from netprobe.control import admission, session_errors
+from netprobe.control import session_errors
 from netprobe.control.greeting import GREETING_TIMEOUT_S, Answer, Caller, Credentials, Ending, Hello, challenge
-from netprobe.control.link import BEAT_S, Link, small_segment_socket
+from netprobe.control.link import BEAT_S, Link, Message, frame, small_segment_socket
 from netprobe.control.membership import Arrivals, Seating, Standing
 from netprobe.control.place import Place
-from netprobe.control.wire import Message, frame
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.errors import Exit
 from netprobe.support.lobby import ACCEPTED_AT_ONCE, Lobby, widen_queue
@@ -238,7 +237,7 @@ class Hub:
             if not caller.has_token:
                 self._turned_away = f"; {hello.hostname[:64]!r} called with another job id or token"
                 answer("stranger")
-            elif not reconnects and (refusal := admission.refusal(self._place, self._credentials, caller)):
+            elif not reconnects and (refusal := session_errors.refusal(self._place, self._credentials, caller)):
                 self._keep_out(caller, refusal, answer)
             elif link := await self._admit(hello, answer):
                 await link.run(reader, writer, hello.received if known and known.link is link else 0)
@@ -264,7 +263,7 @@ class Hub:
         """Answer a caller that gets no seat. A mistake on one of the job's own nodes also stops the job's start."""
         hello, shown, own = caller.hello, caller.shown, self._credentials
         starting = not (self._complete or self._rejoining or hello.rejoining or self._job_has_run())
-        if starting and not self._ending and hello.rank not in self._members and admission.is_related(own, caller):
+        if starting and not self._ending and hello.rank not in self._members and session_errors.is_related(own, caller):
             if fault := shown.leaving or session_errors.disagreement(self._place, hello):
                 self.end(fault)
             elif shown.content == own.content:

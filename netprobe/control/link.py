@@ -1,13 +1,16 @@
-"""Deliver messages between two agents exactly once and in order, even when the connection is replaced."""
+"""Deliver messages between two agents exactly once and in order, even when the connection is replaced.
+
+Each message is a frame: a length, then JSON.
+"""
 
 import asyncio
 import contextlib
+import json
 import socket
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from netprobe.control.wire import Message, frame, read_frame
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.waiting import NETWORK_ERRORS, Tasks
 
@@ -20,6 +23,33 @@ LOST_AFTER_CLOSED_BEATS = 5
 SEGMENT_BYTES = 536
 """This TCP segment size fits any IPv4 path, so the channel still works on a path with an MTU black hole."""
 _PIECE_BYTES = 2**15
+MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_GREETING_BYTES = 4096
+MAX_SHOWING_BYTES = 2**17
+"""The limits for a peer that has not yet shown that it belongs to the job."""
+
+Message = dict[str, Any]
+
+
+def frame(message: Message) -> bytes:
+    """Encode a message as a 4-byte length followed by JSON."""
+    body = json.dumps(message, separators=(",", ":"), default=vars).encode()
+    if len(body) > MAX_MESSAGE_BYTES:
+        raise ProtocolError(f"a control message of {len(body)} bytes is over the limit of 16 MiB")
+    return len(body).to_bytes(4, "big") + body
+
+
+async def read_frame(reader: asyncio.StreamReader, limit: int = MAX_MESSAGE_BYTES) -> Message:
+    size = int.from_bytes(await reader.readexactly(4), "big")
+    if size > limit:
+        raise ProtocolError(f"a frame of {size} bytes is over the limit of {limit}")
+    try:
+        message = json.loads(await reader.readexactly(size))
+    except (ValueError, RecursionError):
+        raise ProtocolError("a frame is not JSON") from None
+    if not isinstance(message, dict):
+        raise ProtocolError("a frame is not a JSON object")
+    return message
 
 
 def small_segment_socket(family: int) -> socket.socket:

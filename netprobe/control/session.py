@@ -16,11 +16,10 @@ from netprobe.control import dialer, session_errors
 from netprobe.control.dialer import Connection, NotReached
 from netprobe.control.greeting import PROTOCOL, Credentials, Ending, Hello, matches, new_nonce
 from netprobe.control.hub import LINGER_S, SHUTDOWN_S, Hub, listen
-from netprobe.control.link import BEAT_S, LOST_AFTER_SILENT_BEATS, Link
+from netprobe.control.link import BEAT_S, LOST_AFTER_SILENT_BEATS, Link, Message
 from netprobe.control.membership import Seating, Standing
 from netprobe.control.place import Place
 from netprobe.control.session_errors import SessionEnded
-from netprobe.control.wire import Message
 from netprobe.records.findings import name_nodes
 from netprobe.support.decoding import ProtocolError, decode
 from netprobe.support.host_name import host_name

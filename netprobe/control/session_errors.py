@@ -1,13 +1,14 @@
-"""Build the error messages for nodes that cannot join a session, or that drop out of it."""
+"""Say why a node cannot join a session, or has dropped out of it."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from netprobe.control.folder_key import KEY_FILE
-from netprobe.control.greeting import PROTOCOL, Ending, Hello
+from netprobe.control.greeting import PROTOCOL, Caller, Credentials, Ending, Hello
 from netprobe.control.place import Place
 from netprobe.records.findings import SAME_JOB_FIX, Finding, exit_code, mismatches, name_nodes
+from netprobe.support.host_name import host_name
 
 
 class SessionEnded(Exception):
@@ -129,3 +130,27 @@ def disagreement(place: Place, hello: Hello) -> Ending | None:
         message = f"node {hello.rank} ({hello.hostname}) expects {hello.nnodes} nodes, node 0 expects {place.nnodes}"
         return error("job-mismatch", [0, hello.rank], message, f"Set one count on every node: NNODES={place.nnodes}.")
     return None
+
+
+def refusal(place: Place, own: Credentials, caller: Caller) -> Ending | None:
+    """Return why the caller gets no seat, or None. It tells the caller none of node 0's values.
+
+    A name is easy to guess, and two jobs may have the same one. So a caller also needs the job's content, and the
+    folder's key if that is required.
+    """
+    hello, content = caller.hello, caller.shown.content
+    if content != own.content:
+        keys = [key for key in own.content | content if own.content.get(key) != content.get(key)]
+        return disagreement(place, hello) or other_content(hello, keys)
+    if own.key_is_required and not caller.has_key:
+        return no_folder_key(hello.rank, hello.hostname)
+    if caller.shown.requires_key and not caller.has_key:
+        return no_folder_key(0, host_name())
+    return None
+
+
+def is_related(own: Credentials, caller: Caller) -> bool:
+    """Return whether a refused caller was started for this job, and is a node with a mistake rather than a stranger."""
+    if own.token or caller.has_key:
+        return True
+    return bool(own.origin) and own.origin == caller.shown.origin and not own.key_is_required

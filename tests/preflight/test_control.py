@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from netprobe.control.greeting import PROTOCOL, Credentials, Ending
+from netprobe.control.link import MAX_MESSAGE_BYTES, frame
 from netprobe.control.place import Place
 from netprobe.control.session import Session
 from netprobe.control.session_errors import SessionEnded
-from netprobe.control.wire import MAX_MESSAGE_BYTES, frame
 from netprobe.decide.verdict import Assignment, Verdict
 from netprobe.exports import exports_for
 from netprobe.records.inventory import Node
