@@ -5,9 +5,7 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from netprobe.control import session_errors
 from netprobe.control.session import EXCHANGE_TIMEOUT_S, Session
-from netprobe.control.session_errors import SessionEnded
 from netprobe.decide.plan import ALL_PAIRS_UP_TO, common_rdma_program, plan_dials, plan_rdma_tests
 from netprobe.decide.rails import local_troubles
 from netprobe.decide.sockets import Quality
@@ -95,11 +93,7 @@ async def run_preflight(
         if exports and settings.for_launcher:
             exports |= launcher_exports(verdict, node.rank, inherited)
     except ProtocolError as error:
-        ending = session_errors.error(
-            "job-mismatch", [0, session.place.rank], str(error), "Use one image on all nodes."
-        )
-        session.leave(ending)
-        raise SessionEnded(ending) from None
+        raise session.leave_for_mismatch([0, node.rank], str(error)) from None
     entry = own_entry(node, exports, Redactor(inherited, settings.env), session.place.nnodes)
     report = await session.agree(
         "report", entry, Report, lambda all_: build_report(coordinator.judge, verdict, all_, settings)

@@ -278,12 +278,10 @@ class Attempt:
             worker.limit.skip_current()
 
     def _stop_if_asked(self) -> None:
-        if self.state is not AttemptState.RUNNING or self._stopping.asked_by is None:
+        if self.state is not AttemptState.RUNNING or (node := self._stopping.asked_by) is None:
             return
         self.state, grace_s = AttemptState.STOPPING, self._rules.stop_timeout_s
-        self._console.say(
-            f"node {self._stopping.asked_by} was told to stop; the workers get up to {grace_s:g} s to save"
-        )
+        self._console.say(f"node {node} was told to stop; the workers get up to {grace_s:g} s to save")
         self._stopping.begin(self._children)
         self._collect_in(grace_s)
 

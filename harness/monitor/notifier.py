@@ -83,9 +83,9 @@ class Notifier:
             cause = f"\n{failure_text}" if exit_code and not stopped and not told else ""
             self._add(outcome, f"The job has ended with exit code {exit_code}.{cause}")
         self._ending.set_result(None)
-        if self._sending and not await first_of(self._sending, timeout_s=LAST_MESSAGE_S):
+        if not await self._tasks.finish(LAST_MESSAGE_S):
             self._warn(f"the last notification was not confirmed within {LAST_MESSAGE_S:g} s")
-        await cancel(*filter(None, (self._sending, self._checking)))
+        await cancel(*filter(None, [self._checking]))
 
     def _add(self, title: str, line: str) -> None:
         if not (self._urls and self._speaks):
@@ -98,18 +98,10 @@ class Notifier:
             self._sending = self._tasks.start(self._send_news())
 
     async def _send_news(self) -> None:
-        deliveries: list[asyncio.Task[None]] = []
-        try:
-            while self._news or deliveries:
-                if not self._news:
-                    await first_of(*deliveries, timeout_s=0.1)
-                else:
-                    await first_of(self._ending, timeout_s=max(GATHER_S, self._sent_at + GAP_S - time.monotonic()))
-                    # It runs beside this loop, so that a dead endpoint cannot hold back the next message to the others.
-                    deliveries.append(self._tasks.start(self._deliver(self._take_message())))
-                deliveries = [each for each in deliveries if not each.done()]
-        finally:
-            await cancel(*deliveries)
+        while self._news:
+            await first_of(self._ending, timeout_s=max(GATHER_S, self._sent_at + GAP_S - time.monotonic()))
+            # It runs beside this loop, so that a dead endpoint cannot hold back the next message to the others.
+            self._tasks.start(self._deliver(self._take_message()))
 
     def _take_message(self) -> dict[str, str]:
         (titles, lines), self._sent_at = zip(*self._news, strict=True), time.monotonic()

@@ -51,7 +51,7 @@ def _render(run: Run) -> str:
     templates.filters |= {"nodes": name_nodes, "duration": timeline.duration, "clock": timeline.clock}
     # Redacted first, since a secret may hold a backtick.
     templates.filters["split_code"] = lambda text: re.split(r"`([^`]+)`", redactor.text(text))
-    plots = []
+    plots = {}
     if run.steps or run.evaluations:
         from harness.report.plots import draw_plots
 

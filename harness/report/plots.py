@@ -1,7 +1,6 @@
 """Plot the metrics by step, as inline SVG. The page's style sheet sets the colours and fonts."""
 
 import math
-from dataclasses import dataclass
 from xml.etree import ElementTree
 
 import leather
@@ -20,13 +19,8 @@ _DRAWN = ("step", "loss", "learning_rate", "tokens", "seconds", "grad_norm")
 Points = list[tuple[float, float]]
 
 
-@dataclass(frozen=True)
-class Plot:
-    title: str
-    svg: Markup
-
-
-def draw_plots(run: Run) -> list[Plot]:
+def draw_plots(run: Run) -> dict[str, Markup]:
+    """Return each plot by its title."""
     series = {
         "Loss": (_column(run.steps, "loss"), _column(run.evaluations, "eval_loss")),
         "Learning rate": (_column(run.steps, "learning_rate"), []),
@@ -39,7 +33,7 @@ def draw_plots(run: Run) -> list[Plot]:
     for name in [name for name in others if name not in _DRAWN][:MAX_OTHER_PLOTS]:
         dots = sorted({*_column(rows, f"eval_{name}")})
         series[name] = (sorted({*_column(rows, name)}), dots)
-    return [Plot(title, _draw(thin(line), thin(dots))) for title, (line, dots) in series.items() if line or dots]
+    return {title: _draw(thin(line), thin(dots)) for title, (line, dots) in series.items() if line or dots}
 
 
 def thin(points: Points) -> Points:

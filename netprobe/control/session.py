@@ -147,9 +147,7 @@ class Session:
             return decode(reply_type, await self.unless_ended(reply))
         except ProtocolError as error:
             message = f"node {self.place.rank} cannot use the messages of the step {name!r}: {error}"
-            ending = session_errors.error("job-mismatch", [self.place.rank], message, "Use one image on all nodes.")
-            self.leave(ending)
-            raise SessionEnded(ending) from None
+            raise self.leave_for_mismatch([self.place.rank], message) from None
         except SessionEnded:
             raise
         except Exception as bug:
@@ -208,6 +206,12 @@ class Session:
         if not self._leaving:
             self._leaving = ending
             self._link.send({"type": "end", "ending": ending})
+
+    def leave_for_mismatch(self, nodes: list[int], message: str) -> SessionEnded:
+        """Leave because these nodes do not understand each other, and return the error to raise."""
+        ending = session_errors.error("job-mismatch", nodes, message, "Use one image on all nodes.")
+        self.leave(ending)
+        return SessionEnded(ending)
 
     def interrupt(self, ending: Ending) -> None:
         """Leave, without waiting for node 0 to confirm it."""

@@ -59,12 +59,10 @@ def choose_sockets(cluster: Inventories, paths: list[Path], store_pinned: bool) 
     for path in paths:
         if path.rail is None:
             arriving[path.node, path.nic].append(path)
-    options = {
-        rank: [
-            _assess(cluster.by_rank[rank], nic, arriving[rank, nic.name], store_pinned) for nic in nics[:MAX_CANDIDATES]
-        ]
-        for rank, nics in cluster.candidates.items()
-    }
+    options: dict[int, list[Option]] = {}
+    for node in cluster.nodes:
+        nics = cluster.candidates[node.rank][:MAX_CANDIDATES]
+        options[node.rank] = [_assess(node, nic, arriving[node.rank, nic.name], store_pinned) for nic in nics]
     equals = [_best_options(node, options[node.rank]) for node in cluster.nodes]
     chosen = [own[0] if own else None for own in equals]
     if any(own and own[0] is not best for own, best in zip(options.values(), chosen, strict=True)):

@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
@@ -74,6 +75,15 @@ class Tasks:
     def raise_bug(self) -> None:
         if self.bug.done():
             raise self.bug.result()
+
+    async def finish(self, timeout_s: float) -> bool:
+        """Let the tasks end, also those that they start, and cancel the late ones. Return whether none was late."""
+        deadline = time.monotonic() + timeout_s
+        while self._running and (left_s := deadline - time.monotonic()) > 0:
+            await asyncio.wait(self._running, timeout=left_s)
+        in_time = not self._running
+        await self.cancel()
+        return in_time
 
     async def cancel(self) -> None:
         await cancel(*self._running)

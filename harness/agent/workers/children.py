@@ -98,10 +98,9 @@ class Children:
     def __init__(self, children: list[Child], listener: Listener, redactor: Redactor) -> None:
         self._children, self._listener, self._redactor = children, listener, redactor
         self._pumps: list[list[asyncio.Task[None]]] = []
-        self._tasks: list[asyncio.Task[None]] = []
         self._keeper: asyncio.subprocess.Process | None = None
-        self._watched = Tasks()
-        self.bug = self._watched.bug
+        self._tasks = Tasks()
+        self.bug = self._tasks.bug
         """Set if the listener raises. A child's output is then no longer read, so call `kill`, which re-raises it."""
 
     async def start(self) -> None:
@@ -113,7 +112,7 @@ class Children:
             specs.append({"command": child.command, "env": env, "output": output_end, "events": events_end})
             ends += [output_end, events_end]
             pumps = self._pump(child, output, self._take_output), self._pump(child, events, self._take_events)
-            self._pumps.append([self._watched.start(pump) for pump in pumps])
+            self._pumps.append([self._tasks.start(pump) for pump in pumps])
         try:
             self._keeper = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))),
@@ -126,7 +125,7 @@ class Children:
             for end in ends:
                 os.close(end)
         self._send(specs)
-        self._tasks.append(self._watched.start(self._follow_keeper(self._keeper)))
+        self._following = self._tasks.start(self._follow_keeper(self._keeper))
 
     def terminate(self, whole_group: bool) -> None:
         """Send SIGTERM to each child, or to its whole process group. SIGCONT follows, in case it is stopped."""
@@ -135,15 +134,12 @@ class Children:
             self._send([index, signal.SIGCONT, whole_group])
 
     async def kill(self) -> None:
-        """Kill the children and all their descendants. Return whether they all died in time."""
+        """Kill the children and all their descendants."""
         if self._keeper and self._keeper.stdin:
             self._keeper.stdin.close()
-            await first_of(self._tasks[0], timeout_s=KILL_TIMEOUT_S)
-        pumps = [pump for pair in self._pumps for pump in pair]
-        if pumps:
-            await asyncio.wait(pumps + self._tasks, timeout=2)
-        await self._watched.cancel()
-        self._watched.raise_bug()
+            await first_of(self._following, timeout_s=KILL_TIMEOUT_S)
+        await self._tasks.finish(timeout_s=2)
+        self._tasks.raise_bug()
 
     def survivors(self) -> list[int]:
         """List the children and their descendants that are still alive. The keeper ends only when none is left."""
@@ -169,7 +165,7 @@ class Children:
             else:
                 running.discard(index)
                 ended_at[index] = time.monotonic()
-                self._tasks.append(self._watched.start(self._report_exit(index, number)))
+                self._tasks.start(self._report_exit(index, number))
         await keeper.wait()
         for index in running:  # the keeper was killed, and the kernel then killed its children
             if pid := self._children[index].pid:
