@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from netprobe.decide.plan import describe_coverage
@@ -123,15 +123,6 @@ def _detailed(judge: Judge, verdict: Verdict, entry: NodeEntry) -> NodeEntry:
             status = defect or _worst(probed.get(nic.name, []))
             nics.append(NicEntry(nic.name, nic.address, nic.mtu, "+".join(roles), status))
     cards = sorted(node.cards.visible, key=lambda card: own.cards.index(card.index))
-    return NodeEntry(
-        node.rank,
-        node.hostname,
-        entry.env,
-        entry.reasons,
-        own.address,
-        nics,
-        node.rdma,
-        cards,
-        own.rails,
-        node.versions,
+    return replace(
+        entry, address=own.address, nics=nics, rdma=node.rdma, cards=cards, rails=own.rails, versions=node.versions
     )

@@ -45,12 +45,11 @@ class TrackerFeed:
     async def close(self, exit_code: int) -> None:
         for queue in self._queues.values():
             queue.put_nowait({"exit_code": exit_code})
-        if self._tasks and (await asyncio.wait(self._tasks.values(), timeout=FINISH_TIMEOUT_S))[1]:
-            late = " and ".join(name for name, task in self._tasks.items() if not task.done())
+        if not await self._watched.finish(FINISH_TIMEOUT_S):
+            late = " and ".join(name for name, task in self._tasks.items() if task.cancelled())
             self._warn(
                 f"train.log_to: {late} did not finish in {FINISH_TIMEOUT_S:g} s; upload the rest with its `sync`"
             )
-        await cancel(*self._tasks.values())
 
     async def _run(self, name: str) -> None:
         recipe, pipe = self._recipe, asyncio.subprocess.PIPE
