@@ -13,7 +13,7 @@ DECODER = ModelFamily(
     problems=(limits.layout_problems, limits.setting_problems, common_problems, limits.model_problems),
     warnings=(limits.warnings,),
     weights="harness.models.families.decoder.weights:SourceModel",
-    # As paddleformers' own command line sets them. docs/variables.md has the evidence.
+    # As paddleformers' own command line sets them. docs/reference/variables.md has the evidence.
     xpu_variables={
         "BKCL_USE_AR": "1",
         "BKCL_RING_OPT": "1",
