@@ -7,7 +7,7 @@ from netprobe.support.errors import InputError
 
 __all__ = ["FAMILIES", "ModelFamily", "ModelShape", "default_family", "family_of"]
 
-_NAMES = ("ernie4_5", "ernie4_5_moe", "ernie3", "llama", "qwen2")
+_NAMES = ("ernie4_5", "ernie4_5_moe", "ernie3", "llama", "qwen2", "qwen3")
 FAMILIES: dict[str, ModelFamily] = {name: import_module(f"{__name__}.{name}").FAMILY for name in _NAMES}
 
 
