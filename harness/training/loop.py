@@ -6,32 +6,31 @@ The library's Trainer drives it. It takes its micro-batches from the engine, and
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from harness.checkpoints.folder import DamagedCheckpoint, checkpoint_dir
-from harness.data.batches import EvaluationBatches, Sequence
+import paddle
+
+from harness.checkpoints.folder import DamagedCheckpoint, ExportDetails, checkpoint_dir
+from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches
 from harness.data.store import Array
-from harness.objectives import Objective
+from harness.models.families import FAMILIES
+from harness.objectives import objective_of
 from harness.protocol.events import Phase, emit
+from harness.protocol.job import Job
 from harness.training import hooks
 from harness.training.clipping import GlobalNormClip
 from harness.training.evaluation import Scores, Sums, evaluate
 from harness.training.judge import StepJudge
 from harness.training.pace.meter import PaceMeter
 from harness.training.results import write_predictions, write_scores
+from harness.training.saving.commit import Committer
 from harness.training.saving.saver import CheckpointSaver
 from harness.training.session import StepTracker
 from harness.training.state import TrainingState, Weight, decay_by_name
 from netprobe.support.errors import InputError
-
-
-class Step(NamedTuple):
-    shares: dict[str, float]
-    """This rank's part of the global mean of `loss`, and of the objective's other figures."""
-    learning_rate: float
-    tokens: int
 
 
 class _Done(Exception):
@@ -41,20 +40,49 @@ class _Done(Exception):
 class Loop(ABC):
     """The base of each engine. It sets the attributes below, and has its Trainer call the two step hooks."""
 
-    _session: StepTracker
-    _objective: Objective
-    _evaluation: EvaluationBatches
     _trainer: Any
     _trained: list[Weight]
     _state: TrainingState
-    _saver: CheckpointSaver
-    _clip: GlobalNormClip
-    _pace: PaceMeter  # this and the next are set here, before the first step
-    _judge: StepJudge
+
+    def __init__(self, job: Job, make_arguments: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> None:
+        """`make_arguments` builds the library's `TrainingArguments`, which also connects to the other ranks."""
+        self._job, self._objective = job, objective_of(job.recipe, FAMILIES[job.prepared.family])
+        paddle.set_device(job.shape.device)
+        self._arguments = make_arguments(arguments)
+        self._session, self._evaluation = StepTracker(job), EvaluationBatches(job)
+        self._tokens = self._count = 0
+        self._learning_rate = 0.0
+
+    @cached_property
+    def _batches(self) -> TrainingBatches:
+        return TrainingBatches(self._job)
+
+    def _save_and_clip(self, details: ExportDetails, files: dict[str, bytes], tied: Collection[str] = ()) -> None:
+        """Each checkpoint gets `details` and `files`. `tied` names the weights that two pipeline stages hold."""
+        job, ranks = self._job, self._session.ranks
+        self._saver = CheckpointSaver(job, ranks, self._state, Committer(job, ranks, details, files))
+        self._clip = GlobalNormClip(job.recipe.train.max_grad_norm, ranks, job.recipe.parallel.sharding_stage, tied)
+
+    def _micro_batches(self) -> Iterator[dict[str, Any]]:
+        while True:
+            sequences = self._batches.sequences(self._session.step + 1)
+            self._tokens = sum(sequence.length for sequence in sequences)
+            self._count = max(1, sum(map(self._objective.count, sequences)))
+            # The Trainer's own count knows of no resume, and leaves out the steps that float16's loss scaler skips.
+            self._trainer.lr_scheduler.step(self._session.step - self._job.prepared.origin_step)
+            self._learning_rate = self._trainer.lr_scheduler.get_lr()
+            # The Trainer and fleet average over micro-batches and replicas. This makes that the objective's mean.
+            yield from self._begin_step(
+                sequences, len(sequences) / self._job.recipe.train.micro_batch_size / self._count
+            )
 
     @abstractmethod
-    def _last_step(self) -> Step:
-        """Return the figures of the step that has just ended. It is called once for each step."""
+    def _begin_step(self, sequences: list[Sequence], loss_scale: float) -> Iterator[dict[str, Any]]:
+        """Return this rank's micro-batches. Seed dropout by the step, so that a resume needs no generator's state."""
+
+    @abstractmethod
+    def _take_sums(self) -> dict[str, float]:
+        """Return this rank's part of the objective's sums since the last call."""
 
     @abstractmethod
     def _measure(self, sequences: list[Sequence]) -> Sums:
@@ -156,9 +184,10 @@ class Loop(ABC):
 
     def _after_step(self) -> None:
         self._check_hooks()
-        session, step, grad_norm = self._session, self._last_step(), self._take_grad_norm()
-        figures = session.end_step(step.shares, step.learning_rate, grad_norm, step.tokens, self._saver.clock_is_due)
-        self._log(**figures, learning_rate=step.learning_rate, grad_norm=grad_norm or 0.0)
+        session, rate, grad_norm = self._session, self._learning_rate, self._take_grad_norm()
+        shares = {name: total / self._count for name, total in self._take_sums().items()}
+        figures = session.end_step(shares, rate, grad_norm, self._tokens, self._saver.clock_is_due)
+        self._log(**figures, learning_rate=rate, grad_norm=grad_norm or 0.0)
         self._pace.end_step(session.step_s)
         self._save_if_due()
         self._evaluate_or_end()

@@ -4,10 +4,10 @@ from paddleformers.transformers.ernie4_5 import modeling
 
 from harness.protocol.job import Job
 from harness.training.paddleformers_engine.finetuning import DecoderTraining
-from harness.training.paddleformers_engine.model import Network
+from harness.training.paddleformers_engine.model import ModelClasses
 
-NETWORK = Network(modeling.Ernie4_5Config, modeling.Ernie4_5ForCausalLM, modeling.Ernie4_5ForCausalLMPipe)
+CLASSES = ModelClasses(modeling.Ernie4_5Config, modeling.Ernie4_5ForCausalLM, modeling.Ernie4_5ForCausalLMPipe)
 
 
 def train(job: Job) -> None:
-    DecoderTraining(job, NETWORK).run()
+    DecoderTraining(job, CLASSES).run()

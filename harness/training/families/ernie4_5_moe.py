@@ -11,7 +11,7 @@ from paddleformers.transformers.ernie4_5_moe import modeling
 from harness.protocol.job import Job
 from harness.training import cpu_shims, hooks
 from harness.training.paddleformers_engine.finetuning import DecoderTraining
-from harness.training.paddleformers_engine.model import Network
+from harness.training.paddleformers_engine.model import ModelClasses
 
 _DISPATCH = "moe_gate_dispatch_partial_nosoftmaxtopk"
 
@@ -44,7 +44,7 @@ def _with_zeros_for_no_token(dispatch: hooks.Function) -> hooks.Function:
     return guarded
 
 
-NETWORK = Network(
+CLASSES = ModelClasses(
     modeling.Ernie4_5_MoeConfig,
     modeling.Ernie4_5_MoeForCausalLM,
     modeling.Ernie4_5_MoeForCausalLMPipe,
@@ -53,4 +53,4 @@ NETWORK = Network(
 
 
 def train(job: Job) -> None:
-    DecoderTraining(job, NETWORK).run()
+    DecoderTraining(job, CLASSES).run()

@@ -18,7 +18,7 @@ class LlamaAttention(Ernie4_5Attention):
 
     @classmethod
     def train_model(cls, job: Job) -> None:
-        DecoderTraining(job, replace(ernie4_5.NETWORK, adapt=cls._put_into)).run()
+        DecoderTraining(job, replace(ernie4_5.CLASSES, adapt=cls._put_into)).run()
 
     @classmethod
     def _put_into(cls, model: Any) -> None:

@@ -3,29 +3,24 @@
 import os
 import zlib
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from paddleformers.trainer import set_seed
 
 from harness.checkpoints.folder import ExportDetails, LoraDetails, start_checkpoint
-from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches
+from harness.data.batches import Sequence
 from harness.data.store import Array
 from harness.models.config import open_weights
-from harness.models.families import FAMILIES
 from harness.models.families.decoder import settings as decoder_settings
 from harness.models.families.decoder.weights import SourceModel
 from harness.models.folder import file_digests
-from harness.objectives import objective_of
 from harness.protocol.events import Caution, emit
 from harness.protocol.job import Job, dtype_of
 from harness.recipe.encoding import read_text
-from harness.training.clipping import GlobalNormClip
 from harness.training.evaluation import Sums
-from harness.training.loop import Loop, Step
+from harness.training.loop import Loop
 from harness.training.paddleformers_engine import model as models
 from harness.training.paddleformers_engine.feeding import Feeder
 from harness.training.paddleformers_engine.final_model import write_final_model
@@ -36,43 +31,33 @@ from harness.training.paddleformers_engine.reference_scores import ReferenceScor
 from harness.training.paddleformers_engine.reference_weights import load_reference
 from harness.training.paddleformers_engine.replies import Replier
 from harness.training.paddleformers_engine.trainer import HarnessTrainer, MicroBatch, make_arguments
-from harness.training.saving.commit import Committer
-from harness.training.saving.saver import CheckpointSaver
-from harness.training.session import StepTracker
 from harness.training.state import TrainingState, Weight
 
 
 class DecoderTraining(Loop):
-    def __init__(self, job: Job, network: models.Network) -> None:
-        recipe = job.recipe
+    def __init__(self, job: Job, classes: models.ModelClasses) -> None:
+        recipe, total, origin = job.recipe, job.prepared.total_steps, job.prepared.origin_step
         assert recipe.model
-        self._job, self._objective = job, objective_of(recipe, FAMILIES[job.prepared.family])
-        paddle.set_device(job.shape.device)
-        arguments = make_arguments(
-            decoder_settings.trainer_arguments(recipe, job.shape, job.prepared.total_steps, job.prepared.origin_step)
-        )
-        arguments.decay_steps = (
-            job.prepared.total_steps - job.prepared.origin_step
-        )  # the schedule's length, if it is set
-        self._session = StepTracker(job)
+        super().__init__(job, make_arguments, decoder_settings.trainer_arguments(recipe, job.shape, total, origin))
+        self._arguments.decay_steps = total - origin  # the schedule's length, if it is set
         ranks = self._session.ranks
         set_seed(recipe.train.seed)
 
         source = open_weights(job.prepared.model_dir)
         if recipe.model.config and ranks.rank == 0:
-            for message in network.unknown_settings(recipe.model.config, source.config):
+            for message in classes.unknown_settings(recipe.model.config, source.config):
                 emit(Caution(message))
         model_settings = decoder_settings.model_settings(
             recipe, job.shape, source.family, {**source.config, "head_dim": source.head_dim}
         )
-        model = network.build(network.make_config(model_settings, ranks.place.tp))
+        model = classes.build(classes.make_config(model_settings, ranks.place.tp))
         # A finished model has its adapters merged in.
         self._exported = open_weights(job.prepared.exported) if job.prepared.exported else None
         if recipe.model.lora and not self._exported:
             model = models.add_lora(model, recipe.model.lora)
         weights = models.weights_of(model, ranks)
         self._trained = trained = [weight for weight in weights if not weight.parameter.stop_gradient]
-        resume_from, self._evaluation = start_checkpoint(job), EvaluationBatches(job)
+        resume_from = start_checkpoint(job)
         self._references = self._find_references()
         # Missing reference scores come from the model that DPO began with, also in a resumed run.
         self._scores_first = not all(scores.complete for scores in self._references.values())
@@ -86,11 +71,7 @@ class DecoderTraining(Loop):
         if restores_now:
             self._restore_weights()
 
-        committer = Committer(job, ranks, self._export_details(source, trained), {})
-        self._saver = CheckpointSaver(job, ranks, self._state, committer)
-        self._clip = GlobalNormClip(
-            recipe.train.max_grad_norm, ranks, recipe.parallel.sharding_stage, models.on_two_stages(model)
-        )
+        self._save_and_clip(self._export_details(source, trained), {}, models.on_two_stages(model))
         self._feeder, self._queue = Feeder(job, ranks, model.config), PredictionQueue()
         part_tokens = decoder_settings.logits_part(recipe, model.config.vocab_size)
         for head in heads_of(model):
@@ -100,15 +81,9 @@ class DecoderTraining(Loop):
             value for key, value in model_settings.items() if "dropout" in key
         )
         self._trainer = HarnessTrainer(
-            model, arguments, self._loss, self._micro_batches(), self._before_steps, self._after_step
+            model, self._arguments, self._loss, self._micro_batches(), self._before_steps, self._after_step
         )
         self._replies = Replier(self._session, self._trainer, self._objective)
-        self._tokens = self._count = 0
-        self._learning_rate = 0.0
-
-    @cached_property
-    def _batches(self) -> TrainingBatches:
-        return TrainingBatches(self._job)
 
     def _restore_weights(self) -> None:
         if self._exported:
@@ -163,22 +138,12 @@ class DecoderTraining(Loop):
     def _after_training(self) -> None:
         self._replies.show_samples("after training")
 
-    def _micro_batches(self) -> Iterator[MicroBatch]:
-        session, trainer = self._session, self._trainer
-        while True:
-            sequences = self._batches.sequences(session.step + 1)
-            self._tokens = sum(sequence.length for sequence in sequences)
-            self._count = max(1, sum(map(self._objective.count, sequences)))
-            # The Trainer's own count knows of no resume, and leaves out the steps that float16's loss scaler skips.
-            trainer.lr_scheduler.step(session.step - self._job.prepared.origin_step)
-            self._learning_rate = trainer.lr_scheduler.get_lr()
-            # The Trainer and fleet average over micro-batches and replicas. This makes that the objective's mean.
-            self._loss.scale = len(sequences) / self._job.recipe.train.micro_batch_size / self._count
-            if self._has_dropout:
-                # Seeded by the step, dropout is the same after a resume without any saved generator state.
-                get_rng_state_tracker().reset()
-                set_seed(zlib.crc32(f"{self._job.recipe.train.seed} {session.step}".encode()) >> 2)
-            yield from self._feed("train", sequences)
+    def _begin_step(self, sequences: list[Sequence], loss_scale: float) -> Iterator[MicroBatch]:
+        self._loss.scale = loss_scale
+        if self._has_dropout:
+            get_rng_state_tracker().reset()
+            set_seed(zlib.crc32(f"{self._job.recipe.train.seed} {self._session.step}".encode()) >> 2)
+        return self._feed("train", sequences)
 
     def _feed(self, split: str, sequences: list[Sequence]) -> Iterator[MicroBatch]:
         """Return this rank's micro-batches of a global batch, and tell the loss what they hold."""
@@ -187,12 +152,8 @@ class DecoderTraining(Loop):
         return self._feeder.share(sequences)
 
     def _take_sums(self) -> dict[str, float]:
-        """Return this rank's part of the objective's sums. The ranks of a tensor-parallel group all have the same."""
+        """The ranks of a tensor-parallel group all have the same."""
         return {name: total / self._session.ranks.dims.tp for name, total in self._loss.take_sums().items()}
-
-    def _last_step(self) -> Step:
-        shares = {name: total / self._count for name, total in self._take_sums().items()}
-        return Step(shares, self._learning_rate, self._tokens)
 
     def _measure(self, sequences: list[Sequence]) -> Sums:
         self._trainer.forward_only(self._feed("eval", sequences))

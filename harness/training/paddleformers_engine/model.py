@@ -48,7 +48,7 @@ class RotaryEmbedding(dense.Ernie4_5RotaryEmbedding):
 
 
 @dataclass(frozen=True)
-class Network:
+class ModelClasses:
     """The library's classes that a family trains with."""
 
     config: Any

@@ -5,7 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +16,16 @@ import paddle.distributed as dist
 from harness.checkpoints.export.classifier import read_description, write_model
 from harness.checkpoints.folder import ExportDetails, Manifest, checkpoint_dir, start_checkpoint
 from harness.checkpoints.model_record import write_record
-from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches, collate_classification
-from harness.models.families import FAMILIES
+from harness.data.batches import Sequence, collate_classification
 from harness.models.families.ernie3 import settings as classifier_settings
 from harness.models.tensor_files import Array
-from harness.objectives import objective_of
 from harness.protocol.job import Job
 from harness.training.cards import flat_values
-from harness.training.clipping import GlobalNormClip
 from harness.training.evaluation import Sums
 from harness.training.failure import TrainingFailure, writing
-from harness.training.loop import Loop, Step
+from harness.training.loop import Loop
 from harness.training.paddlenlp_engine.model import Pretrained, build_model
 from harness.training.paddlenlp_engine.trainer import ClassifierTrainer, MicroBatch, make_arguments
-from harness.training.saving.commit import Committer
-from harness.training.saving.saver import CheckpointSaver
-from harness.training.session import StepTracker
 from harness.training.state import TrainingState, Weight
 from netprobe.support.files import remove_drafts, staged
 
@@ -39,10 +33,7 @@ from netprobe.support.files import remove_drafts, staged
 class ClassifierFinetuning(Loop):
     def __init__(self, job: Job) -> None:
         recipe, total_steps = job.recipe, job.prepared.total_steps
-        self._job, self._objective = job, objective_of(recipe, FAMILIES[job.prepared.family])
-        paddle.set_device(job.shape.device)
-        arguments = make_arguments(classifier_settings.trainer_arguments(recipe, job.shape, total_steps))
-        self._session = StepTracker(job)
+        super().__init__(job, make_arguments, classifier_settings.trainer_arguments(recipe, job.shape, total_steps))
         ranks = self._session.ranks
 
         resume_from = start_checkpoint(job)
@@ -61,25 +52,16 @@ class ClassifierFinetuning(Loop):
         ranks.meet()
 
         described = self._description.as_file(ranks.rank, [weight.name for weight in self._trained])
-        committer = Committer(job, ranks, ExportDetails(), described if ranks.keeps_disk else {})
-        self._saver = CheckpointSaver(job, ranks, self._state, committer)
-        self._clip = GlobalNormClip(recipe.train.max_grad_norm, ranks, recipe.parallel.sharding_stage)
-        self._evaluation = EvaluationBatches(job)
-        self._rate = partial(classifier_settings.learning_rate, recipe.train, total_steps - job.prepared.origin_step)
+        self._save_and_clip(ExportDetails(), described if ranks.keeps_disk else {})
         self._trainer = ClassifierTrainer(
             model,
-            arguments,
+            self._arguments,
             lambda predictions: self._objective.measure(predictions, recipe.train)["loss"],
-            self._rate,
+            partial(classifier_settings.learning_rate, recipe.train, total_steps - job.prepared.origin_step),
             self._micro_batches(),
             self._before_steps,
             self._after_step,
         )
-        self._tokens = self._records = 0
-
-    @cached_property
-    def _batches(self) -> TrainingBatches:
-        return TrainingBatches(self._job)
 
     def _share(self, sequences: list[Sequence]) -> Iterator[MicroBatch]:
         mine, size = self._session.ranks.share_of(sequences), self._job.recipe.train.micro_batch_size
@@ -87,22 +69,13 @@ class ClassifierFinetuning(Loop):
             arrays = collate_classification(mine[start : start + size])
             yield {name: paddle.to_tensor(array) for name, array in arrays.items()}
 
-    def _micro_batches(self) -> Iterator[MicroBatch]:
-        session, train = self._session, self._job.recipe.train
-        while True:
-            sequences = self._batches.sequences(session.step + 1)
-            self._tokens = sum(sequence.length for sequence in sequences)
-            self._records = sum(map(self._objective.count, sequences))
-            # The Trainer and fleet average over micro-batches and replicas. This makes that a mean over records.
-            self._trainer.loss_scale = len(sequences) / train.micro_batch_size / self._records
-            self._trainer.lr_scheduler.step(session.step - self._job.prepared.origin_step)
-            # Seeded by the step, dropout is the same after a resume without any saved generator state.
-            paddle.seed(zlib.crc32(f"{train.seed} {session.step} {session.ranks.rank}".encode()))
-            yield from self._share(sequences)
+    def _begin_step(self, sequences: list[Sequence], loss_scale: float) -> Iterator[MicroBatch]:
+        self._trainer.loss_scale, session = loss_scale, self._session
+        paddle.seed(zlib.crc32(f"{self._job.recipe.train.seed} {session.step} {session.ranks.rank}".encode()))
+        return self._share(sequences)
 
-    def _last_step(self) -> Step:
-        shares = {"loss": self._trainer.take_loss_sum() / self._records}
-        return Step(shares, self._rate(self._session.step - self._job.prepared.origin_step), self._tokens)
+    def _take_sums(self) -> dict[str, float]:
+        return {"loss": self._trainer.take_loss_sum()}
 
     def _classify(self, sequences: list[Sequence]) -> tuple[float, list[tuple[int, float]]]:
         """Return a global batch's summed loss, and each record's best class with its probability, on all ranks."""
