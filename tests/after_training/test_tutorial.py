@@ -1,4 +1,4 @@
-"""docs/getting-started/tutorial.md, word for word, with real pretrained weights in place of ERNIE's."""
+"""docs/getting-started/tutorial.md, word for word."""
 
 import re
 import shlex
@@ -6,15 +6,16 @@ import shutil
 import subprocess
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from tests.after_training.rig import predictions_in, scores_in
 from tests.data.rig import chat, write_records
 from tests.rigs.commands import REFERENCE_PYTHON, ROOT, clean_env, run_module
-from tests.rigs.smollm2 import convert_smollm2
 
 pytestmark = [pytest.mark.paddle, pytest.mark.slow]
 
 PAGE = (ROOT / "docs/getting-started/tutorial.md").read_text()
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Model-written. The model knows the capitals; what it has to learn is the form of the reply.
 TRAIN = (
     "France Paris,Japan Tokyo,Italy Rome,Egypt Cairo,Spain Madrid,China Beijing,Peru Lima,Kenya Nairobi,Cuba Havana,"
@@ -37,12 +38,11 @@ def capitals(pairs):
 
 @pytest.fixture
 def folder(tmp_path):
-    convert_smollm2(tmp_path / "base")
-    (tmp_path / "mine.yaml").write_text(blocks("yaml")[0].replace("baidu/ERNIE-4.5-0.3B-PT", "base"))
+    (tmp_path / "mine.yaml").write_text(blocks("yaml")[0])
     write_records(tmp_path / "train.jsonl", capitals(TRAIN))
     write_records(tmp_path / "test.jsonl", capitals(HELD_OUT))
     yield tmp_path
-    for large in ("base", "served", "runs/mine/model", "runs/more/model"):
+    for large in ("served", "runs/mine/model", "runs/more/model"):
         shutil.rmtree(tmp_path / large, ignore_errors=True)
 
 
@@ -72,7 +72,12 @@ def test_its_steps_improve_held_out_records_and_end_in_a_served_model(folder):
 def test_the_pretrained_model_predicts_as_in_transformers_in_one_process_and_under_pp_2(folder, reference):
     questions = ["Why is the sky blue?", "Name three rivers, and say where each of them flows.", "Hi", "2 + 3 = ?"]
     file = write_records(folder / "ask.jsonl", [*map(chat, questions), chat("Hi", "Hello!", "Tell me a joke.")])
-    expected = reference.ask("predict", model=folder / "base", data=file, tokens=24)
+    expected = reference.ask(
+        "predict",
+        model=snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]),
+        data=file,
+        tokens=24,
+    )
     for layout in ([], ["parallel.pp=2", "--local-nodes", 2]):
         run(folder, "harness.run", "mine.yaml", "model.lora=null", "--predict", file, "--max-new-tokens", 24, *layout)
         assert predictions_in(folder / "runs/mine") == expected

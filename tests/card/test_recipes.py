@@ -23,7 +23,9 @@ MAIN_LAYOUTS = (
     "ernie45-21b-dpo",
     "ernie45-21b-lora-128k",
     "ernie45-21b-sft-32k",
+    "qwen3-8b-sft",
 )
+TINY_MODELS = {"4.5-0.3B": "dense", "ERNIE-4.5": "moe", "Qwen2": "qwen2", "Qwen3": "qwen3"}
 DEGREES = ("tp", "pp", "sharding")
 LONG = 32768
 
@@ -32,11 +34,15 @@ def read_shipped(name):
     return yaml.safe_load((ROOT / f"recipes/{name}.yaml").read_text())
 
 
+def tiny_model_for(shipped):
+    return next((fixture for part, fixture in TINY_MODELS.items() if part in shipped["model"]["path"]), None)
+
+
 def shrink(name):
     """Keep what chooses the code that runs. The numbers become the tests', and every degree 2."""
     name, _, offload = name.partition("+")
     shipped = read_shipped(name)
-    model = shipped["model"] | {"path": "dense" if "0.3B" in shipped["model"]["path"] else "moe"}
+    model = shipped["model"] | {"path": tiny_model_for(shipped)}
     if "lora" in model:
         model["lora"] |= LORA
     if shipped["data"]["max_length"] >= LONG:  # such a recipe computes its logits in parts, and a tiny model would not
@@ -55,7 +61,7 @@ def shrink(name):
 def layouts():
     """One name for each job that the recipes shrink to. The vendor's layout for 21B also offloads."""
     shipped = sorted(path.stem for path in (ROOT / "recipes").glob("*.yaml"))
-    names = [name for name in shipped if "ERNIE-4.5" in read_shipped(name)["model"]["path"]]
+    names = [name for name in shipped if tiny_model_for(read_shipped(name))]
     distinct = {}
     for name in [*MAIN_LAYOUTS, *names]:
         distinct.setdefault(yaml.safe_dump(shrink(name)), name)
@@ -110,7 +116,7 @@ def stop_and_resume(folder, arguments, cards):
 
 
 @pytest.mark.parametrize("name", layouts())
-def test_ernie_45(name, request, reference, tmp_path):
+def test_a_decoder(name, request, reference, tmp_path):
     recipe, run_dir = shrink(name), tmp_path / "run"
     task = request.getfixturevalue(recipe["model"]["path"])
     arguments, job = write_job(recipe, task, tmp_path)

@@ -118,7 +118,7 @@ def test_all_missing_files_are_named_at_once(original, tmp_path):
         ("model.safetensors", None, "holds no weights"),
         ("config.json", None, "no config.json"),
         ("config.json", lambda content: content[:-9], "not valid JSON"),
-        ("config.json", lambda content: content.replace(b'"ernie4_5"', b'"llama"'), "model_type is 'llama'"),
+        ("config.json", lambda content: content.replace(b'"ernie4_5"', b'"mistral"'), "model_type is 'mistral'"),
         ("config.json", lambda content: content.replace(b'_heads": 8', b'_heads": "8"'), "num_attention_heads is '8'"),
     ],
 )

@@ -30,6 +30,8 @@ RECIPES = {
     "ernie45-300b-sft-32k": (8, 14, 300),
     "ernie45-300b-sft": (8, 14, 300),
     "ernie45-300b-lora": (8, 2, 300),
+    "qwen3-8b-sft": (2, 1, 8.2),
+    "qwen25-32b-lora-32k": (4, 1, 32.5),
     "ernie3-base-zh": (1, 1, 0.116),
 }
 

@@ -45,6 +45,39 @@ def wide(tmp_path_factory):
     return Task.write(tmp_path_factory.mktemp("wide"), **sizes, initializer_range=0.03)
 
 
+def written_by_transformers(folder, reference, **config):
+    task = Task.write(folder)
+    sizes = {"vocab_size": 264, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 4, "bos_token_id": 1, "eos_token_id": 2}
+    reference.ask("write_random_model", folder=folder / "base", config=sizes | config)
+    return task
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory, reference):
+    """Tied, with the RoPE scaling of Llama 3.1. Its limits are low enough to change every band of frequencies."""
+    rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+    rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    config = {"model_type": "llama", "tie_word_embeddings": True, "rope_parameters": rope}
+    return written_by_transformers(tmp_path_factory.mktemp("llama"), reference, **config)
+
+
+@pytest.fixture(scope="session")
+def qwen2(tmp_path_factory, reference):
+    """With the YaRN that Qwen2.5's documents give for long texts, and config.json as transformers 4 wrote it."""
+    task = written_by_transformers(tmp_path_factory.mktemp("qwen2"), reference, model_type="qwen2")
+    config = json.loads((path := task.folder / "base/config.json").read_text())
+    del config["rope_parameters"], config["layer_types"]
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+    path.write_text(json.dumps(config | {"rope_theta": 1e6, "rope_scaling": yarn, "sliding_window": 4}))
+    return task
+
+
+@pytest.fixture(scope="session")
+def qwen3(tmp_path_factory, reference):
+    return written_by_transformers(tmp_path_factory.mktemp("qwen3"), reference, model_type="qwen3", head_dim=16)
+
+
 @pytest.fixture
 def run_dir(tmp_path):
     return tmp_path / "run"

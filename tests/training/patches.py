@@ -17,7 +17,7 @@ from harness.models.families import arguments
 from harness.models.families.decoder import settings as decoder_settings
 from harness.protocol.events import PartWritten, emit
 from harness.training import hooks, loop, results, state, stopping
-from harness.training.families import ernie4_5_moe
+from harness.training.families import ernie4_5_moe, qwen3
 from harness.training.paddleformers_engine import feeding, finetuning, model, trainer
 from harness.training.saving import commit, saver
 from tests.rigs.commands import wait_until
@@ -29,7 +29,9 @@ def sigterm_in_step_2(step=2):
 
     def signalled(self):
         ranks = self._session.ranks
-        if self._session.step == step - 1 and ranks.rank == ranks.count - 1:
+        stopping.defer()  # in a worker's first step, the signal would end it
+        ranks.meet()
+        if self._session.step + 1 == (step or self._job.start_step + 1) and ranks.rank == ranks.count - 1:
             agent = next(parent for parent in psutil.Process().parents() if "harness.run" in parent.cmdline())
             agent.send_signal(signal.SIGTERM)
             wait_until(stopping.requested, "the agent's SIGTERM")
@@ -40,6 +42,14 @@ def sigterm_in_step_2(step=2):
 
 def sigterm_in_step_3():
     sigterm_in_step_2(step=3)
+
+
+def sigterm_in_the_first_step():
+    sigterm_in_step_2(step=None)
+
+
+def head_norms_keep_their_own_gradients():
+    qwen3._summing_gradients = lambda weight: weight
 
 
 def counting_on_the_card():
@@ -161,9 +171,9 @@ def librarys_sharding_defaults():
 
 
 def librarys_pipeline_rope():
-    make_config = model.Network.make_config
+    make_config = model.ModelClasses.make_config
     model.RotaryEmbedding, hooks.check = None, lambda *_: None
-    model.Network.make_config = lambda self, values, rank: make_config(
+    model.ModelClasses.make_config = lambda self, values, rank: make_config(
         self, {key: value for key, value in values.items() if key != "rope_theta"}, rank
     )
 

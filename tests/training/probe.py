@@ -42,8 +42,8 @@ def describe(job, config):
     trainer = mock.Mock(args=arguments, lr_scheduler=None)
     schedule = Trainer.create_scheduler(trainer, STEPS)
     family = family_of(config, "the probe")
-    network = import_module(f"harness.training.families.{family.name}").NETWORK
-    made = network.make_config(decoder_settings.model_settings(job.recipe, job.shape, family, config), tp_rank=0)
+    classes = import_module(f"harness.training.families.{family.name}").CLASSES
+    made = classes.make_config(decoder_settings.model_settings(job.recipe, job.shape, family, config), tp_rank=0)
     stages, layers = job.recipe.parallel.pp, [None] * (made.num_hidden_layers + 3)
     return {
         "arguments": vars(arguments),

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch.nn.utils import parametrize
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj", "gate_proj": "up_gate_proj"}
 FUSED["up_proj"] = "up_gate_proj"
@@ -166,7 +166,7 @@ def optimise(model, figures_of, batches, evaluation, settings):
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     optimizer = torch.optim.AdamW(
         [
-            {"params": [weight], "weight_decay": 0 if "norm" in name else settings["weight_decay"]}
+            {"params": [weight], "weight_decay": 0 if "norm" in name or "bias" in name else settings["weight_decay"]}
             for name, weight in trained.items()
         ],
         betas=(settings["adam_beta1"], settings["adam_beta2"]),
@@ -192,16 +192,12 @@ def optimise(model, figures_of, batches, evaluation, settings):
 
 @torch.no_grad()
 def load_adapted(folder, adapter):
-    """`adapter` is applied as PEFT defines its files."""
     model, tokenizer = load(folder)
     if adapter:
-        config = json.loads(Path(adapter, "adapter_config.json").read_text())
-        tensors = load_file(Path(adapter, "adapter_model.safetensors"))
-        for name, layer in model.named_modules():
-            if name.rpartition(".")[2] in config["target_modules"]:
-                down, up = (tensors.pop(f"base_model.model.{name}.lora_{side}.weight") for side in "AB")
-                layer.weight += up @ down * config["lora_alpha"] / config["r"]
-        assert not tensors
+        from peft import PeftModel, get_peft_model_state_dict
+
+        model = PeftModel.from_pretrained(model, adapter)
+        assert get_peft_model_state_dict(model).keys() == load_file(Path(adapter, "adapter_model.safetensors")).keys()
     return model, tokenizer
 
 
@@ -250,6 +246,21 @@ def predict(model, data, tokens):
     return replies
 
 
+@torch.no_grad()
+def write_random_model(folder, config):
+    """Norms and biases are random too, so that leaving one out shows."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    for name, weight in model.named_parameters():
+        weight.normal_(float("norm" in name), 0.1)
+    model.save_pretrained(folder)
+
+
+def render(model, template, messages, **options):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    return tokenizer.apply_chat_template(messages, chat_template=Path(template).read_text(), tokenize=False, **options)
+
+
 def save_again(model, folder):
     load(model)[0].save_pretrained(folder, max_shard_size="200KB")
 
@@ -260,6 +271,6 @@ if __name__ == "__main__":
     for line in sys.stdin:
         request = json.loads(line)
         offered = (finetune, train_on_pairs, pretrain, evaluate, evaluate_documents, reply, predict, serve, save_again)
-        functions = {each.__name__: each for each in offered}
+        functions = {each.__name__: each for each in (*offered, write_random_model, render)}
         function = functions[request.pop("function")]
         print(json.dumps(function(**request)), file=answers, flush=True)
