@@ -1,8 +1,8 @@
 """Lock a node's part of a run folder, so that only one job writes to it.
 
 The kernel's lock answers at once, and is released when its process ends. But many network mounts have no locks, or
-keep them on one machine. So the holder also names itself in a file, which it rewrites every second. Another job takes
-the folder only if that file stays the same for LEASE_S. If the holder was only frozen, it then finds that it has lost.
+keep them on one machine. So the holder also names itself in `.owner`, and rewrites `.alive` every second. Another job
+takes the folder only if `.alive` stays the same for LEASE_S. If the holder was only frozen, it finds that it has lost.
 """
 
 import contextlib
@@ -42,14 +42,13 @@ class _Owner:
     process: str
     lock_scope: str
     """The kernel and the file system in which it holds the kernel's lock. Empty if it got none."""
-    renewals: int = 0
 
 
 def _parse(text: str) -> _Owner | None:
     try:
         return decode(_Owner, json.loads(text))
     except (ValueError, ProtocolError):
-        return None  # it is being rewritten
+        return None  # it is just being made or removed, or the disk was full
 
 
 class FolderLock:
@@ -65,7 +64,7 @@ class FolderLock:
         """
         self._root, self._on_lost, self._released = folder.root, on_lost, threading.Event()
         lock = folder.lock(node_rank)
-        self._path = lock.with_name(".owner")
+        self._path, self._alive = lock.with_name(".owner"), lock.with_name(".alive")
         self._own = _Owner(OWNER_VERSION, os.urandom(8).hex(), job, f"pid {os.getpid()} on {socket.gethostname()}", "")
         self._deadline = time.monotonic() + (DEAD_HOLDER_S if wait_for_own else 0)
         with contextlib.ExitStack() as on_failure:
@@ -88,7 +87,8 @@ class FolderLock:
         self._released.set()
         self._renewing.join()
         with contextlib.suppress(OSError):
-            if (owner := _parse(read(self._path))) and owner.claim == self._own.claim:
+            if not self._other_owner():
+                self._alive.unlink(missing_ok=True)
                 self._path.unlink()
         with contextlib.suppress(OSError):
             os.close(self._descriptor)
@@ -101,7 +101,7 @@ class FolderLock:
             except OSError as error:
                 if error.errno not in (errno.EAGAIN, errno.EACCES):
                     return ""
-                self._wait_or_refuse(_parse(read(self._path)))
+                self._wait_or_refuse()
             else:
                 kernel = read(Path("/proc/sys/kernel/random/boot_id"))
                 return kernel and f"{kernel}/{os.fstat(self._descriptor).st_dev}"
@@ -110,63 +110,59 @@ class FolderLock:
         until = time.monotonic() + DEAD_HOLDER_S + 2 * LEASE_S
         while time.monotonic() < until:
             try:
-                self._write("x")
+                with self._path.open("x", encoding="utf-8") as file:
+                    json.dump(vars(self._own), file)
                 return
             except FileExistsError:
                 pass
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
-                return  # the preflight reports the full disk, and `_renew` fills the file in when there is room
+                return  # the preflight reports the full disk
             if self._holder_is_gone():
                 self._path.unlink(missing_ok=True)
         raise InputError(f"output_dir: {self._path} can be neither created nor read; check the folder's mount")
 
     def _holder_is_gone(self) -> bool:
-        """Watch the holder's file. If the holder is alive, refuse, or return False after a pause."""
-        first, until = read(self._path), time.monotonic() + LEASE_S
-        holder = _parse(first)
-        if holder and holder.lock_scope and holder.lock_scope == self._own.lock_scope:
+        """Watch the holder's files. If the holder is alive, refuse, or return False after a pause."""
+        named, alive, until = read(self._path), read(self._alive), time.monotonic() + LEASE_S
+        if (holder := _parse(named)) and holder.lock_scope and holder.lock_scope == self._own.lock_scope:
             return True  # it held the very lock that we hold now
         while time.monotonic() < until:
             time.sleep(_POLL_S)
-            if not self._path.exists():
+            alive_now = read(self._alive)
+            if read(self._path) != named or not self._path.exists():
                 return False
-            if (now := read(self._path)) != first and (holder := _parse(now)):
-                self._wait_or_refuse(holder)
+            if alive_now not in (alive, ""):
+                self._wait_or_refuse()
                 return False
         return True
 
-    def _wait_or_refuse(self, holder: _Owner | None) -> None:
-        # A holder without a readable name may be in the middle of a renewal.
-        for _ in range(0 if holder else 3):
-            time.sleep(_POLL_S / 10)
-            holder = holder or _parse(read(self._path))
-        if not holder or holder.job != self._own.job or time.monotonic() > self._deadline:
+    def _wait_or_refuse(self) -> None:
+        holder = _parse(read(self._path))
+        if (holder and holder.job != self._own.job) or time.monotonic() > self._deadline:
             who = f" ({holder.process})" if holder else ""
             raise InputError(
                 f"output_dir: another job{who} is writing {self._root}; stop it, or set another output_dir"
             )
         time.sleep(_POLL_S)
 
+    def _other_owner(self) -> _Owner | None:
+        """Raise OSError if `.owner` is not there."""
+        holder = _parse(self._path.read_text(encoding="utf-8", errors="replace"))
+        return holder if holder and holder.claim != self._own.claim else None
+
     def _renew(self) -> None:
         while not self._released.wait(RENEW_S):
             with contextlib.suppress(OSError):  # the storage may come back, and a mount that is gone must stay empty
-                holder = _parse(self._path.read_text(encoding="utf-8", errors="replace"))
-                if holder and holder.claim != self._own.claim:
-                    self._on_lost(
-                        InputError(
-                            f"output_dir: another job ({holder.process}) has taken {self._root} while this node did not"
-                            " answer. This job stops, so as not to damage that one's saves; run only one of them"
-                        )
+                if other := self._other_owner():
+                    message = (
+                        f"output_dir: another job ({other.process}) has taken {self._root} while this node did not "
+                        "answer. This job stops, so as not to damage that one's saves; run only one of them"
                     )
+                    self._on_lost(InputError(message))
                     return
-                self._own = replace(self._own, renewals=self._own.renewals + 1)
-                self._write("w")
-
-    def _write(self, mode: str) -> None:
-        with self._path.open(mode, encoding="utf-8") as file:  # closing it shows the change to other machines
-            json.dump(vars(self._own), file)
+                self._alive.write_text(os.urandom(8).hex())  # closing the file shows the change to other machines
 
 
 @contextlib.contextmanager

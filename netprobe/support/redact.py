@@ -160,7 +160,8 @@ class Redactor:
         secrets = [secret.encode(errors="replace") for secret in self._secrets]
         if text.endswith(tuple(secrets)):
             return 0
-        return max((size for each in secrets for size in range(len(each)) if text.endswith(each[:size])), default=0)
+        sizes = ((each, size) for each in secrets for size in range(1, min(len(each), len(text) + 1)))
+        return max((size for each, size in sizes if text[-size] == each[0] and text.endswith(each[:size])), default=0)
 
     def comparable(self, text: str) -> str:
         """Mask a value that the nodes compare. A short fingerprint shows whether the masked parts differ.

@@ -45,7 +45,10 @@ _KNOWN_FORM = re.compile(
 _IN_CONTEXT = (
     re.compile(r"""-u(?:ser)?(?<!\w-u)(?:[ =]["']?|["'], ["'])[^\s:"']{1,200}:(?!//)([^\s"'\\]{1,500})"""),  # curl's
     re.compile(r"""://[^\s"']{1,200}?(?:/(?:web)?hooks?/|slack\.com/services/|/bot(?=[0-9]+:))([\w:/-]{12,500})"""),
-    re.compile(r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\+n)*((?:[\w+/=\s\\:,]|-(?!-)){16,16000}?)(?:\s|\\+n)*(?=-----END)"),
+    re.compile(
+        r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\{1,4}n){0,4}"
+        r"((?:[\w+/=\s\\:,]|-(?!-)){16,16000}?)(?:\s|\\{1,4}n){0,4}(?=-----END)"
+    ),
     # A line of a PEM file, which a log may get without the lines before it.
     re.compile(r"^(?=([A-Za-z0-9+/]{64,70}={0,2})\r?$)(?=.*[a-z])(?=.*[A-Z])(?=.*[0-9])", re.M),
 )

@@ -74,6 +74,7 @@ def test_what_looks_like_a_secret_is_masked(text, masked):
         "https://hub.invalid/models?page=2 disk-0123456789abcdefghijklmnop",
         "python -u a.py --url http://host:80 missing_keys: ['a'] " + "0123abcd" * 8,
         "0123abcd" * 8,
+        pytest.param("PRIVATE KEY-----" + " " * 20_000, id="a-pattern-must-not-backtrack-for-minutes"),
     ],
 )
 def test_harmless_text_is_kept(text):
