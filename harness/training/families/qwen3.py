@@ -14,7 +14,8 @@ class HeadNorm(paddle.nn.Layer):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self._config = config
-        self.weight = paddle.create_parameter([config.head_dim], paddle.get_default_dtype())
+        ones = paddle.nn.initializer.Constant(1.0)
+        self.weight = paddle.create_parameter([config.head_dim], paddle.get_default_dtype(), default_initializer=ones)
 
     def forward(self, heads: Any) -> Any:
         config, weight = self._config, self.weight
