@@ -104,8 +104,9 @@ listed:
   unsqueeze: [int64]  # unsqueeze2
   where: [int32, int64]
 
-# Only `--predict` asks for these. They were looked up only in the later of the two lists that docs/design/testing.md names.
-listed_for_prediction:
+# Only `--predict` and YaRN ask for these. They were looked up only in the later of the two lists in docs/design/testing.md.
+listed_later:
+  arange_tensor: [float32]
   max: [float32]  # reduce_max
   set_value_with_tensor: [bfloat16]
 

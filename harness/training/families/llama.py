@@ -60,7 +60,6 @@ class LlamaAttention(Ernie4_5Attention):
 
 def _rotated(heads: Any, cos: Any, sin: Any) -> Any:
     first, second = paddle.split(heads, 2, axis=-1)
-    # Not `concat`: the P800's kernel list is not known to have its gradient in bfloat16.
     partners = paddle.stack([-second, first], axis=-2).reshape(heads.shape)
     return (heads * cos + partners * sin).astype(heads.dtype)
 
