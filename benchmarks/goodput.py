@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.large_jobs import COMMAND, events, last_step, write_recipe
 from harness.runfolder.goodput import goodput_of
-from harness.runfolder.metrics import read_metrics
+from harness.runfolder.paths import read_metrics
 from harness.runfolder.timeline import read_timeline
 from tests.rigs.commands import wait_until
 from tests.rigs.pods import Pods

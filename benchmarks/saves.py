@@ -9,7 +9,7 @@ from statistics import median
 
 from benchmarks.large_jobs import events, write_recipe
 from benchmarks.targets import at_most
-from harness.runfolder.metrics import read_metrics
+from harness.runfolder.paths import read_metrics
 from tests.rigs.commands import run_module
 from tests.rigs.smollm2 import convert_smollm2
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.runfolder.metrics import read_metrics
+from harness.runfolder.paths import read_metrics
 
 STEP_DEADLINE_S = 300.0
 POLL_S = 0.002

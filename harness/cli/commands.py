@@ -35,7 +35,7 @@ def _stop(flags: argparse.Namespace) -> int:
 
 
 def _convert(flags: argparse.Namespace) -> None:
-    from harness.convert import convert
+    from harness.convert.recipe_text import convert
 
     converted, redactor = convert(flags.config, flags.overrides), Redactor(os.environ, inputs=sys.argv)
     sys.stdout.buffer.write(converted.text.encode(errors="backslashreplace"))  # a recipe is UTF-8 in any terminal
@@ -76,13 +76,13 @@ def _compare(flags: argparse.Namespace) -> int:
 
 
 def _k8s(flags: argparse.Namespace) -> None:
-    from harness.deploy import kubernetes_manifests
+    from harness.deploy.kubernetes import kubernetes_manifests
 
     print(kubernetes_manifests(flags.recipe, flags.overrides, flags.image, flags.preflight_only), end="")
 
 
 def _slurm(flags: argparse.Namespace) -> None:
-    from harness.deploy import slurm_script
+    from harness.deploy.slurm import slurm_script
 
     print(slurm_script(flags.recipe, flags.overrides, flags.image, flags.preflight_only), end="")
 

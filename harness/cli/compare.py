@@ -20,8 +20,7 @@ from harness.planning.host import memory_limit_bytes
 from harness.protocol.job import Shape, dtype_of
 from harness.recipe.load import load_recipe
 from harness.recipe.schema import Recipe
-from harness.runfolder.metrics import Figures, read_metrics
-from harness.runfolder.paths import RunFolder
+from harness.runfolder.paths import Figures, RunFolder, read_metrics
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.terminal import show, table
 

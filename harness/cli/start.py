@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from harness.agent import main, shutdown
@@ -14,9 +15,10 @@ from harness.recipe.document import MAX_BYTES, Document
 from harness.recipe.encoding import decode
 from harness.recipe.kubernetes import restore_secrets
 from harness.recipe.load import assemble, default_output_dir, validate
-from harness.recipe.place import node_count_of, place_of
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Train
+from netprobe.control.place import Place, find_place
+from netprobe.control.platforms import Given, Hints
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.redact import Redactor
 from netprobe.support.terminal import show
@@ -86,3 +88,28 @@ def _guess_values(path: str | None, overrides: list[str]) -> dict[str, str]:
     with contextlib.suppress(OSError, UnicodeError), open(path or "", "rb") as file:
         found = re.findall(r"""^(name|output_dir): +["']?([^"'#\r\n]+)""", decode(file.read(MAX_BYTES))[0], re.M)
     return {key: value.strip() for key, value in [*found, *(each.partition("=")[::2] for each in overrides)]}
+
+
+def place_of(document: Document, env: Mapping[str, str]) -> Place:
+    """Find this node's place in the job. A recipe with mistakes will do, so that the peers can be told."""
+    return find_place(env, *_hints(document))
+
+
+def node_count_of(document: Document, env: Mapping[str, str]) -> int:
+    """Find the number of nodes for a dry run, which needs no rank and no master."""
+    command_line, in_file = _hints(document)
+    anywhere = {"rank": Given("0", ""), "master": Given("localhost", "")}
+    return find_place(env, command_line | anywhere, in_file).nnodes
+
+
+def _hints(document: Document) -> tuple[Hints, Hints]:
+    command_line: Hints = {}
+    in_file: Hints = {}
+    cluster = document.values.get("cluster")
+    for hint, key in (("nnodes", "nnodes"), ("rank", "node_rank"), ("master", "master"), ("hosts", "hosts")):
+        value = cluster.get(key) if isinstance(cluster, dict) else None
+        if isinstance(text := ",".join(value) if key == "hosts" and value else value, str):
+            where = document.place(("cluster", key))
+            hints = command_line if where.startswith("command line") else in_file
+            hints[hint] = Given(text, f"cluster.{key} ({where})")
+    return command_line, in_file

@@ -8,8 +8,7 @@ from typing import Any
 from harness.checkpoints.origin import known_state
 from harness.diagnosis.failure import FAILURE_VERSION, Failure
 from harness.runfolder.goodput import KEPT, Goodput, goodput_of
-from harness.runfolder.metrics import Figures, read_metrics
-from harness.runfolder.paths import RunFolder, read_as
+from harness.runfolder.paths import Figures, RunFolder, read_as, read_metrics
 from harness.runfolder.state import RunState
 from harness.runfolder.status import STATUS_VERSION, Status
 from harness.runfolder.timeline import TimelineEntry, model_entry, read_timeline

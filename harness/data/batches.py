@@ -87,7 +87,6 @@ class TrainingBatches:
         self.total_steps = job.prepared.total_steps
         self.origin_step = job.prepared.origin_step
         self.steps_per_epoch = -(-len(self._data) // self._size)
-        self.longest: int = self._data.summary["longest"]
         self.examples = self._data.examples
 
     def sequences(self, step: int) -> list[Sequence]:
@@ -105,7 +104,6 @@ class EvaluationBatches:
     def __init__(self, job: Job) -> None:
         self._data = DataSet(Path(job.prepared.eval)) if job.prepared.eval else None
         self._size = job.recipe.train.global_batch_size
-        self.longest: int = self._data.summary["longest"] if self._data else 0
         self.examples = self._data.examples if self._data else 0
         ends = self._data.summary["part_ends"] if self._data else []
         self._batches = [

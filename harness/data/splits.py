@@ -35,26 +35,23 @@ def mixed_splits(data: Data) -> list[str]:
             others = [path for path, split in splits.items() if split == "train" or (key == "train" and not split)]
             if not held_out or not others:
                 continue
+            root = fixed_part(entry.path)
             evaluated = [path for path in held_out if splits[path] == "validation"] or held_out
             advice = _line(key, entries, index, [others if key == "train" else evaluated])
             if key == "train" and not data.eval and not data.eval_fraction and splits[evaluated[0]] == "validation":
                 advice += f" and data.eval: {json.dumps(_shortest(evaluated), ensure_ascii=False)}"
             everything = _line(key, entries, index, [list(paths) for _, paths in groupby(splits, splits.get)])
             faults.append(
-                f"data.{key}: {entry.path} has training data, such as {os.path.relpath(others[0], _root(entry))}, and "
-                f"held-out data, such as {os.path.relpath(held_out[0], _root(entry))}. {KEEP_APART}, "
+                f"data.{key}: {entry.path} has training data, such as {os.path.relpath(others[0], root)}, and "
+                f"held-out data, such as {os.path.relpath(held_out[0], root)}. {KEEP_APART}, "
                 f"set {advice}. To use all of them, set {everything}."
             )
     return faults
 
 
-def _root(entry: DataFile) -> str:
-    return fixed_part(entry.path)
-
-
 def _splits(entry: DataFile) -> dict[str, str | None]:
     """Map each file to the split that its name says, or else the name of a folder that the search went through."""
-    root = _root(entry)
+    root = fixed_part(entry.path)
     names = {file.path: os.path.relpath(file.path, root).split(os.sep)[::-1] for file in expand([entry])}
     splits = {path: _first_split(_WORD.findall("/".join(each))) for path, each in names.items()}
     if len(splits) <= _MOST_FILES_OF_A_SET or "train" in splits.values():

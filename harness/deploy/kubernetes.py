@@ -3,23 +3,28 @@
 import base64
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from harness.deploy.pod import CONTAINER, Deployment, Manifest, pod_template, without_empty
 from harness.deploy.storage import RECIPE_FILE, UNSAVED_VOLUME, plan_storage
 from harness.deploy.target import checked_shape, digest, object_name, warn
-from harness.deploy.yaml_text import to_yaml
+from harness.recipe.cluster import NOTIFY_VARIABLE
 from harness.recipe.kubernetes import variable_for
 from harness.recipe.load import load_recipe
-from harness.recipe.monitor import NOTIFY_VARIABLE
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.redact import Redactor
 
 MAX_APPLIED_BYTES = 250 * 2**10
 MAX_SECRET_BYTES = 120 * 2**10
 """Linux passes on no variable of more than 128 KiB."""
+# PyYAML, kubectl and the recipe reader have different rules for unquoted words (`y`, `1e5`, `0o17`).
+# So everything but simple words is quoted.
+_PLAIN = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)$)(--)?[A-Za-z/][\w./-]*", re.ASCII)
 
 
 def kubernetes_manifests(
@@ -206,3 +211,23 @@ def _request_warnings(batch: Manifest) -> Iterator[str]:
 
 def _base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    as_block = text.endswith("\n") and text.replace("\n", "").isprintable()
+    return dumper.represent_scalar(
+        "tag:yaml.org,2002:str", text, "|" if as_block else None if _PLAIN.fullmatch(text) else '"'
+    )
+
+
+_Dumper.add_representer(str, _represent_text)
+
+
+def to_yaml(*documents: Any) -> str:
+    """Format the documents as YAML. The text is pure ASCII, so that the terminal's encoding does not matter."""
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=2**30)

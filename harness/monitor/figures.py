@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.runfolder.goodput import Goodput, goodput_of
-from harness.runfolder.metrics import Figures, numbers_of
-from harness.runfolder.paths import RunFolder, read_lines
+from harness.runfolder.paths import Figures, RunFolder, numbers_of, read_lines
 from harness.runfolder.timeline import TimelineEntry
 from netprobe.support.decoding import ProtocolError, decode
 

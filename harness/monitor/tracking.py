@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from harness.recipe.schema import Recipe
-from harness.runfolder.metrics import numbers_of
+from harness.runfolder.paths import numbers_of
 from netprobe.support.redact import Redactor
 from netprobe.support.waiting import Tasks, cancel
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from harness.monitor.notifier import Notifier
 from harness.monitor.tracking import TrackerFeed
-from harness.recipe.monitor import NOTIFY_VARIABLE
+from harness.recipe.cluster import NOTIFY_VARIABLE
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import RunFolder
 from harness.runfolder.writer import Writer

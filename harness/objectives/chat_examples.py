@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,6 +10,7 @@ from harness.data.readers import RecordFile, read_prompts
 from harness.data.readers.records import parse_all
 from harness.data.tokenise import Parts, chunks, counted_characters, enough_characters, first_characters, record_length
 from harness.models.tokenizers.conversation import BadRecord, Conversation
+from harness.objectives.objective import Objective
 
 if TYPE_CHECKING:
     from harness.data.writer import ExampleWriter
@@ -79,3 +81,6 @@ def stop_ids(tokenizer: ChatTokenizer) -> list[int]:
         return tokenizer.stop_ids
     except BadRecord:
         return []
+
+
+chat_objective = partial(Objective, load_tokenizer=load_chat_tokenizer, tokenise_prompts=tokenise_prompts)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from harness.data.readers import RecordFile, read_labelled
 from harness.data.tokenise import MARK, Parts, chunks, counted_characters, record_length
+from harness.models.tokenizers.wordpiece import WordPiece
 from harness.objectives.objective import Objective
 from harness.objectives.showing import visible
 from netprobe.support.errors import InputError
@@ -17,17 +17,9 @@ from netprobe.support.errors import InputError
 if TYPE_CHECKING:
     from harness.data.store import TokenFolder
     from harness.data.writer import ExampleWriter
-    from harness.models.tokenizers.wordpiece import WordPiece
-    from harness.recipe.data import Data
 
 MAX_CLASSES = 100_000
 MOST_MATRIX_CLASSES = 1000
-
-
-def _load_tokenizer(model_dir: Path, data: Data) -> WordPiece:
-    from harness.models.tokenizers.wordpiece import WordPiece
-
-    return WordPiece(model_dir)
 
 
 def _tokenise(file: RecordFile, tokenizer: WordPiece, writer: ExampleWriter) -> dict[str, Any]:
@@ -131,7 +123,7 @@ def details(sums: Mapping[str, Any], classes: list[str]) -> dict[str, Any]:
 CLASSIFY = Objective(
     name="classify",
     read=read_labelled,
-    load_tokenizer=_load_tokenizer,
+    load_tokenizer=lambda model_dir, data: WordPiece(model_dir),
     tokenise=_tokenise,
     tokenise_prompts=_tokenise_prompts,
     show_example=_show_example,

@@ -14,15 +14,8 @@ from harness.data.readers import Preference, RecordFile, read_preferences
 from harness.data.readers.records import parse_all
 from harness.data.tokenise import Fork, Parts, chunks, enough_characters
 from harness.models.tokenizers.conversation import BadRecord
-from harness.objectives.chat_examples import (
-    ChatExample,
-    encode_examples,
-    load_chat_tokenizer,
-    stop_ids,
-    tokenise_prompts,
-)
+from harness.objectives.chat_examples import ChatExample, chat_objective, encode_examples, stop_ids
 from harness.objectives.dpo_losses import measure_pairs, needs_reference
-from harness.objectives.objective import Objective
 from harness.objectives.showing import with_trained_in_brackets
 
 if TYPE_CHECKING:
@@ -93,13 +86,11 @@ def _show_example(tokenizer: ChatTokenizer, folder: TokenFolder) -> str:
     return f"the first pair, with its compared tokens in [[ ]]:\nchosen:   {chosen}\nrejected: {rejected}"
 
 
-DPO = Objective(
+DPO = chat_objective(
     name="dpo",
     unit="pair",
     read=read_preferences,
-    load_tokenizer=load_chat_tokenizer,
     tokenise=_tokenise,
-    tokenise_prompts=tokenise_prompts,
     show_example=_show_example,
     sides=2,
     packing="mixed",

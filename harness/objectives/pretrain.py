@@ -8,20 +8,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness.data.readers import RecordFile, read_documents
 from harness.data.tokenise import chunks, enough_characters
+from harness.models.tokenizers.plain import PlainTokenizer
 from harness.objectives.objective import Objective
-from harness.objectives.showing import with_trained_in_brackets
+from harness.objectives.showing import show_first
 from netprobe.support.errors import InputError
 
 if TYPE_CHECKING:
-    from harness.data.store import TokenFolder
     from harness.data.writer import ExampleWriter
-    from harness.models.tokenizers.plain import PlainTokenizer
-    from harness.recipe.data import Data
 
 PASSAGE_CHARACTERS = 1 << 18
 """A longer document is tokenised in passages, because a tokenizer needs some 100 bytes of memory for a character."""
@@ -33,12 +31,6 @@ class _Passage(NamedTuple):
     text: str
     is_first: bool
     is_last: bool
-
-
-def _load_tokenizer(model_dir: Path, data: Data) -> PlainTokenizer:
-    from harness.models.tokenizers.plain import PlainTokenizer
-
-    return PlainTokenizer(model_dir)
 
 
 def _passage_end(text: str, start: int) -> int:
@@ -99,19 +91,14 @@ def _tokenise_prompts(file: RecordFile, tokenizer: PlainTokenizer, writer: Examp
         writer.flush()
 
 
-def _show_example(tokenizer: PlainTokenizer, folder: TokenFolder) -> str:
-    text = with_trained_in_brackets(tokenizer, folder.example(0).tolist())
-    return f"the first piece, with its trained tokens in [[ ]]:\n{text}"
-
-
 PRETRAIN = Objective(
     name="pretrain",
     unit="piece",
     read=read_documents,
-    load_tokenizer=_load_tokenizer,
+    load_tokenizer=lambda model_dir, data: PlainTokenizer(model_dir),
     tokenise=_tokenise,
     tokenise_prompts=_tokenise_prompts,
-    show_example=_show_example,
+    show_example=partial(show_first, "piece"),
     packing="tight",
     count=lambda sequence: sequence.reply_tokens,
 )

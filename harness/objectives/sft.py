@@ -10,18 +10,10 @@ from typing import TYPE_CHECKING, Any
 from harness.data.readers import RecordFile, read_conversations
 from harness.data.readers.records import parse_all
 from harness.data.tokenise import chunks, enough_characters
-from harness.objectives.chat_examples import (
-    ChatExample,
-    encode_examples,
-    load_chat_tokenizer,
-    stop_ids,
-    tokenise_prompts,
-)
-from harness.objectives.objective import Objective
-from harness.objectives.showing import with_trained_in_brackets
+from harness.objectives.chat_examples import ChatExample, chat_objective, encode_examples, stop_ids
+from harness.objectives.showing import show_first
 
 if TYPE_CHECKING:
-    from harness.data.store import TokenFolder
     from harness.data.writer import ExampleWriter
     from harness.models.tokenizers.chat import ChatTokenizer
 
@@ -62,18 +54,11 @@ def _add(writer: ExampleWriter, example: ChatExample) -> str | None:
     return "truncated" if was_cut else None
 
 
-def _show_example(tokenizer: ChatTokenizer, folder: TokenFolder) -> str:
-    text = with_trained_in_brackets(tokenizer, folder.example(0).tolist())
-    return f"the first record, with its trained tokens in [[ ]]:\n{text}"
-
-
-SFT = Objective(
+SFT = chat_objective(
     name="sft",
     read=read_conversations,
-    load_tokenizer=load_chat_tokenizer,
     tokenise=_tokenise,
-    tokenise_prompts=tokenise_prompts,
-    show_example=_show_example,
+    show_example=partial(show_first, "record"),
     packing="mixed",
     count=lambda sequence: sequence.reply_tokens,
 )

@@ -18,6 +18,12 @@ def with_trained_in_brackets(tokenizer: Any, tokens: list[int]) -> str:
     return "".join(parts[:_SHOWN_PARTS]) + (" ..." if len(parts) > _SHOWN_PARTS else "")
 
 
+def show_first(unit: str, tokenizer: Any, folder: Any) -> str:
+    """Describe a token folder's first example."""
+    text = with_trained_in_brackets(tokenizer, folder.example(0).tolist())
+    return f"the first {unit}, with its trained tokens in [[ ]]:\n{text}"
+
+
 def visible(text: str) -> str:
     """Shorten the text, and escape its control characters so that a record cannot control the terminal."""
     if len(text) > _SHOWN_CHARACTERS:

@@ -1,10 +1,9 @@
 """Choose a classifier's list of classes, and check the data's labels against it."""
 
 from harness.data.files import class_names
-from harness.data.readers.labelled import label_name, refuse_look_alikes
+from harness.data.readers.labelled import class_name, refuse_look_alikes
 from harness.data.readers.records import list_names
 from harness.models.families import ModelShape
-from harness.models.tokenizers.conversation import BadRecord
 from harness.prepare.prepared_data import Tokenised
 from harness.recipe.data import Data
 from netprobe.support.errors import InputError
@@ -45,11 +44,4 @@ def choose_classes(
 
 
 def listed_classes(data: Data) -> list[str]:
-    return [_label(label) for label in class_names(data) or []]
-
-
-def _label(name: str) -> str:
-    try:
-        return label_name(name)
-    except BadRecord:
-        raise InputError(f"data.labels: {name!r} cannot name a class: it stands for a missing value.") from None
+    return [class_name(label) for label in class_names(data) or []]

@@ -1,4 +1,4 @@
-"""The recipe's `cluster`, `network` and `recovery` sections. None of them changes what a run computes."""
+"""The recipe's `cluster`, `network`, `recovery` and `monitor` sections. None of them changes what a run computes."""
 
 from typing import Annotated, Literal
 
@@ -11,6 +11,7 @@ from netprobe.records.settings import DEFAULT_JOIN_TIMEOUT_S, check_nic_name
 from netprobe.support.errors import nearest_hint
 
 UNLEARNT_HANG_LIMIT_S = 1800.0
+NOTIFY_VARIABLE = "HARNESS_NOTIFY"
 
 
 def _check_endpoint(text: str) -> str:
@@ -109,3 +110,16 @@ class Recovery(Section):
     def hang_limit_s(self) -> float:
         """The limit while nothing has been learnt."""
         return UNLEARNT_HANG_LIMIT_S if self.hang_timeout == "auto" else self.hang_timeout
+
+
+def _as_list(value: object) -> object:
+    return value.split() if isinstance(value, str) else [] if value is None else value
+
+
+class Monitor(Section):
+    """How other tools [watch the job](guides/monitoring.md). These keys need the extra `monitor`."""
+
+    port: int | None = Field(default=None, ge=1, le=65535)
+    """Node 0 serves Prometheus's text format on this port, at `/metrics`."""
+    notify: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """Apprise URLs that get a message on a failure, a restart, a slow node and the end. `HARNESS_NOTIFY` adds more."""

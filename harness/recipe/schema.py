@@ -7,11 +7,10 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from harness.recipe.cluster import Cluster, Network, Recovery
+from harness.recipe.cluster import Cluster, Monitor, Network, Recovery
 from harness.recipe.data import Data
 from harness.recipe.fields import Section
 from harness.recipe.kubernetes import Kubernetes
-from harness.recipe.monitor import Monitor
 from harness.recipe.slurm import Slurm
 from harness.recipe.training import Model, Parallel, Train
 

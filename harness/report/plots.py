@@ -7,7 +7,7 @@ import leather
 from markupsafe import Markup
 
 from harness.report.sources import Run
-from harness.runfolder.metrics import Figures
+from harness.runfolder.paths import Figures
 
 WIDTH, HEIGHT = 520, 250
 MAX_POINTS = 1000

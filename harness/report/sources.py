@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 from harness.diagnosis.failure import FAILURE_VERSION, Failure
 from harness.runfolder import migrations
 from harness.runfolder.goodput import Goodput, goodput_of
-from harness.runfolder.metrics import Figures, read_metrics
-from harness.runfolder.paths import RunFolder, read_as
+from harness.runfolder.paths import Figures, RunFolder, read_as, read_metrics
 from harness.runfolder.state import RunState
 from harness.runfolder.status import SILENT_AFTER_S, STATUS_VERSION, Status
 from harness.runfolder.timeline import TimelineEntry, read_timeline

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from harness.runfolder.metrics import Figures
+from harness.runfolder.paths import Figures
 from harness.runfolder.timeline import TimelineEntry
 
 KEPT = "kept steps"

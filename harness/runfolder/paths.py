@@ -12,6 +12,10 @@ from netprobe.support.errors import InputError
 
 T = TypeVar("T")
 SCORES_VERSION = 1
+Figures = dict[str, float]
+
+_LARGEST = 1e100
+"""Larger than any float32, but small enough that computing a plot's axis cannot overflow."""
 
 
 class DamagedRecord(InputError):
@@ -140,3 +144,13 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
                 continue
             if isinstance(row, dict):
                 yield row
+
+
+def numbers_of(row: dict[str, Any]) -> Figures:
+    """Leave out the values that are not finite numbers."""
+    return {name: value for name, value in row.items() if type(value) in (int, float) and abs(value) < _LARGEST}
+
+
+def read_metrics(path: Path) -> list[Figures]:
+    """Return the rows of metrics.jsonl that have a `step`, with only the values that are safe to compute with."""
+    return [row for row in map(numbers_of, read_lines(path)) if "step" in row]

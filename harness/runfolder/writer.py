@@ -15,8 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness.runfolder.metrics import numbers_of
-from harness.runfolder.paths import RunFolder, read_lines
+from harness.runfolder.paths import RunFolder, numbers_of, read_lines
 from harness.runfolder.status import STATUS_EVERY_S, STATUS_VERSION
 from netprobe.support.files import staged, write_atomically, write_json
 from netprobe.support.host_name import host_name

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from harness.checkpoints import agree, survey
 from harness.checkpoints.folder import Manifest, SavedFile, checkpoint_dir, layout_of, partial_dir, prune, saved_steps
+from harness.checkpoints.resume import agree, survey
 from harness.protocol.job import Job, Shape
 from harness.recipe.schema import Recipe
 from netprobe.support.errors import InputError

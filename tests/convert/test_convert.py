@@ -8,7 +8,7 @@ import sys
 import pytest
 import yaml
 
-from harness.convert import convert
+from harness.convert.recipe_text import convert
 from harness.recipe.load import load_recipe
 from netprobe.support.errors import InputError
 from tests.deploy.programs import generate, losses, write_demo

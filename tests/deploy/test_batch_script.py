@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from harness.deploy import slurm_script
+from harness.deploy.slurm import slurm_script
 from netprobe.support.errors import InputError
 
 FAKES = {

@@ -9,7 +9,7 @@ import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from harness.deploy import kubernetes_manifests
+from harness.deploy.kubernetes import kubernetes_manifests
 from harness.deploy.target import object_name
 from harness.recipe.kubernetes import Kubernetes, restore_secrets
 from harness.recipe.load import assemble, load_recipe, validate

@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
+from harness.cli.start import node_count_of, place_of
 from harness.recipe.load import assemble, load_recipe
-from harness.recipe.place import node_count_of, place_of
 from netprobe.control import place
 from netprobe.control.place import Place
 from netprobe.support.errors import InputError

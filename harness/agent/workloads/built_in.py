@@ -6,11 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness import planning
-from harness.agent.attempt import Rules
 from harness.agent.outcome import Outcome
 from harness.agent.workloads.preparation import run_preparation
-from harness.agent.workloads.training import TrainingWorkload
-from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError
+from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError, TrainingWorkload
 from harness.protocol.job import Job, Shape
 from harness.protocol.prepared import Inputs, Prepared
 from netprobe.records.inventory import Cards
@@ -87,7 +85,7 @@ class BuiltInWorkload(TrainingWorkload):
         return job
 
     async def _run_workers(self, current: Round, job: Job) -> Outcome:
-        writer, recovery, cards = self._writer, self._recipe.recovery, self._cards_to_test(current)
+        writer, cards = self._writer, self._cards_to_test(current)
         job = job.model_copy(update={"test_cards": bool(cards)})
         self._record.record_start(job)
         self._has_started = True
@@ -101,14 +99,8 @@ class BuiltInWorkload(TrainingWorkload):
         except OSError as error:
             raise InputError(f"output_dir: cannot write in {writer.folder.root}: {error.strerror}") from None
         await writer.flush()
-        rules = Rules(
-            job.shape.device == "cpu",
-            recovery.hang_limit_s,
-            recovery.stop_timeout,
-            reports_events=True,
-            stops_together=self.resumes,
-            learns_hang_limit=recovery.hang_timeout == "auto",
-        )
+        learns = self._recipe.recovery.hang_timeout == "auto"
+        rules = replace(self._built_in_rules(job), stops_together=self.resumes, learns_hang_limit=learns)
         command = [sys.executable, "-m", "harness.training", str(job_file)]
         outcome = await self._supervise(replace(current, job=job), command, rules, cards, share_cards=False)
         self._cache_is_damaged = bool(outcome.failure and outcome.failure.code == "cache-damaged")

@@ -9,8 +9,7 @@ from harness.agent.health import card_test
 from harness.agent.outcome import Outcome
 from harness.agent.workers.environment import cards_per_process, visible_cards
 from harness.agent.workloads.launchers import launcher_warnings
-from harness.agent.workloads.training import TrainingWorkload
-from harness.agent.workloads.workload import Round
+from harness.agent.workloads.workload import Round, TrainingWorkload
 from harness.diagnosis.failure import Failure
 from harness.protocol.job import Shape
 from harness.recipe.training import Parallel

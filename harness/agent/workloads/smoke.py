@@ -7,7 +7,6 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from harness import planning
-from harness.agent.attempt import Rules
 from harness.agent.outcome import Outcome
 from harness.agent.workers.children import Child
 from harness.agent.workers.environment import Group
@@ -69,18 +68,11 @@ class SmokeWorkload(Workload):
         return Outcome()
 
     async def _run_stage(self, current: Round, stage: str) -> tuple[Outcome, _Measures]:
-        launcher, job, recovery = self._launcher, current.job, self._recipe.recovery
+        launcher, job = self._launcher, current.job
         path, nproc, measures = launcher.scratch / "smoke.json", job.shape.nproc_per_node, _Measures()
         path.write_text(job.as_json(), encoding="utf-8")
         command = [sys.executable, "-m", "harness.training.smoke", str(path)]
-        rules = Rules(
-            job.shape.device == "cpu",
-            recovery.hang_limit_s,
-            recovery.stop_timeout,
-            reports_events=True,
-            stops_together=True,
-            deadline_s=STAGE_DEADLINE_S,
-        )
+        rules = replace(self._built_in_rules(job), stops_together=True, deadline_s=STAGE_DEADLINE_S)
 
         def note(child: Child, event: Event) -> None:
             if isinstance(event, Measure):

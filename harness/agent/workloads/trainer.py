@@ -4,14 +4,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness import checkpoints, planning
+from harness import planning
 from harness.agent.outcome import Outcome
 from harness.agent.workloads.built_in import BuiltInWorkload
 from harness.agent.workloads.workload import PREPARATION_TIMEOUT_S, Round, SharedInputError
-from harness.checkpoints.finished import WorkLeft, work_left
+from harness.checkpoints.folder import saved_steps
+from harness.checkpoints.model_record import find_damage
 from harness.checkpoints.origin import newest_manifest, refuse_changed_base
+from harness.checkpoints.resume import agree, survey, with_damage
 from harness.protocol.job import Job
+from harness.recipe.training import Train
+from harness.runfolder.paths import RunFolder
 from harness.runfolder.state import RunState
+from harness.runfolder.timeline import read_timeline
 from netprobe.support.errors import InputError
 from netprobe.support.files import set_aside
 from netprobe.support.waiting import in_thread
@@ -69,9 +74,9 @@ class TrainerWorkload(BuiltInWorkload):
 
     async def run(self, current: Round) -> Outcome:
         session, job = current.session, await self._with_common_inputs(current)
-        survey = await session.unless_ended(in_thread(self._survey, job))
+        seen = await session.unless_ended(in_thread(self._survey, job))
         start = await session.agree(
-            "resume", survey, _Start, lambda all_: _decide_start(all_, job, session.seated), PREPARATION_TIMEOUT_S
+            "resume", seen, _Start, lambda all_: _decide_start(all_, job, session.seated), PREPARATION_TIMEOUT_S
         )
         if start.refusal:
             raise SharedInputError(start.refusal)
@@ -115,11 +120,11 @@ class TrainerWorkload(BuiltInWorkload):
         is_finished = not self._writer.node_rank and any(map(self._has_finished, states))
         run_dir = self._writer.folder.root
         refuse_changed_base(newest_manifest(run_dir), Path(job.prepared.model_dir))
-        seen = checkpoints.survey(run_dir)
+        seen = survey(run_dir)
         if self._failed_load:
             (step, fault), self._failed_load = self._failed_load, None
             self._damage[seen["saved"].get(str(step), {}).get("save_id", "")] = fault
-        seen = checkpoints.with_damage(seen, self._damage)
+        seen = with_damage(seen, self._damage)
         return _FolderSurvey(seen, job.prepared.save_id, is_finished)
 
 
@@ -127,7 +132,7 @@ def _decide_start(nodes: list[_FolderSurvey], job: Job, ranks: list[int]) -> _St
     if nodes[0].is_finished:
         return _Start(is_finished=True)
     try:
-        resume = checkpoints.agree({rank: node.checkpoints for rank, node in zip(ranks, nodes, strict=True)}, job)
+        resume = agree({rank: node.checkpoints for rank, node in zip(ranks, nodes, strict=True)}, job)
     except InputError as error:
         return _Start(refusal=str(error))
     if job.recipe.train.continue_from and resume.step is None and (fault := _source_fault(nodes, ranks)):
@@ -142,3 +147,42 @@ def _source_fault(nodes: list[_FolderSurvey], ranks: list[int]) -> str | None:
         if node.continues != nodes[0].continues:
             return f"node {rank} finds another checkpoint there than node 0. Name one checkpoint-<step> that all have."
     return None
+
+
+@dataclass(frozen=True)
+class WorkLeft:
+    reason: str
+    keeps_damaged_model: bool = False
+    """`model/` holds something else than the run wrote, which may be its owner's work."""
+
+
+def work_left(folder: RunFolder, state: RunState, train: Train) -> WorkLeft | None:
+    """Find what a run that has ended well has left to do: steps that early stopping spared it, or its export.
+
+    Raise InputError if that work would mean to train from the first step again, over a model that is there.
+    """
+    has_files = folder.model.is_dir() and any(folder.model.iterdir())
+    if not has_files:
+        return WorkLeft(f"{folder.model} is empty or gone, so it is made again")
+    if fault := find_damage(folder.model):
+        left = WorkLeft(f"model-damaged: {folder.model} is not what the run wrote: {fault}", keeps_damaged_model=True)
+    elif _has_more_patience(state, train) and (last := _last_step(folder)) < (state.total_steps or 0):
+        left = WorkLeft(f"the run ended early at step {last}, and train.early_stopping now lets it go on")
+    else:
+        return None
+    if not saved_steps(folder.root):
+        raise InputError(
+            f"{left.reason}. But {folder.root} has no checkpoint any more. Nothing was changed. Restore one, or train "
+            "again in a new output_dir."
+        )
+    return left
+
+
+def _has_more_patience(state: RunState, train: Train) -> bool:
+    before = state.recipe.get("train", {}).get("early_stopping")
+    return bool(before) and (not train.early_stopping or train.early_stopping > before)
+
+
+def _last_step(folder: RunFolder) -> int:
+    saves = [entry.step or 0 for entry in read_timeline(folder.timeline) if entry.event == "checkpoint"]
+    return max([*saved_steps(folder.root), *saves[-1:]], default=0)

@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from harness.checkpoints.export.adapter import adapter_names, write_adapter
-from harness.checkpoints.folder import Manifest
+from harness.checkpoints.folder import LoraDetails, Manifest
 from harness.checkpoints.origin import refuse_changed_base
 from harness.checkpoints.pieces import PieceReader
 from harness.models.config import open_weights
-from harness.models.families.decoder.weights import INDEX
+from harness.models.families.decoder.weights import INDEX, SourceModel, part_names
 from harness.models.tensor_files import TAGS, Array, PendingTensor, StoredTensor, write_tensors
 from netprobe.support.errors import InputError
 from netprobe.support.files import write_atomically, write_json
@@ -138,3 +137,34 @@ class ModelWriter:
         config = {**self._source.config, **self._details.config}
         keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
         return config | dict.fromkeys(keys, self._details.dtype)
+
+
+def adapter_names(weight_name: str) -> tuple[str, str]:
+    layer = weight_name.removesuffix(".weight")
+    return f"{layer}.lora_A", f"{layer}.lora_B"
+
+
+def write_adapter(folder: Path, pieces: PieceReader, source: SourceModel, model_path: str, lora: LoraDetails) -> None:
+    """Write a LoRA adapter in PEFT's format. Projections that were trained fused share their `lora_A`."""
+    tensors, targets = [], set()
+    for name in pieces.names():
+        whole = pieces.whole(name)
+        parts = part_names(name)
+        values = source.unfuse(name, whole) if name.endswith("lora_B") else [whole] * len(parts)
+        for part, value in zip(parts, values, strict=True):
+            fetch = value.transpose
+            tensors.append(PendingTensor(f"base_model.model.{part}.weight", pieces.tag(name), value.T.shape, fetch))
+            targets.add(part.split(".")[-2])
+    folder.mkdir(exist_ok=True)
+    write_tensors(folder / "adapter_model.safetensors", tensors, {"format": "pt"})
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": model_path,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "target_modules": sorted(targets),
+        "bias": "none",
+    }
+    write_json(folder / "adapter_config.json", config)

@@ -17,7 +17,7 @@ from harness.data.readers.documents import read_documents
 from harness.data.readers.labelled import Labelled, read_labelled
 from harness.data.readers.parquet import PARQUET_MAGIC, ParquetRows
 from harness.data.readers.preferences import Preference, read_preferences
-from harness.data.readers.source import RecordFile
+from harness.data.readers.records import RecordFile
 from harness.data.readers.text import open_binary, open_text
 from harness.recipe.data import Data
 

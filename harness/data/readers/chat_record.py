@@ -9,8 +9,7 @@ from harness.data.readers.free_text import count_words
 from harness.data.readers.json_records import read_json
 from harness.data.readers.messages import Turn, add_reasoning, present_fields, read_turns, say, take
 from harness.data.readers.parquet import ParquetRows
-from harness.data.readers.records import Record, as_flag, as_list, as_text, describe, is_empty, list_names
-from harness.data.readers.source import RecordFile
+from harness.data.readers.records import Record, RecordFile, as_flag, as_list, as_text, describe, is_empty, list_names
 from harness.data.readers.text import TextFile
 from harness.models.tokenizers.conversation import BadRecord, Conversation, Message
 from netprobe.support.errors import InputError

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from harness.data.readers.chat_record import REPLIES, TURN_LISTS, ChatReading, ChatRecord, chat_records
 from harness.data.readers.messages import Turn, is_plain_message, take_flags
 from harness.data.readers.preferences import pair_fields, parse_preference
-from harness.data.readers.records import FLAG_VALUES, as_flag
-from harness.data.readers.source import RecordFile
+from harness.data.readers.records import FLAG_VALUES, RecordFile, as_flag
 from harness.models.tokenizers.conversation import BadRecord, Conversation
 
 _RECORD_FLAGS = ("kto_tag", "weight", "loss_weight", "loss_scale")

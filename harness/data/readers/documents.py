@@ -9,8 +9,7 @@ from harness.data.readers.fields import FieldCheck, plain_name
 from harness.data.readers.free_text import count_words, texts_in
 from harness.data.readers.json_records import read_json
 from harness.data.readers.parquet import ParquetRows
-from harness.data.readers.records import Record, as_text, describe, is_empty, list_names
-from harness.data.readers.source import RecordFile
+from harness.data.readers.records import Record, RecordFile, as_text, describe, is_empty, list_names
 from harness.data.readers.tables import read_table
 from harness.data.readers.text import BLOCK_BYTES, TextFile
 from harness.models.tokenizers.conversation import BadRecord

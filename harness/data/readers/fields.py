@@ -8,8 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from harness.data.readers.free_text import Bar, Values, texts_in
-from harness.data.readers.records import MAX_FAULTS, Parsed, Record, is_empty, parse_all
-from harness.data.readers.source import RecordFile
+from harness.data.readers.records import MAX_FAULTS, Parsed, Record, RecordFile, is_empty, parse_all
 from netprobe.support.errors import InputError
 
 # These say which record this is, or who made it.

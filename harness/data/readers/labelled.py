@@ -10,8 +10,7 @@ from harness.data.readers.fields import FieldCheck, plain_name
 from harness.data.readers.headerless import DELIMITERS, column_number, name_columns, widest_agreement
 from harness.data.readers.json_records import read_json
 from harness.data.readers.parquet import ParquetRows
-from harness.data.readers.records import Record, as_text, describe, list_names
-from harness.data.readers.source import RecordFile
+from harness.data.readers.records import Record, RecordFile, as_text, describe, list_names
 from harness.data.readers.tables import read_table
 from harness.data.readers.text import TextFile
 from harness.models.tokenizers.conversation import BadRecord
@@ -56,7 +55,7 @@ class _Fields(NamedTuple):
 def read_labelled(file: RecordFile) -> Iterator[tuple[int, Labelled]]:
     """Yield each record's line, text and label. A numbered label is replaced by its name in `data.labels`."""
     check = FieldCheck(file, _SERIOUS, lambda name: "label" if name.startswith(_LABELS) else "text_pair")
-    listed = [_class_name(name) for name in file.classes]
+    listed = [class_name(name) for name in file.classes]
     numbered = {} if any(name.isdecimal() for name in listed) else {str(n): name for n, name in enumerate(listed)}
     first_lines: dict[str, int] = {}
     for line, record in check.parse_all(_records(file), lambda record: _parse(record, file, check)):
@@ -73,7 +72,7 @@ def read_labelled(file: RecordFile) -> Iterator[tuple[int, Labelled]]:
         raise InputError(f"{file.path}:{last_line}: this is a spreadsheet's row of totals, not a record. Remove it.")
 
 
-def _class_name(name: str) -> str:
+def class_name(name: str) -> str:
     try:
         return label_name(name)
     except BadRecord:

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import IO, Any
 
-from harness.data.readers.records import Record
-from harness.data.readers.source import RecordFile
+from harness.data.readers.records import Record, RecordFile
 from netprobe.support.errors import InputError
 
 PARQUET_MAGIC = b"PAR1"

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from harness.data.readers.chat_record import ChatReading, ChatRecord, chat_records
 from harness.data.readers.messages import Turn, say
-from harness.data.readers.records import as_list, as_text, list_names
-from harness.data.readers.source import RecordFile
+from harness.data.readers.records import RecordFile, as_list, as_text, list_names
 from harness.models.tokenizers.conversation import BadRecord, Conversation
 
 _CHOSEN = ("chosen", "chosen_response", "chosen_messages")

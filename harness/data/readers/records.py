@@ -1,10 +1,12 @@
-"""What all formats share: a record with its line, and the collection of a file's faults."""
+"""What all formats share: an open file, a record with its line, and the collection of a file's faults."""
 
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from harness.models.tokenizers.conversation import BadRecord
+from harness.recipe.data import Columns
 from netprobe.support.errors import InputError
 
 MAX_FAULTS = 10
@@ -91,3 +93,40 @@ def as_flag(value: object, name: str) -> bool:
 def is_empty(value: object) -> bool:
     """Whether a value says nothing: null, NaN, blank text, or an empty list or object."""
     return value.strip() in ("", "[]", "{}") if isinstance(value, str) else value in (None, [], {}) or value != value
+
+
+class RecordFile:
+    """An open data file of any format, how the recipe wants it read, and the warnings about it."""
+
+    def __init__(self, path: str, raw: IO[bytes]) -> None:
+        self.path, self._raw = path, raw
+        self.size = os.fstat(raw.fileno()).st_size
+        self.warnings: list[str] = []
+        """Complete once all records are read."""
+        self.columns = Columns()
+        self.ignored_fields: list[str] = []
+        self.classes: list[str] = []
+        """The names in `data.labels`."""
+        self.is_wanted: Callable[[object], bool] | None = None
+        """Chooses among the parsed records, if a share of them is held out."""
+        self.for_prediction = False
+        """A record then needs no reply and no label."""
+        self.as_written = ""
+        """For prediction: the record that was read last, as a JSON object."""
+
+    def wanted(self, records: Iterator[tuple[int, Parsed]]) -> Iterator[tuple[int, Parsed]]:
+        is_wanted = self.is_wanted
+        return (record for record in records if is_wanted(record[1])) if is_wanted else records
+
+    def remember(self, record: object) -> None:
+        if not isinstance(record, dict):
+            record = {"messages" if isinstance(record, list) else "text": record}
+        self.as_written = json.dumps(record, ensure_ascii=False, default=str)
+
+    @property
+    def position(self) -> int:
+        """How many of the file's `size` bytes have been read."""
+        return self._raw.tell()
+
+    def has_suffix(self, *suffixes: str) -> bool:
+        return self.path.lower().removesuffix(".gz").endswith(suffixes)

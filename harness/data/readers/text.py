@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, cast
 
-from harness.data.readers.source import RecordFile
+from harness.data.readers.records import RecordFile
 from harness.recipe.encoding import BYTE_ORDER_MARKS, UTF_8, guess_encoding
 from netprobe.support.errors import InputError
 
