@@ -86,12 +86,14 @@ def test_format_1_goes_on_with_todays_tokens_and_says_so_once(tmp_path):
     assert known_state(RunFolder(folder / "run")).began_in_format == 1
 
 
-@pytest.mark.parametrize(("version", "notices"), [(1, 1), (2, 0)])
+@pytest.mark.parametrize(("version", "notices"), [(1, 1), (2, 0), (3, 0)])
 def test_the_notice_comes_only_where_the_data_may_read_differently(tmp_path, version, notices):
     assert dry_run(stored(tmp_path, version)).count(NOTICE) == notices
 
 
-def test_a_run_that_truncated_by_the_old_default_goes_on_so_and_a_new_one_does_not(folder):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_that_truncated_by_the_old_default_goes_on_so_and_a_new_one_does_not(tmp_path, version):
+    folder = stored(tmp_path, version)
     rewrite_state(folder, data_max_length="25")
     assert "truncated to 25 tokens" in dry_run(folder, "data.max_length=25")
     new = run_module("harness.run", "recipe.yaml", "--dry-run", "data.max_length=25", "output_dir=new", cwd=folder)
