@@ -16,11 +16,11 @@ from harness import planning
 from harness.models import hub
 from harness.planning import memory
 from harness.planning.checks import check_files, find_shape
-from harness.planning.host import memory_limit_bytes
 from harness.protocol.job import Shape, dtype_of
 from harness.recipe.load import load_recipe
 from harness.recipe.schema import Recipe
 from harness.runfolder.paths import Figures, RunFolder, read_metrics
+from netprobe.observe.memory import memory_limit_bytes
 from netprobe.support.errors import Exit, InputError
 from netprobe.support.terminal import show, table
 

@@ -14,7 +14,6 @@ from harness.models.families import ModelShape
 from harness.models.families.arguments import known_arguments, refuse_unknown
 from harness.models.folder import check_weights
 from harness.objectives import unused_settings
-from harness.planning.host import memory_limit_bytes
 from harness.planning.installation import check_installation, check_loggers
 from harness.planning.layout import check_layout, check_worker_count, node_counts
 from harness.planning.memory import host_memory_warnings, memory_warnings, sequence_limit
@@ -23,6 +22,7 @@ from harness.recipe.data import Data, DataFile
 from harness.recipe.encoding import UTF_8, encoding_notice, guess_encoding
 from harness.recipe.schema import Recipe
 from harness.recipe.training import Model
+from netprobe.observe.memory import memory_limit_bytes
 from netprobe.support.errors import InputError
 
 _MOST_FAULTS = 10

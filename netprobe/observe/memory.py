@@ -45,6 +45,15 @@ class Memory:
         return pairs
 
 
+def memory_limit_bytes(root: Path = Path("/")) -> int:
+    return min(limit for _used, limit in Memory(root).uses_and_limits())
+
+
+def free_memory_bytes(headroom: float) -> int:
+    """Return how much more this container may use, so that the share `headroom` of each limit stays free."""
+    return max(min(int(limit * (1 - headroom)) - used for used, limit in Memory().uses_and_limits()), 0)
+
+
 def _counters(path: Path) -> dict[str, int]:
     rows = map(str.split, read(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdigit()}

@@ -10,9 +10,9 @@ from harness import planning
 from harness.examples.tiny_model import write_tiny_model
 from harness.models.config import open_weights, published_shape, read_shape
 from harness.planning import checks, memory
-from harness.planning.host import memory_limit_bytes
 from harness.protocol.job import Shape
 from harness.recipe.load import load_recipe
+from netprobe.observe.memory import memory_limit_bytes
 from tests.rigs.commands import ROOT
 from tests.training.formats import write_paddle_format
 
@@ -167,6 +167,9 @@ def test_a_host_that_is_too_small_gets_a_warning(monkeypatch, limit_gib, warned)
 @pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
 def test_a_containers_limit_counts_before_the_hosts_memory(tmp_path, name):
     (file := tmp_path / "sys/fs/cgroup" / name).parent.mkdir(parents=True)
+    file.with_name("memory.stat").touch()
+    (own := tmp_path / "proc/self/cgroup").parent.mkdir(parents=True)
+    own.write_text("0::/\n" if name == "memory.max" else "4:memory:/\n")
     file.write_text("4096\n")
     assert memory_limit_bytes(tmp_path) == 4096
     file.write_text("max\n")

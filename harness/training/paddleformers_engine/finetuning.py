@@ -27,8 +27,7 @@ from harness.training.paddleformers_engine.final_model import write_final_model
 from harness.training.paddleformers_engine.head import LossHead, heads_of
 from harness.training.paddleformers_engine.loss import ObjectiveLoss
 from harness.training.paddleformers_engine.predictions import PredictionQueue
-from harness.training.paddleformers_engine.reference_scores import ReferenceScores
-from harness.training.paddleformers_engine.reference_weights import load_reference
+from harness.training.paddleformers_engine.reference import ReferenceScores, load_reference
 from harness.training.paddleformers_engine.replies import Replier
 from harness.training.paddleformers_engine.trainer import HarnessTrainer, MicroBatch, make_arguments
 from harness.training.state import TrainingState, Weight

@@ -5,7 +5,6 @@ import time
 from concurrent import futures
 
 from harness.checkpoints.folder import Best
-from harness.planning.host import free_memory_bytes
 from harness.planning.memory import GIB, HOST_HEADROOM
 from harness.protocol.events import Caution, Phase, Saving, emit
 from harness.protocol.job import Job
@@ -13,6 +12,7 @@ from harness.training.ranks import Ranks
 from harness.training.saving import host_copy
 from harness.training.saving.commit import Committer, Save
 from harness.training.state import TrainingState
+from netprobe.observe.memory import free_memory_bytes
 
 
 class CheckpointSaver:

@@ -1,6 +1,6 @@
-"""The reference model's log-probability of each reply, with which DPO compares the trained model's.
+"""DPO's reference model: its weights, and its log-probability of each reply, with which DPO compares the trained one's.
 
-They never change, so one pass before the first update computes them, and no second model is needed. The run's cache
+These never change, so one pass before the first update computes them, and no second model is needed. The run's cache
 keeps them for a resume. If a node has lost them, the resumed job loads the reference model and computes them again.
 """
 
@@ -14,17 +14,23 @@ from typing import Any
 import numpy as np
 import paddle
 
+from harness.checkpoints.export.model_folder import ModelWriter
+from harness.checkpoints.folder import DamagedCheckpoint, Manifest
 from harness.data.batches import EvaluationBatches, Sequence, TrainingBatches
 from harness.models.families import FAMILIES
 from harness.models.folder import model_digest
 from harness.protocol.events import Phase, Progress, emit
-from harness.protocol.job import dtype_of
+from harness.protocol.job import Job, dtype_of
+from harness.runfolder.paths import RunFolder
 from harness.training.failure import writing
 from harness.training.paddleformers_engine.feeding import Feeder
 from harness.training.paddleformers_engine.predictions import PredictionQueue
 from harness.training.paddleformers_engine.trainer import HarnessTrainer
+from harness.training.ranks import Ranks
 from harness.training.session import StepTracker
+from harness.training.state import TrainingState, Weight
 from netprobe.support.digests import digest
+from netprobe.support.errors import DamagedError, InputError
 from netprobe.support.files import staged
 
 SAVE_EVERY_S = 60.0
@@ -133,3 +139,23 @@ class ReferenceScores:
         rows = [value for member in members for value in ((*own[member], 1.0) if member in own else (0.0, 0.0, 0.0))]
         sums = np.reshape(self._session.ranks.add_up(rows), (-1, 3))
         self.table[members] = sums[:, :2] / sums[:, 2:]
+
+
+def load_reference(job: Job, trained: list[Weight], ranks: Ranks) -> None:
+    """Where DPO began with another run's weights, put them over the starting model's. Call it before fleet wraps it."""
+    if not (save_id := job.prepared.inputs.reference):
+        return
+    folder = RunFolder(job.recipe.run_dir.parent if job.task else job.recipe.run_dir).reference
+    try:
+        if (manifest := Manifest.read(folder)).save_id != save_id:
+            raise DamagedError("it is of another save")
+        if job.prepared.exported:  # this model has no adapters to load into
+            merged = ModelWriter(folder, manifest, Path(job.prepared.model_dir))
+            TrainingState(trained, ranks, None).replace_weights(merged.weight)
+        else:
+            TrainingState(trained, ranks, folder).restore_weights()
+    except (DamagedError, DamagedCheckpoint) as error:
+        raise InputError(
+            f"{folder} should hold the weights that DPO began with, and cannot be used ({error}). Remove that folder, "
+            "and run the training's command again with its train.continue_from in place: they are copied from there."
+        ) from None
