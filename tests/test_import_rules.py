@@ -60,6 +60,12 @@ def test_the_keeper_and_the_hook_need_only_the_standard_library():
     assert {top(module) for path, module in imports_under("harness/agent") if path in alone} <= sys.stdlib_module_names
 
 
+def test_the_dry_run_loads_without_an_engines_extra():
+    script = f"import sys; sys.modules.update(dict.fromkeys({sorted(HEAVY)})); import harness.prepare.plan"
+    result = subprocess.run([sys.executable, "-c", script], env=clean_env(), capture_output=True, text=True, timeout=60)
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize("name", ["demo", "ernie3-demo"])
 def test_an_agent_that_plans_a_job_loads_nothing_heavy(name, tmp_path):
     script = f"""

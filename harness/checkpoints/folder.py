@@ -22,6 +22,7 @@ from netprobe.support.errors import DamagedError, InputError
 from netprobe.support.files import write_json
 
 MANIFEST = "checkpoint.json"
+WEIGHTS_PREFIX = "weights-"
 
 
 class DamagedCheckpoint(InputError):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from harness.checkpoints.export.classifier import read_description
+from harness.checkpoints.description import read_description
 from harness.checkpoints.folder import (
     DamagedCheckpoint,
     LoraDetails,

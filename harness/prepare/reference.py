@@ -10,8 +10,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX
-from harness.checkpoints.folder import Manifest
+from harness.checkpoints.folder import WEIGHTS_PREFIX, Manifest
 from harness.models.families import default_family
 from harness.objectives import objective_of
 from harness.objectives.dpo_losses import needs_reference

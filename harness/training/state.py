@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX
-from harness.checkpoints.folder import ExportDetails
+from harness.checkpoints.folder import WEIGHTS_PREFIX, ExportDetails
 from harness.checkpoints.pieces import WEIGHT, Piece, PieceReader, Split
 from harness.models.tensor_files import Array, numpy_type
 from harness.protocol.events import Alive, emit

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.checkpoints.folder import LoraDetails, Manifest
+from harness.checkpoints.folder import WEIGHTS_PREFIX, LoraDetails, Manifest
 from harness.checkpoints.origin import refuse_changed_base
 from harness.checkpoints.pieces import PieceReader
 from harness.models.config import open_weights
@@ -20,7 +20,6 @@ from netprobe.support.errors import InputError
 from netprobe.support.files import write_atomically, write_json
 
 GENERATION_CONFIG = "generation_config.json"
-WEIGHTS_PREFIX = "weights-"
 # Other copies of the old weights must not travel with the new ones.
 _NOT_COPIED = re.compile(r"^\.|^config\.json$|\.(safetensors|bin|pt|pth|pdparams|gguf|onnx|h5|msgpack|index\.json)$")
 

@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from harness.checkpoints.export.model_folder import WEIGHTS_PREFIX, ModelWriter
-from harness.checkpoints.folder import Manifest, SavedFile
+from harness.checkpoints.export.model_folder import ModelWriter
+from harness.checkpoints.folder import WEIGHTS_PREFIX, Manifest, SavedFile
 from harness.checkpoints.model_record import checksums_of, write_record
 from harness.protocol.events import Alive, emit
 from harness.protocol.job import Job

@@ -13,7 +13,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from harness.checkpoints.export.classifier import read_description, write_model
+from harness.checkpoints.description import read_description
+from harness.checkpoints.export.classifier import write_model
 from harness.checkpoints.folder import ExportDetails, Manifest, checkpoint_dir, start_checkpoint
 from harness.checkpoints.model_record import write_record
 from harness.data.batches import Sequence, collate_classification

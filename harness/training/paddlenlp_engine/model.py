@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from paddlenlp.transformers import ErnieConfig, ErnieForSequenceClassification
 
-from harness.checkpoints.export.classifier import Description, Format
+from harness.checkpoints.description import Description, Format
 from harness.models.config import read_config, read_shape
 from harness.models.families.ernie3 import FAMILY
 from harness.models.families.ernie3.names import is_transposed, transformers_name
