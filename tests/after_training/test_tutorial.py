@@ -12,7 +12,7 @@ from tests.after_training.rig import predictions_in, scores_in
 from tests.data.rig import chat, write_records
 from tests.rigs.commands import REFERENCE_PYTHON, ROOT, clean_env, run_module
 
-pytestmark = [pytest.mark.paddle, pytest.mark.slow]
+pytestmark = [pytest.mark.paddle, pytest.mark.slow, pytest.mark.extended]
 
 PAGE = (ROOT / "docs/getting-started/tutorial.md").read_text()
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -68,7 +68,6 @@ def test_its_steps_improve_held_out_records_and_end_in_a_served_model(folder):
     assert served.strip() == "capital=Oslo;"
 
 
-@pytest.mark.extended
 def test_the_pretrained_model_predicts_as_in_transformers_in_one_process_and_under_pp_2(folder, reference):
     questions = ["Why is the sky blue?", "Name three rivers, and say where each of them flows.", "Hi", "2 + 3 = ?"]
     file = write_records(folder / "ask.jsonl", [*map(chat, questions), chat("Hi", "Hello!", "Tell me a joke.")])
