@@ -85,7 +85,8 @@ class Clues:
             following = [each.text for each in stream[index + 1 : index + 7]]
             if ending := ending_at(line, " ".join(following)):
                 self.endings.append(ending)
-                aborts += [index] * (ending.own and ending.signal == "SIGABRT")
+                if ending.own and ending.signal == "SIGABRT":
+                    aborts.append(index)
             signature = match_signature(line.text, "\n".join(following[:2]))
             if signature and not signature.only_raised:
                 self.known.append(Known(line, signature))

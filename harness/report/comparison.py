@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from harness.report.sources import Run, read_run
@@ -72,7 +73,7 @@ class SideBySide:
                 notes.append(f"The scores on {file} do not measure the same thing: {' against '.join(ways)}.")
         return notes
 
-    @property
+    @cached_property
     def _scored_files(self) -> dict[str, list[Scorecard | None]]:
         """Each run's scorecard for each file."""
         cards = [scored_files(run) for run in self.runs.values()]

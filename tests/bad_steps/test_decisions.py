@@ -10,7 +10,7 @@ from harness.data.batches import Sequence, TrainingBatches
 from harness.diagnosis.failure import Failure
 from harness.diagnosis.first_cause import RankState, first_cause
 from harness.protocol.job import Retry
-from harness.training.bad_steps.search import find_culprits
+from harness.training.bad_steps.search import find_culprits, score_without_spread
 from tests.data.rig import chat, prepared_job, write_records
 
 BATCH = [Sequence((np.zeros(3),) * 4, 12, members=tuple(range(first, first + 4))) for first in range(0, 64, 4)]
@@ -37,6 +37,25 @@ def test_halving_finds_the_records(fails, culprits, most_tries):
         assert (yield from find_culprits(BATCH, try_batch)) == culprits
 
     assert len(list(search())) <= most_tries
+
+
+@pytest.mark.parametrize(
+    ("bad", "by_chance", "left", "passes"),
+    [((), (), [], 1), ((37,), (), [37], 5), ((), (6,), [], 5), (range(64), (), list(range(64)), 10)],
+    ids=["none", "a record", "a card, once", "the model"],
+)
+def test_only_a_score_that_is_nan_by_itself_is_kept(bad, by_chance, left, passes):
+    is_nan, batches = {}, []
+
+    def score(sequences):
+        batches.append(sequences)
+        causes = {*bad, *(by_chance if len(batches) == 1 else ())}
+        row_fails = {member: not causes.isdisjoint(row.members) for row in sequences for member in row.members}
+        is_nan.update(row_fails)
+        return [member for member in row_fails if row_fails[member]]
+
+    score_without_spread(BATCH, score)
+    assert ([member for member in range(64) if is_nan[member]], len(batches)) == (left, passes)
 
 
 @pytest.mark.parametrize("packing", [False, True])

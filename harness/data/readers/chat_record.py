@@ -50,6 +50,8 @@ class ChatRecord:
         if "response" in self.named:  # The recipe has chosen among the record's replies.
             for name in (*REPLIES, "tgt"):
                 self.fields.pop(name, None)
+        # Beside `instruction` or `prompt`, a label may also be a topic.
+        self.label_is_of_replies = not self.fields.keys().isdisjoint(("src", *TURN_LISTS))
 
     def take(self, column: str, *usual: str) -> tuple[str, Any]:
         """Remove the field that `data.columns` names, or else a usual one. Return its name and its value."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from harness.data.readers.advice import UnknownColumns
 from harness.data.readers.chat_files import read_chat
-from harness.data.readers.chat_names import CHOSEN, REPLIES, TURN_LISTS
+from harness.data.readers.chat_names import CHOSEN, REPLIES
 from harness.data.readers.chat_record import ChatReading, ChatRecord
 from harness.data.readers.messages import Turn, is_plain_message, take_flags
 from harness.data.readers.preferences import pair_fields, parse_preference
@@ -32,24 +32,24 @@ def parse_conversation(value: object, reading: ChatReading) -> Conversation:
     record = ChatRecord(value, reading)
     if len(record.fields) + len(record.named) > 1:
         _refuse_preferences(record)
-    has_label_of_replies = not record.fields.keys().isdisjoint(("src", *TURN_LISTS))
     turns = record.turns()
     if record.fields:
-        turns = _apply_flags(record, turns, has_label_of_replies)
+        turns = _apply_flags(record, turns)
     return _with_a_prompt(record.conversations(turns)[0], reading)
 
 
 def _with_a_prompt(conversation: Conversation, reading: ChatReading) -> Conversation:
+    if not conversation.trained:
+        return conversation
     for message in conversation.messages:
         if message["role"] != "assistant" and message["content"].strip():
             return conversation
-    if conversation.trained and not any(message["role"] == "user" for message in conversation.messages):
+    if not any(message["role"] == "user" for message in conversation.messages):
         raise BadRecord(
             "the reply has no prompt. Fill that in, or remove the record. To train on documents, set train.objective: "
             "pretrain."
         )
-    if conversation.trained:  # the other tools train it too
-        reading.check.remark("the prompt is empty, and the reply is trained as the answer to that")
+    reading.check.remark("the prompt is empty, and the reply is trained as the answer to that")  # as the other tools do
     return conversation
 
 
@@ -69,13 +69,13 @@ def _refuse_preferences(record: ChatRecord) -> None:
             record.named.pop(name, None)
 
 
-def _apply_flags(record: ChatRecord, turns: list[Turn], has_label_of_replies: bool) -> list[Turn]:
+def _apply_flags(record: ChatRecord, turns: list[Turn]) -> list[Turn]:
     """Leave out of training the replies that the record's `label`, `kto_tag` or weight marks with 0 or false."""
     replies = [index for index, turn in enumerate(turns) if turn.message["role"] == "assistant"]
     flags = [take_flags(record.fields, _RECORD_FLAGS)] * len(replies)
     label = record.fields.get("label", 1)
-    # Beside `instruction` or `prompt`, a label may also be a topic. That one is reported as not read.
-    if has_label_of_replies or all(item in FLAG_VALUES for item in (label if isinstance(label, list) else [label])):
+    items = label if isinstance(label, list) else [label]
+    if record.label_is_of_replies or all(item in FLAG_VALUES for item in items):  # a topic is reported as not read
         record.fields.pop("label", None)
         labels = label if isinstance(label, list) else [label] * len(replies)
         if len(labels) != len(replies):
@@ -117,12 +117,11 @@ def _parse_prompt(value: object, reading: ChatReading) -> Question:
     else:
         for name in pair_fields(record):
             record.fields.pop(name, None)
-        has_label_of_replies = not record.fields.keys().isdisjoint(("src", *TURN_LISTS))
         turns = record.turns(open_ended=True)
         if not turns:
             raise record.unknown_columns("the record has no 'messages' and no 'prompt'.")
         with contextlib.suppress(BadRecord):  # a flag that cannot be read does not keep a prompt from being answered
-            turns = _apply_flags(record, turns, has_label_of_replies)
+            turns = _apply_flags(record, turns)
         for name in _ABOUT_THE_REPLY:
             record.fields.pop(name, None)
         conversation = record.conversations(turns)[0]

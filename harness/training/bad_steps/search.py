@@ -48,3 +48,16 @@ def find_culprits(sequences: list[Sequence], try_batch: TryBatch) -> Generator[A
     if len(found) > MOST_CULPRITS or len(found) == len(members) > 2:
         return []
     return sorted(member for group in found for member in group)
+
+
+def score_without_spread(sequences: list[Sequence], score: Callable[[list[Sequence]], list[int]]) -> None:
+    """Score a batch whose scores are kept. `score` returns the examples whose scores are not finite.
+
+    One example's NaN spreads to its neighbours, and a card can make a NaN by chance. If that score were kept, a sound
+    example would fail in every later step, and get the blame. So each of them is scored again by itself.
+    """
+    culprits = 0
+    for member in score(sequences):
+        culprits += len(score(only(sequences, {member})))
+        if culprits > MOST_CULPRITS:  # the cause is the model, so more passes would not help
+            return

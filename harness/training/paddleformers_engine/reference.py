@@ -23,6 +23,7 @@ from harness.models.folder import model_digest
 from harness.protocol.events import Phase, Progress, emit
 from harness.protocol.job import Job, dtype_of
 from harness.runfolder.paths import RunFolder
+from harness.training.bad_steps.search import score_without_spread
 from harness.training.failure import writing
 from harness.training.paddleformers_engine.feeding import Feeder
 from harness.training.paddleformers_engine.predictions import PredictionQueue
@@ -117,11 +118,17 @@ class ReferenceScores:
         emit(Phase("reference"))
         criterion, collector, saved_at = trainer.criterion, _ScoreCollector(queue), time.monotonic()
         trainer.use_criterion(collector)
-        while not self.complete:
-            sequences = self._batch(self._done)
-            trainer.forward_only(feeder.share(sequences, None))
-            self._share(sequences, collector.scores)
+
+        def score(sequences: list[Sequence]) -> list[int]:
+            """Return the pairs whose scores are not finite."""
             collector.scores.clear()
+            trainer.forward_only(feeder.share(sequences, None))
+            members = sorted({member for sequence in sequences for member in sequence.members})
+            self._share(members, collector.scores)
+            return [member for member in members if not np.isfinite(self.table[member]).all()]
+
+        while not self.complete:
+            score_without_spread(self._batch(self._done), score)
             self._done += 1
             if self.complete or time.monotonic() - saved_at > SAVE_EVERY_S:
                 self._save()
@@ -131,9 +138,8 @@ class ReferenceScores:
                 emit(Progress(label=label, done=self._done, total=self._batches, unit="batch"))
         trainer.use_criterion(criterion)
 
-    def _share(self, sequences: list[Sequence], own: dict[int, tuple[float, float]]) -> None:
+    def _share(self, members: list[int], own: dict[int, tuple[float, float]]) -> None:
         """Give every rank the whole batch's scores, so that the run can resume in any layout."""
-        members = sorted({member for sequence in sequences for member in sequence.members})
         own = own if self._session.ranks.place.tp == 0 else {}
         # A file's weight can put one pair on several ranks, so the third column counts them.
         rows = [value for member in members for value in ((*own[member], 1.0) if member in own else (0.0, 0.0, 0.0))]
