@@ -59,7 +59,8 @@ def test_one_job_is_one_run_through_a_restart_and_a_second_start(tmp_path):
 
     for tracker in ("wandb", "swanlab"):  # a folder for each start of the command, and one id
         run_id = json.loads((run_dir / tracker / "run-id.json").read_text())["id"]
-        assert [path.name.endswith(run_id) for path in (run_dir / tracker).rglob("*run-2*")] == [True, True]
+        starts = (run_dir / tracker).rglob("*run-*_*")  # run-DATE_TIME-ID, which holds a file run-ID
+        assert [path.name.endswith(run_id) for path in starts] == [True, True]
     [to_sync] = run_dir.glob("wandb/offline-run-*/*.wandb")
     assert list(wandb_losses(to_sync).items()) == list(enumerate(losses(run_dir), 1))
     assert all(b"train/loss" in path.read_bytes() for path in run_dir.glob("swanlab/run-2*/*.swanlab"))
