@@ -103,7 +103,7 @@ GROUPS = {
         Case(
             "node-1-vanishes",
             _kill_pod_1,
-            r"node 1 stopped|closed by peer \[198\.18\.0\.2\]",
+            r"node 1 stopped|(closed|reset) by peer \[198\.18\.0\.2\]",
             mishap="wait",
             vanishes=1,
         ),

@@ -2,6 +2,8 @@
 
 import json
 import random
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,7 +14,7 @@ from benchmarks.large_jobs import COMMAND
 from benchmarks.training_runs import ENV, write_job
 from tests.rigs.commands import REFERENCE_PYTHON, read_json_lines
 
-PROMPTS, TOKENS = 64, 128
+PROMPTS, TOKENS, ROUNDS = 64, 128, 3
 IN_TRANSFORMERS = f"""
 import json, torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -46,18 +48,21 @@ def with_transformers(folder: Path) -> list[str]:
 
 def main() -> None:
     ways = {"`--predict`": with_predict, "`transformers`": with_transformers}
-    seconds, texts = [], []
+    seconds: dict[str, list[float]] = {title: [] for title in ways}
+    texts = {}
     with tempfile.TemporaryDirectory() as name:
         write_job(folder := Path(name))
         write_prompts(folder)
-        for answer in ways.values():
-            started = time.monotonic()
-            texts.append(answer(folder))
-            seconds.append(time.monotonic() - started)
-    print("| | seconds | replies equal to `transformers`' |\n|---|---|---|")
-    for title, took, own in zip(ways, seconds, texts, strict=True):
-        equal = sum(ours == theirs for ours, theirs in zip(own, texts[-1], strict=True))
-        print(f"| {title} | {took:.1f} | {equal} of {PROMPTS} |")
+        for _ in range(ROUNDS):
+            for title, answer in ways.items():
+                started = time.monotonic()
+                texts[title] = answer(folder)
+                seconds[title].append(time.monotonic() - started)
+            shutil.rmtree(folder / "run")
+    print("| | seconds (range) | replies equal to `transformers`' |\n|---|---|---|")
+    for title, took in seconds.items():
+        equal = sum(ours == theirs for ours, theirs in zip(texts[title], texts["`transformers`"], strict=True))
+        print(f"| {title} | {statistics.median(took):.1f} ({min(took):.1f}-{max(took):.1f}) | {equal} of {PROMPTS} |")
 
 
 if __name__ == "__main__":

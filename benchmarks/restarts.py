@@ -93,14 +93,15 @@ class Case:
     """At most this many nodes train, and at least two."""
 
 
+_NAMES_A_LOST_NODE = r"node \d stopped|(closed|reset) by peer"  # gloo prints either, with the peer's address
 CASES = [
     Case("rank-1-is-killed-once", _kill_rank, r"SIGKILL|code -9"),
     Case("rank-1-is-stopped-once", _stop_rank, r"rank 1.* stopped"),
     Case("ports-are-blocked-for-20-s-in-a-restart", _block_ports, r"firewall"),
     Case("node-1-freezes-for-20-s", _freeze(1, 20), r"node 1 (stopped|did not run)"),
     Case("node-0-freezes-for-40-s", _freeze(0, 40), r"node 0 (stopped|did not run)"),
-    Case("a-node-is-lost-and-there-is-a-spare", _lose_node, r"node \d stopped|closed by peer", nodes=3),
-    Case("a-node-is-lost-and-the-job-may-shrink", _lose_node, r"node \d stopped|closed by peer", nodes=3, most=3),
+    Case("a-node-is-lost-and-there-is-a-spare", _lose_node, _NAMES_A_LOST_NODE, nodes=3),
+    Case("a-node-is-lost-and-the-job-may-shrink", _lose_node, _NAMES_A_LOST_NODE, nodes=3, most=3),
     Case("the-script-fails-at-every-start", _break_script, r"KeyError"),
 ]
 
