@@ -5,6 +5,8 @@ from statistics import fmean, stdev
 
 from benchmarks.targets import at_least
 from benchmarks.training_runs import bare, harness, race
+from benchmarks.turns import OWN_CLOCK
+from tests.rigs.commands import ROOT
 
 TARGET, BATCH = 0.99, "train.global_batch_size=4"
 STEPS, STEPS_ALONE, ROUNDS = 10, 5, 6
@@ -20,7 +22,7 @@ def mean_and_interval(ratios: list[float]) -> tuple[float, float, float]:
 def rows(name: str, stages: int) -> str:
     settings = BATCH, f"parallel.pp={stages}"
     baseline = bare(*settings, grouped=True)
-    jobs = harness(*settings), baseline, baseline
+    jobs = harness(*settings, f"env.PYTHONPATH={ROOT}:{OWN_CLOCK}"), baseline, baseline
     ours, first, second = race(*jobs, steps=STEPS * stages, rounds=ROUNDS, cores=stages, steps_alone=STEPS_ALONE)
     theirs = list(map(fmean, zip(first, second, strict=True)))
     ratio = mean_and_interval([own / other for own, other in zip(ours, theirs, strict=True)])

@@ -20,12 +20,18 @@ from harness.runfolder.paths import read_metrics
 STEP_DEADLINE_S = 300.0
 POLL_S = 0.002
 TURN_S = 0.04
+OWN_CLOCK = Path(__file__).parent / "own_clock"
 
 
 def _send(number: int, processes: list[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
+
+
+def _stopped_file(log: Path) -> Path:
+    """It tells `OWN_CLOCK` for how long the job's workers have been stopped."""
+    return log.with_suffix(".stopped")
 
 
 class Runner:
@@ -35,11 +41,16 @@ class Runner:
         self._process, self._metrics, self._log = process, metrics, log
         self._stopped: list[psutil.Process] = []
         self._silent_s = 0.0
+        self._stopped_at_ns = self._stopped_ns = 0
         self.step = 0
         """The last step that it has reported."""
 
     def advance_to(self, step: int, most_s: float = math.inf) -> float:
         """Let it run until it reports `step`, but for at most `most_s`. Return the seconds, by our own clock."""
+        if self._stopped:
+            self._stopped_ns += time.monotonic_ns() - self._stopped_at_ns
+            with _stopped_file(self._log).open("r+b") as file:
+                file.write(self._stopped_ns.to_bytes(8, "little"))
         started, before = time.monotonic(), self.step
         _send(signal.SIGCONT, self._stopped)
         while self.step < step and (left_s := started + most_s - time.monotonic()) > 0:
@@ -49,7 +60,7 @@ class Runner:
             self.step = self._metrics.read_bytes().count(b"\n") if self._metrics.exists() else 0
         self._stopped = self._stopped or [each for each in self._processes() if not each.children()]
         _send(signal.SIGSTOP, self._stopped)
-        seconds = time.monotonic() - started
+        seconds, self._stopped_at_ns = time.monotonic() - started, time.monotonic_ns()
         self._silent_s = self._silent_s + seconds if self.step == before else 0.0
         return seconds
 
@@ -85,6 +96,8 @@ def started(
 ) -> Iterator[Runner]:
     """Gives it stopped after its first step, which is a warm-up. From then on, its workers share `cores`."""
     log = cwd / f"{metrics.parent.name}.log"
+    _stopped_file(log).touch()
+    env = {**env, "STOPPED_NS_FILE": str(_stopped_file(log))}
     with (
         log.open("w") as file,
         psutil.Popen(command, cwd=cwd, env=env, stdout=file, stderr=subprocess.STDOUT) as process,

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+import time
 
 import psutil
 import pytest
@@ -11,7 +12,7 @@ from benchmarks.__main__ import NAMES, PAGE, with_tables
 from benchmarks.fault_cases import GROUPS
 from benchmarks.fault_outcomes import FaultOutcome, NodeEnd, judge, loses, summary
 from benchmarks.throughput import mean_and_interval
-from benchmarks.turns import started, tokens_per_second
+from benchmarks.turns import OWN_CLOCK, started, tokens_per_second
 from tests.rigs.commands import clean_env, wait_until
 
 TRAINED = NodeEnd(0, "collective: rank 0 sum 2 at 104.2\n")
@@ -84,6 +85,22 @@ def test_a_job_s_children_run_only_in_its_turns_and_end_with_it(tmp_path):
         assert runner.tokens(2, 4) == 20 + 30 + 40
     with contextlib.suppress(psutil.NoSuchProcess):  # whether an orphan is reaped is up to the machine's init
         wait_until(lambda: worker.status() == psutil.STATUS_ZOMBIE, "the worker to end", 10)
+
+
+def test_a_worker_s_own_clock_leaves_out_the_time_between_its_turns(tmp_path):
+    script = """import time
+while True:
+    time.sleep(0.05)
+    with open("metrics.jsonl", "a") as file:
+        print(time.monotonic_ns() / 1e9 - time.monotonic(), file=file)
+"""
+    command, metrics = [sys.executable, "-c", script, "harness.training"], tmp_path / "metrics.jsonl"
+    with started(command, tmp_path, {**clean_env(), "PYTHONPATH": str(OWN_CLOCK)}, metrics) as runner:
+        for _ in range(2):
+            time.sleep(0.3)
+            runner.advance_to(runner.step + 10)
+    left_out = list(map(float, metrics.read_text().split()))
+    assert left_out[0] <= 0 and left_out[-1] > 0.55
 
 
 def test_a_job_that_fails_shows_its_output_and_gives_no_figure(tmp_path):
