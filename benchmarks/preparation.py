@@ -9,6 +9,7 @@ import json
 import os
 import random
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from harness.examples.tiny_model import write_tiny_model
 from harness.protocol.job import Job, Shape
 from harness.recipe.schema import Recipe
 
-RECORDS, FILES = 100_000, 10_000
+RECORDS, FILES, ROUNDS = 100_000, 10_000, 5
 ROLES = ("user", "assistant")
 WORDS = ["the", "node", "trains", "model", "on", "a", "card", "and", "saves", "step", "节点", "训练", "模型", "保存"]
 
@@ -56,50 +57,62 @@ class Result(NamedTuple):
     cached_seconds: float
 
 
-def prepare(scratch: Path, records: int, files: int = 1, *, one_core: bool = False, tries: int = 1) -> Result:
-    """Return the fastest of `tries`, each with an empty cache."""
-    data, job_file, results = scratch / f"{records}-in-{files}", scratch / "job.json", []
+class Case(NamedTuple):
+    records: int
+    files: int = 1
+    one_core: bool = False
+
+    def __str__(self) -> str:
+        files = f" in {self.files:,} files" if self.files > 1 else ""
+        return f"{self.records:,} records{files}{', on one core' if self.one_core else ''}"
+
+
+def prepare(scratch: Path, case: Case) -> Result:
+    """Prepare the data with an empty cache, then again with the full one."""
+    data, job_file = scratch / f"{case.records}-in-{case.files}", scratch / "job.json"
     if not data.exists():
-        write_records(data, records, files)
+        write_records(data, case.records, case.files)
     recipe = {"output_dir": f"{scratch}/run", "model": {"path": f"{scratch}/model"}, "data": {"train": str(data)}}
     job = Job(recipe=Recipe.model_validate(recipe), shape=Shape(device="cpu", nnodes=1, nproc_per_node=1))
     job_file.write_text(job.model_dump_json())
-    for _ in range(tries):
-        results.append(Result(*measure(job_file, one_core=one_core), measure(job_file, one_core=one_core)[0]))
-        shutil.rmtree(scratch / "run")
-    return min(results)
+    result = Result(*measure(job_file, one_core=case.one_core), measure(job_file, one_core=case.one_core)[0])
+    shutil.rmtree(scratch / "run")
+    return result
 
 
 def main() -> None:
+    tiny, tiny_alone = Case(100), Case(100, one_core=True)
+    small, alone, large = Case(RECORDS), Case(RECORDS, one_core=True), Case(RECORDS * 10)
+    few, many = Case(RECORDS // 10, FILES // 10), Case(RECORDS, FILES)
+    cases = (tiny, tiny_alone, alone, small, many, few, large)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         write_tiny_model(scratch / "model", corpus=[" ".join(WORDS * 2)], vocab_size=320)
-        rows = {
-            "100 records": (tiny := prepare(scratch, 100, tries=3)),
-            "100 records, on one core": (tiny_alone := prepare(scratch, 100, one_core=True, tries=3)),
-            f"{RECORDS:,} records": (small := prepare(scratch, RECORDS)),
-            f"{RECORDS:,} records, on one core": (alone := prepare(scratch, RECORDS, one_core=True)),
-            f"{RECORDS // 10:,} records in {FILES // 10:,} files": (
-                few := prepare(scratch, RECORDS // 10, FILES // 10)
-            ),
-            f"{RECORDS:,} records in {FILES:,} files": (many := prepare(scratch, RECORDS, FILES)),
-            f"{RECORDS * 10:,} records": (large := prepare(scratch, RECORDS * 10)),
-        }
+        # A shared machine's speed drifts, so only runs of the same round are compared.
+        rounds = [{case: prepare(scratch, case) for case in cases} for _ in range(ROUNDS)]
+
+    def ratios(case: Case, baseline: Case) -> list[float]:
+        return [one[case].seconds / one[baseline].seconds for one in rounds]
+
     print("| Preparation | Time | Busy cores | Largest process | Time once cached |\n|---|---|---|---|---|")
-    for name, row in rows.items():
+    for case in cases:
+        row = Result(*map(statistics.median, zip(*(one[case] for one in rounds), strict=True)))
         cores = row.cpu_seconds / row.seconds
-        print(f"| {name} | {row.seconds:.1f} s | {cores:.2f} | {row.peak_mib:.0f} MiB | {row.cached_seconds:.1f} s |")
-    print("\n| | Figure | Target |\n|---|---|---|")
-    for name, value, judge, target in (
-        ("Busy cores for the largest file", large.cpu_seconds / large.seconds, at_least, 1.7),
-        (f"Speed beside one core, for {RECORDS:,} records", alone.seconds / small.seconds, at_least, 1.5),
-        ("Time beside one core, for 100 records", tiny.seconds / tiny_alone.seconds, at_most, 1.1),
-        ("Time for ten times the records", large.seconds / small.seconds, at_most, 11),
-        ("More memory for them, in MiB", large.peak_mib - small.peak_mib, at_most, 100),
-        ("Time for ten times the files", many.seconds / few.seconds, at_most, 11),
-        (f"Time for {FILES:,} files, beside their records in one", many.seconds / small.seconds, at_most, 1.5),
+        print(f"| {case} | {row.seconds:.1f} s | {cores:.2f} | {row.peak_mib:.0f} MiB | {row.cached_seconds:.1f} s |")
+    busy_cores = [one[large].cpu_seconds / one[large].seconds for one in rounds]
+    more_memory = [one[large].peak_mib - one[small].peak_mib for one in rounds]
+    print("\n| | Median | Range | Target |\n|---|---|---|---|")
+    for name, values, judge, target in (
+        ("Busy cores for the largest file", busy_cores, at_least, 1.7),
+        (f"Speed beside one core, for {RECORDS:,} records", ratios(alone, small), at_least, 1.5),
+        ("Time beside one core, for 100 records", ratios(tiny, tiny_alone), at_most, 1.1),
+        ("Time for ten times the records", ratios(large, small), at_most, 11),
+        ("More memory for them, in MiB", more_memory, at_most, 100),
+        ("Time for ten times the files", ratios(many, few), at_most, 11),
+        (f"Time for {FILES:,} files, beside their records in one", ratios(many, small), at_most, 1.5),
     ):
-        print(f"| {name} | {value:.2f} | {judge(value, target)} |")
+        median = statistics.median(values)
+        print(f"| {name} | {median:.2f} | {min(values):.2f}-{max(values):.2f} | {judge(median, target)} |")
 
 
 if __name__ == "__main__":
