@@ -80,12 +80,20 @@ def test_the_recipe_reference_is_current():
         assert (ROOT / "docs" / name).read_text() == content, "run `make docs`"
 
 
+@pytest.fixture(scope="module")
+def recipe_validator():
+    schema = reference.json_schema()
+    validator = jsonschema.validators.validator_for(schema)
+    validator.check_schema(schema)
+    return validator(schema)
+
+
 @pytest.mark.parametrize("name", examples.names())
-def test_the_json_schema_accepts_the_shipped_recipes_and_no_typo(name):
+def test_the_json_schema_accepts_the_shipped_recipes_and_no_typo(recipe_validator, name):
     values = infer_types(read_document(ROOT / f"recipes/{name}.yaml").values)
-    jsonschema.validate(values, reference.json_schema())
+    recipe_validator.validate(values)
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(values | {"train": {"epoch": 1}}, reference.json_schema())
+        recipe_validator.validate(values | {"train": {"epoch": 1}})
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
